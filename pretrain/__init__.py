@@ -1,0 +1,3 @@
+"""Pretraining for Memory Attention language models."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from pretrain.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""Turns the schema's complaints into one message."""
+
+import difflib
+import json
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from pretrain.config.schema import RunConfig, Section
+
+MAX_COMPLAINTS = 10
+
+
+def known_keys(section: type[Section] = RunConfig, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, sections included, with its type."""
+    keys: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field.annotation
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys |= known_keys(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def takes_text(key: str) -> bool:
+    try:
+        TypeAdapter(known_keys()[key]).validate_python("any text", strict=True)
+    except (KeyError, ValidationError):
+        return False
+    return True
+
+
+def explain(error: ValidationError, origin: str) -> str:
+    # A misspelt key also leaves the right one missing, so unknown keys come first.
+    details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    complaints = [_complaint(detail) for detail in details[:MAX_COMPLAINTS]]
+    return f"{origin}: " + ("" if len(complaints) == 1 else "\n  ") + "\n  ".join(complaints)
+
+
+def _complaint(detail: ErrorDetails) -> str:
+    key = ".".join(map(str, detail["loc"]))
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"unknown key {key}. {_suggestion(key, detail['input'])}"
+        case "missing":
+            return f"{key} is missing."
+        case "value_error":
+            return f"{key}: {detail['ctx']['error']}."
+        case "model_type":
+            return f"{key} is a section, {{...}}, not {json.dumps(detail['input'])[:80]}."
+    return f"{key} {detail['msg'].removeprefix('Input ')}, not {json.dumps(detail['input'])[:80]}."
+
+
+def _suggestion(key: str, value: Any) -> str:
+    known = [*known_keys(), "extends"]
+    section, _, name = key.rpartition(".")
+    if name in known_keys() and isinstance(value, dict):
+        return f"Did you mean {name}?"
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+    nearby = [f"{section}.{match}".lstrip(".") for match in difflib.get_close_matches(name, siblings, n=1)]
+    if candidates := elsewhere or nearby:
+        return f"Did you mean {' or '.join(candidates)}?"
+    return f"The keys there are {', '.join(siblings)}."

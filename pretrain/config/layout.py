@@ -1,0 +1,59 @@
+"""How a run's work is divided between ranks."""
+
+import math
+from dataclasses import dataclass
+
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    data: int
+    micro_batch_size: int
+    accumulation: int
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.data
+
+    def __str__(self) -> str:
+        return f"TP{self.tensor} × DP{self.data}, {self.accumulation} micro-batches of {self.micro_batch_size} a rank"
+
+
+def tensor_obstacle(arch: Architecture, tensor: int) -> str | None:
+    if arch.num_heads % tensor:
+        return f"does not divide model.num_heads {arch.num_heads}"
+    if arch.num_kv_heads % tensor and tensor % arch.num_kv_heads:
+        return f"neither divides nor is a multiple of model.num_kv_heads {arch.num_kv_heads}"
+    if arch.intermediate_size % tensor:
+        return f"does not divide model.intermediate_size {arch.intermediate_size}"
+    return None
+
+
+def tensor_sizes(arch: Architecture) -> list[int]:
+    return [size for size in range(1, arch.num_heads + 1) if tensor_obstacle(arch, size) is None]
+
+
+def layout_for(config: RunConfig, ranks: int) -> Layout:
+    arch, tensor = config.model.architecture, config.parallel.tensor
+    if obstacle := tensor_obstacle(arch, tensor):
+        raise UserError(f"parallel.tensor {tensor} {obstacle}. Values that work: {_listed(tensor_sizes(arch))}.")
+    if ranks % tensor:
+        fitting = [size for size in tensor_sizes(arch) if ranks % size == 0]
+        raise UserError(
+            f"parallel.tensor {tensor} does not divide the number of ranks, {ranks}. Start {tensor}, {2 * tensor} or "
+            f"another multiple, or set parallel.tensor to {_listed(fitting)}."
+        )
+    data = ranks // tensor
+    share = math.ceil(config.train.global_batch_size / data)
+    accumulation = math.ceil(share / config.train.micro_batch_size)
+    # The smallest micro-batch that needs no more passes wastes the least on masked sequences.
+    return Layout(tensor, data, math.ceil(share / accumulation), accumulation)
+
+
+def _listed(values: list[int]) -> str:
+    *most, last = map(str, values)
+    return f"{', '.join(most)} or {last}" if most else last

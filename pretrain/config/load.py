@@ -1,0 +1,104 @@
+"""Defaults, then a file and its parents, then the command line."""
+
+import difflib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pretrain.config.explain import explain, takes_text
+from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
+from pretrain.errors import UserError
+from pretrain.files import bundled, check_format_version, read_json
+
+# Setting one key of a pair replaces an inherited other.
+ALTERNATIVES = [("train", "tokens", "steps"), ("data", "path", "blend"), ("data", "tokenizer", "train_tokenizer")]
+
+
+def presets() -> dict[str, Path]:
+    folder = bundled("configs")
+    return {path.stem: path for path in sorted(folder.rglob("*.json")) if "base" not in path.relative_to(folder).parts}
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """Load a file or a shipped preset, with `KEY=VALUE` overrides applied."""
+    path = _find(str(name), Path())
+    settings = _merge({"run_dir": f"runs/{path.stem}"}, _read_with_parents(path, []))
+    for override in overrides:
+        settings = _merge(settings, _parse_override(override))
+    return validate(settings, f"{path} with its --set values" if overrides else str(path))
+
+
+def validate(settings: dict[str, Any], origin: str) -> RunConfig:
+    try:
+        return RunConfig.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(explain(error, origin)) from None
+
+
+def _find(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = presets()
+    # `configs/NAME.json` is how the docs spell a preset, and an installed wheel has no such folder.
+    bare = name.removeprefix("configs/").removesuffix(".json")
+    if bare in shipped:
+        return shipped[bare]
+    nearest = difflib.get_close_matches(path.stem, shipped, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(shipped)}."
+    raise UserError(f"There is no config file {path} and no preset of that name. {hint}")
+
+
+def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
+    if path.resolve() in [child.resolve() for child in children]:
+        chain = " -> ".join(map(str, [*children, path]))
+        raise UserError(f'"extends" goes round in a loop: {chain}. Remove one of the links.')
+    settings = read_json(path)
+    if "format_version" in settings:
+        check_format_version(settings, RUN_FORMAT_VERSION, path)
+    parent = settings.pop("extends", None)
+    if parent is None:
+        return settings
+    if not isinstance(parent, str):
+        raise UserError(f'{path}: "extends" takes one file or preset name, not {json.dumps(parent)}.')
+    return _merge(_read_with_parents(_find(parent, path.parent), [*children, path]), settings)
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any], section: str = "") -> dict[str, Any]:
+    merged = dict(base)
+    for owner, *pair in ALTERNATIVES:
+        if owner == section and any(changes.get(key) is not None for key in pair):
+            merged = {key: value for key, value in merged.items() if key not in pair}
+    for key, value in changes.items():
+        inherited = merged.get(key)
+        both_sections = isinstance(value, dict) and isinstance(inherited, dict)
+        merged[key] = _merge(merged[key], value, key) if both_sections else value
+    return merged
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise UserError(f"--set takes KEY=VALUE, such as optimizer.lr=3e-4, not {override!r}.")
+    value: Any
+    try:
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except json.JSONDecodeError:
+        value = _number_or_text(text)
+    if takes_text(key) and isinstance(value, int | float):
+        value = text  # a folder may be called 2026
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return dict(value)
+
+
+def _number_or_text(text: str) -> float | str:
+    """People type .5 and 10_000, which JSON does not allow."""
+    try:
+        return float(text)
+    except ValueError:
+        return text

@@ -1,0 +1,187 @@
+"""Every setting of a run. docs/config.md describes them; the defaults are the paper presets' assumptions."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from pretrain.model.architecture import Architecture
+
+RUN_FORMAT_VERSION = 1
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    attention: Literal["standard", "memory"]
+    hidden_size: Count
+    num_layers: Annotated[Count, Field(le=1024)]
+    num_heads: Annotated[Count, Field(le=4096)]
+    num_kv_heads: Count | None = None
+    intermediate_size: Count
+    vocab_size: Count
+    qk_norm: bool = False
+    gate: bool = False
+    window: Count | None = None
+    rope_theta: Positive = 10_000.0
+    norm_eps: Positive = 1e-6
+    memory_norm_eps: Positive = 1e-5
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.hidden_size % (2 * self.num_heads):
+            raise ValueError(
+                f"hidden_size {self.hidden_size} must split into num_heads {self.num_heads} heads of even width"
+            )
+        if self.num_kv_heads and self.num_heads % self.num_kv_heads:
+            fitting = ", ".join(str(n) for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
+            raise ValueError(
+                f"num_kv_heads {self.num_kv_heads} must divide num_heads {self.num_heads}; these do: {fitting}"
+            )
+        return self
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**self.model_dump() | {"num_kv_heads": self.num_kv_heads or self.num_heads})
+
+
+class Share(Section):
+    path: Text
+    weight: Positive
+
+
+class DataConfig(Section):
+    path: Text | None = None
+    blend: Annotated[list[Share], Field(min_length=1)] | None = None
+    seq_len: Count = 2048
+    mask_documents: bool = False
+    source: Annotated[list[Text], BeforeValidator(_listed)] = []
+    subset: Text | None = None
+    revision: Text | None = None
+    text_field: Text = "text"
+    split_text: Literal["file", "paragraph", "line"] = "file"
+    tokenizer: Text | None = None
+    train_tokenizer: Count | None = None
+    validation_fraction: BelowOne = 0.01
+
+    @model_validator(mode="after")
+    def _no_rivals(self) -> Self:
+        if (self.path is None) == (self.blend is None):
+            raise ValueError("set exactly one of path and blend")
+        if self.tokenizer and self.train_tokenizer:
+            raise ValueError("set tokenizer or train_tokenizer, not both")
+        return self
+
+    @property
+    def shares(self) -> list[Share]:
+        return self.blend or [Share(path=self.path or "", weight=1.0)]
+
+
+class TrainConfig(Section):
+    tokens: Count | None = None
+    steps: Count | None = None
+    stop_at_step: Count | None = None
+    global_batch_size: Count = 256
+    micro_batch_size: Count = 4
+    precision: Literal["bf16", "fp32"] = "bf16"
+    compile: bool = True
+    activation_checkpointing: bool = False
+    attention_kernel: Literal["auto", "flash", "sdpa"] = "auto"
+    loss_chunk_tokens: Count = 2048
+    deterministic: bool = False
+    max_skipped_steps: Count = 10
+    stall_minutes: Positive = 30.0
+    check_memory: bool = True
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.tokens is None) == (self.steps is None):
+            raise ValueError("set exactly one of tokens and steps")
+        return self
+
+
+class OptimizerConfig(Section):
+    lr: Positive = 3e-4
+    warmup_steps: CountOrZero = 1024
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.95
+    eps: Positive = 1e-15
+    weight_decay: NotNegative = 0.1
+    clip: NotNegative = 1.0
+    table_lr_scale: NotNegative = 1.0
+
+
+class ParallelConfig(Section):
+    tensor: Count = 1
+    offload_tables: bool = True
+
+
+class CheckpointConfig(Section):
+    every_steps: CountOrZero | None = 1000
+    every_minutes: NotNegative | None = 30.0
+    keep: Count = 2
+    milestone_every_steps: CountOrZero | None = None
+
+
+class ValidationConfig(Section):
+    every_steps: CountOrZero | None = 500
+    tokens: Count = 4_194_304
+
+
+class WandbConfig(Section):
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    project: Text = "memory-attention"
+    entity: Text | None = None
+    name: Text | None = None
+
+
+class MonitorConfig(Section):
+    peak_tflops: Positive | None = None
+    profile_steps: list[Count] = []
+
+
+class RunConfig(Section):
+    format_version: Literal[1] = 1
+    run_dir: Text
+    seed: CountOrZero = 42
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    validation: ValidationConfig = ValidationConfig()
+    wandb: WandbConfig = WandbConfig()
+    monitor: MonitorConfig = MonitorConfig()
+
+    @property
+    def run_path(self) -> Path:
+        return Path(self.run_dir).expanduser()
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.global_batch_size * self.data.seq_len
+
+    @property
+    def total_steps(self) -> int:
+        return self.train.steps or math.ceil((self.train.tokens or 0) / self.tokens_per_step)
