@@ -1,0 +1,87 @@
+"""Packed sequences, and one rank's share of a global batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pretrain.config.layout import Layout
+from pretrain.data.corpus import Span, TokenStream
+from pretrain.data.order import Order
+from pretrain.errors import UserError
+
+MASKED = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a step. Arrays are [micro-batches, sequences, tokens] unless noted."""
+
+    # The distinct input IDs, sorted, and for each input its place among them.
+    distinct_ids: np.ndarray
+    inputs: np.ndarray
+    targets: np.ndarray
+    # True at the first token of a document; None where documents may see each other.
+    document_starts: np.ndarray | None
+    # Targets that count, over all ranks.
+    global_tokens: int
+
+
+def sequences_in(stream: TokenStream, seq_len: int) -> int:
+    """Neighbours overlap by one token, so that every token is a target once."""
+    return max(len(stream) - 1, 0) // seq_len
+
+
+def check_ids(span: Span, vocab_size: int) -> np.ndarray:
+    tokens = span.shard.tokens[span.start : span.stop]
+    if tokens.max() >= vocab_size or tokens.min() < 0:
+        offset = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
+        raise UserError(
+            f"{span.shard.path} has token ID {tokens[offset]} at position {span.start + offset:,}, outside "
+            f"model.vocab_size {vocab_size}. Raise that if the data's tokenizer is larger; if not, the file is damaged."
+        )
+    return tokens
+
+
+class Loader:
+    def __init__(
+        self,
+        streams: Sequence[TokenStream],
+        weights: Sequence[float],
+        *,
+        seq_len: int,
+        vocab_size: int,
+        seed: int,
+        mask_documents: bool = False,
+    ) -> None:
+        self._streams, self._seq_len, self._vocab_size = streams, seq_len, vocab_size
+        self._mask_documents = mask_documents
+        self.sizes = [sequences_in(stream, seq_len) for stream in streams]
+        self.order = Order(self.sizes, weights, seed)
+
+    def batch(self, position: int, size: int, layout: Layout, data_rank: int) -> Batch:
+        """This rank's share of the `size` sequences from `position`, evened out with masked ones."""
+        length = self._seq_len
+        own = np.array_split(np.arange(position, position + size), layout.data)[data_rank]
+        shape = (layout.accumulation, layout.micro_batch_size, length)
+        tokens = np.zeros((shape[0] * shape[1], length + 1), np.int64)
+        starts = np.zeros((len(tokens), length), bool)
+        starts[:, 0] = True
+        for row, (corpus, sequence) in enumerate(zip(*self.order.at(own), strict=True)):
+            stream, first = self._streams[corpus], int(sequence) * length
+            spans = stream.cut(first, first + length + 1)
+            np.concatenate([check_ids(span, self._vocab_size) for span in spans], out=tokens[row])
+            if self._mask_documents:
+                starts[row, stream.document_starts(first, first + length)] = True
+        targets = tokens[:, 1:].copy()
+        targets[len(own) :] = MASKED
+        # Marking IDs takes one pass where np.unique would sort.
+        seen = np.zeros(self._vocab_size, bool)
+        seen[tokens[:, :-1]] = True
+        return Batch(
+            distinct_ids=np.flatnonzero(seen),
+            inputs=(np.cumsum(seen) - 1)[tokens[:, :-1]].reshape(shape),
+            targets=targets.reshape(shape),
+            document_starts=starts.reshape(shape) if self._mask_documents else None,
+            global_tokens=size * length,
+        )

@@ -1,0 +1,130 @@
+"""A prepared folder, or Megatron files from elsewhere, seen as two long streams of tokens."""
+
+import bisect
+import hashlib
+import itertools
+import json
+import resource
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pretrain.data.indexed import Shard
+from pretrain.errors import UserError
+from pretrain.files import check_format_version, read_json
+
+DATA_FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished"
+SPLITS = ("train", "validation")
+
+
+class Span(NamedTuple):
+    shard: Shard
+    start: int
+    stop: int
+
+
+class TokenStream:
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans = spans
+        self._offsets = [0, *itertools.accumulate(span.stop - span.start for span in spans)]
+
+    @classmethod
+    def of(cls, prefixes: Sequence[Path]) -> "TokenStream":
+        return cls([Span(shard, 0, len(shard.tokens)) for shard in map(Shard, prefixes)])
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def cut(self, start: int, stop: int) -> Iterator[Span]:
+        index = bisect.bisect_right(self._offsets, start) - 1
+        while start < stop:
+            span, offset = self.spans[index], self._offsets[index]
+            end = min(stop, self._offsets[index + 1])
+            yield Span(span.shard, span.start + start - offset, span.start + end - offset)
+            start, index = end, index + 1
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """Offsets from `start` at which a document begins."""
+        found, offset = [np.zeros(0, np.int64)], 0
+        for shard, first, last in self.cut(start, stop):
+            found.append(shard.document_starts(first, last) - first + offset)
+            offset += last - first
+        return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    path: Path
+    train: TokenStream
+    validation: TokenStream
+    fingerprint: str
+    # None for Megatron files from elsewhere, whose tokenizer is unknown.
+    tokenizer: dict[str, Any] | None
+
+
+class MissingData(UserError):
+    """Nothing finished lies at the path. Callers that know how to make it add the command."""
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    check_format_version(manifest, DATA_FORMAT_VERSION, folder / MANIFEST)
+    return manifest
+
+
+def open_corpus(path: Path, validation_fraction: float = 0.0) -> Corpus:
+    """`validation_fraction` applies only to Megatron files that come with no validation folder."""
+    # Every mapping holds a file descriptor, and a large corpus has more shards than the usual soft limit.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    if (path / MANIFEST).is_file():
+        return _open_prepared(path)
+    if (path / UNFINISHED).is_dir() or (path / "tokenizer").is_dir() and (path / "train").is_dir():
+        raise MissingData(f"{path} is only partly prepared or partly copied: it has no {MANIFEST}.")
+    return _open_foreign(path, validation_fraction)
+
+
+def _open_prepared(path: Path) -> Corpus:
+    manifest = read_manifest(path)
+    streams = []
+    for split in SPLITS:
+        entries = manifest[split]["shards"]
+        streams.append(TokenStream.of([path / split / entry["name"] for entry in entries]))
+        for span, entry in zip(streams[-1].spans, entries, strict=True):
+            if span.stop != entry["tokens"]:
+                raise UserError(f"{span.shard.path} is not the shard that {MANIFEST} lists. Prepare the folder again.")
+    return Corpus(path, streams[0], streams[1], manifest["fingerprint"], manifest["tokenizer"])
+
+
+def _open_foreign(path: Path, validation_fraction: float) -> Corpus:
+    train = TokenStream.of(_prefixes(path / "train") or _prefixes(path))
+    if not train.spans:
+        raise MissingData(f"There is no prepared data at {path}.")
+    validation = TokenStream.of(_prefixes(path / "validation"))
+    if not validation.spans:
+        wanted = len(train) - int(len(train) * validation_fraction)
+        later_starts = train.document_starts(wanted, len(train))
+        cut = wanted + int(later_starts[0]) if len(later_starts) else len(train)
+        train, validation = TokenStream(list(train.cut(0, cut))), TokenStream(list(train.cut(cut, len(train))))
+    return Corpus(path, train, validation, _sampled_fingerprint(train), None)
+
+
+def _prefixes(path: Path) -> list[Path]:
+    if path.is_dir():
+        return sorted({file.with_suffix("") for file in path.glob("[!.]*") if file.suffix in (".bin", ".idx")})
+    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+    return [prefix] if any(Path(f"{prefix}{suffix}").is_file() for suffix in (".bin", ".idx")) else []
+
+
+def _sampled_fingerprint(stream: TokenStream) -> str:
+    """Lengths and 64 samples a file: hashing whole files would delay every start by minutes."""
+    digest = hashlib.sha256(json.dumps([span.stop - span.start for span in stream.spans]).encode())
+    for shard, start, stop in stream.spans:
+        for position in np.linspace(start, stop, 64, endpoint=False, dtype=np.int64):
+            digest.update(shard.tokens[position : min(position + 1024, stop)].tobytes())
+    return digest.hexdigest()

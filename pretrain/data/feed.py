@@ -1,0 +1,121 @@
+"""The data of one run: opened, checked against the config, and ready to batch."""
+
+import bisect
+import hashlib
+import json
+import shlex
+from pathlib import Path
+
+from pretrain.config.schema import RunConfig
+from pretrain.data.batches import Loader, check_ids, sequences_in
+from pretrain.data.corpus import Corpus, MissingData, TokenStream, open_corpus
+from pretrain.errors import UserError
+
+ALWAYS_SCANNED_TOKENS = 2**28
+SCAN_CHUNK_TOKENS = 2**24
+
+
+class Feed:
+    def __init__(self, config: RunConfig, config_arguments: str | None = None) -> None:
+        """`config_arguments` is how the user named the config, for the `prepare` command in messages."""
+        self._config = config
+        self.corpora = [_open(Path(share.path).expanduser(), config, config_arguments) for share in config.data.shares]
+        self._weights = [share.weight for share in config.data.shares]
+        self._check_tokenizers()
+        self._check_sizes()
+        self.train = self._loader([corpus.train for corpus in self.corpora], config.seed)
+        # One seed for every run, so that all are validated on the same sequences.
+        self.validation = self._loader([corpus.validation for corpus in self.corpora], 0)
+
+    @property
+    def fingerprint(self) -> str:
+        if len(self.corpora) == 1:
+            return self.corpora[0].fingerprint
+        fractions = [round(weight / sum(self._weights), 9) for weight in self._weights]
+        parts = [[corpus.fingerprint for corpus in self.corpora], fractions]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        return next((corpus.path / "tokenizer" for corpus in self.corpora if corpus.tokenizer), None)
+
+    @property
+    def tokenizer_fingerprint(self) -> str | None:
+        return next((corpus.tokenizer["sha256"] for corpus in self.corpora if corpus.tokenizer), None)
+
+    @property
+    def validation_sequences(self) -> int:
+        """As many as validation.tokens asks for, short of repeating one."""
+        wanted = max(self._config.validation.tokens // self._config.data.seq_len, 1)
+        loader = self.validation
+        return bisect.bisect(range(1, wanted + 1), False, key=lambda n: any(loader.order.taken(n) > loader.sizes))
+
+    def passes(self) -> list[float]:
+        """How often the whole run goes over each corpus."""
+        taken = self.train.order.taken(self._config.total_steps * self._config.train.global_batch_size)
+        return [count / size for count, size in zip(taken.tolist(), self.train.sizes, strict=True)]
+
+    def scan_ids(self) -> None:
+        """Check every ID up front. A large prepared folder is trusted to its manifest; each batch is checked anyway."""
+        for corpus in self.corpora:
+            if corpus.tokenizer is None or len(corpus.train) <= ALWAYS_SCANNED_TOKENS:
+                for stream in (corpus.train, corpus.validation):
+                    for start in range(0, len(stream), SCAN_CHUNK_TOKENS):
+                        for span in stream.cut(start, min(start + SCAN_CHUNK_TOKENS, len(stream))):
+                            span.shard.read_ahead(span.start, span.stop)
+                            check_ids(span, self._config.model.vocab_size)
+
+    def _loader(self, streams: list[TokenStream], seed: int) -> Loader:
+        data, vocab_size = self._config.data, self._config.model.vocab_size
+        return Loader(
+            streams,
+            self._weights,
+            seq_len=data.seq_len,
+            vocab_size=vocab_size,
+            seed=seed,
+            mask_documents=data.mask_documents,
+        )
+
+    def _check_tokenizers(self) -> None:
+        vocab_size = self._config.model.vocab_size
+        for corpus in self.corpora:
+            if corpus.tokenizer is None:
+                continue
+            if (pieces := corpus.tokenizer["vocab_size"]) > vocab_size:
+                raise UserError(
+                    f"The tokenizer of {corpus.path} has {pieces:,} pieces, more than model.vocab_size {vocab_size:,}. "
+                    f"Add --set model.vocab_size={pieces}, or prepare the data with a smaller tokenizer."
+                )
+            if corpus.tokenizer["sha256"] != self.tokenizer_fingerprint:
+                raise UserError(
+                    f"{corpus.path} has another tokenizer than the rest of data.blend. Prepare it with "
+                    f"--tokenizer {shlex.quote(str(self.tokenizer_folder))}."
+                )
+
+    def _check_sizes(self) -> None:
+        config = self._config
+        for corpus, weight in zip(self.corpora, self._weights, strict=True):
+            needed = max(round(config.train.global_batch_size * weight / sum(self._weights)), 1)
+            if sequences_in(corpus.train, config.data.seq_len) < needed:
+                raise UserError(
+                    f"{corpus.path} has {len(corpus.train):,} training tokens, too few for one batch ({needed} "
+                    f"sequences of {config.data.seq_len}). Add text, or lower train.global_batch_size or data.seq_len."
+                )
+            if config.validation.every_steps and not sequences_in(corpus.validation, config.data.seq_len):
+                raise UserError(
+                    f"{corpus.path} has {len(corpus.validation):,} validation tokens, too few for one sequence of "
+                    f"{config.data.seq_len}. Whole documents are held out, so use more of them or a larger validation "
+                    "fraction, or train without validation: --set validation.every_steps=0"
+                )
+
+
+def _open(path: Path, config: RunConfig, config_arguments: str | None) -> Corpus:
+    try:
+        return open_corpus(path, config.data.validation_fraction)
+    except MissingData as missing:
+        if config.data.source and config.data.path and config_arguments:
+            command = f"pretrain prepare {config_arguments}"
+        else:
+            command = f"pretrain prepare SOURCE... --out {shlex.quote(str(path))}"
+            command += f" --train-tokenizer {config.model.vocab_size}"
+        raise MissingData(f"{missing} Make it with:\n  {command}") from None

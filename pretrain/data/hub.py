@@ -1,0 +1,135 @@
+"""Everything that comes from the Hugging Face hub: fetched once, then found with the network off."""
+
+import hashlib
+import json
+import os
+import threading
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from tqdm import tqdm
+
+from pretrain.errors import UserError
+from pretrain.files import read_json, write_json
+
+PROBE_SECONDS = 5
+TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether a name that is no local path could be a repository."""
+    try:
+        huggingface_hub.utils.validate_repo_id(name)
+    except HFValidationError:
+        return False
+    looks_like_a_file = Path(name).suffix.lower() in (".json", ".jsonl", ".model", ".txt", ".parquet", ".gz", ".zst")
+    return not looks_like_a_file and not ("/" in name and Path(name).parent.is_dir())
+
+
+def require_network(missing: str, cure: str = "pretrain fetch --config CONFIG") -> None:
+    """Fail within seconds where the hub's own clients would retry for minutes."""
+    answered = threading.Event()
+
+    def probe() -> None:
+        try:
+            urllib.request.urlopen(urllib.request.Request(constants.ENDPOINT, method="HEAD"), timeout=PROBE_SECONDS)
+        except urllib.error.HTTPError:
+            pass
+        except OSError:
+            return
+        answered.set()
+
+    if not (constants.HF_HUB_OFFLINE or os.environ.get("HF_DATASETS_OFFLINE") == "1"):
+        # A thread, because no timeout covers a name look-up that hangs.
+        thread = threading.Thread(target=probe, daemon=True)
+        thread.start()
+        thread.join(PROBE_SECONDS)
+    if not answered.is_set():
+        raise UserError(
+            f"{missing} is neither a local path nor in {constants.HF_HOME}, and the hub cannot be reached from here. "
+            f"On a node with internet and the same HF_HOME, run: {cure}"
+        )
+
+
+def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrain fetch --config CONFIG") -> Path:
+    """The folder of a model repository's files, downloaded if this is the first time."""
+    record = _record_path("model", name, *patterns)
+    if (known := _recorded(record)) is None:
+        require_network(f"The {what} {name}", cure)
+        try:
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            raise UserError(_refusal(what, name, error)) from None
+        files = sorted(file for file in folder.rglob("*") if file.is_file())
+        if not files:
+            raise UserError(f"The hub repository {name} has no {what} files.")
+        known = _record(record, folder.name, files)
+    return _cache() / f"models--{name.replace('/', '--')}" / "snapshots" / known["commit"]
+
+
+def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[list[Path], str]:
+    """A hub data set's training files and their commit. The first fetch pins the commit for all later commands."""
+    record = _record_path("dataset", name, subset, revision)
+    if (known := _recorded(record)) is None:
+        require_network(f"The data set {name}")
+        pin = record.with_suffix(".pin")
+        # An interrupted fetch goes on at the commit it began with.
+        urls = listed_files(name, subset, read_json(pin)["commit"] if pin.exists() else revision)
+        remote = [huggingface_hub.HfFileSystem().resolve_path(url) for url in urls]
+        commit = remote[0].revision
+        write_json(pin, {"commit": commit})
+        try:
+            files = [
+                Path(huggingface_hub.hf_hub_download(name, file.path_in_repo, repo_type="dataset", revision=commit))
+                for file in tqdm(remote, desc=f"fetching {name}", unit="file", disable=None)
+            ]
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            raise UserError(_refusal("data set", name, error)) from None
+        known = _record(record, commit, files)
+    return [_cache() / file for file in known["files"]], known["commit"]
+
+
+def listed_files(name: str, subset: str | None, revision: str | None) -> list[str]:
+    """The training files that a data set's card names, for a hub name or a folder laid out like one."""
+    import datasets
+
+    try:
+        splits = datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(_refusal("data set", name, error)) from None
+    if "train" not in splits:
+        raise UserError(f"The data set {name} has no train split, only {', '.join(map(str, splits))}.")
+    return list(splits["train"])
+
+
+def _refusal(what: str, name: str, error: Exception) -> str:
+    reason = " ".join(str(error).split())[:400]
+    return f"Could not get the {what} {name}: {reason}\nCheck the path or name. Running the command again resumes."
+
+
+def _cache() -> Path:
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _record_path(*key: str | None) -> Path:
+    folder = Path(constants.HF_HOME) / "pretrain"
+    return folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
+
+
+def _recorded(record: Path) -> dict[str, Any] | None:
+    """What a complete fetch left, if it is all still there."""
+    record.parent.mkdir(parents=True, exist_ok=True)
+    known = read_json(record) if record.exists() else None
+    return known if known and all((_cache() / file).exists() for file in known["files"]) else None
+
+
+def _record(record: Path, commit: str, files: Sequence[Path]) -> dict[str, Any]:
+    known = {"format_version": 1, "commit": commit, "files": [str(file.relative_to(_cache())) for file in files]}
+    write_json(record, known)
+    return known

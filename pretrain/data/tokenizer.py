@@ -1,0 +1,151 @@
+"""Any supported tokenizer, brought to one folder that both `prepare` and `AutoTokenizer` read the same way."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sentencepiece
+from google.protobuf.message import DecodeError
+from tokenizers import Tokenizer, processors
+
+from pretrain.data import hub, sentencepiece_models
+from pretrain.errors import UserError
+from pretrain.files import read_json
+
+DEFINITION = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+# Not tokenizer.model, which transformers would convert in its own, inexact way.
+SENTENCEPIECE = "sentencepiece.model"
+MAX_TOKENIZER_BYTES = 256 * 2**20
+USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]")
+USUAL_EOS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]")
+
+# A tokenizer folder's files by name.
+TokenizerFiles = dict[str, bytes]
+
+
+def tokenizer_files(name: str) -> TokenizerFiles:
+    """From a sentencepiece model, a tokenizer.json, a folder or a hub name."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if not hub.is_hub_name(name):
+            raise UserError(f"There is no tokenizer at {name}.")
+        path = hub.snapshot(name, hub.TOKENIZER_FILES, "tokenizer")
+    if path.is_dir():
+        return _from_folder(path / "tokenizer" if (path / "tokenizer").is_dir() else path)
+    if path.stat().st_size > MAX_TOKENIZER_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB. Is it a tokenizer?")
+    return _from_json(path) if path.suffix.lower() == ".json" else from_sentencepiece(path.read_bytes(), str(path))
+
+
+def from_sentencepiece(model: bytes, origin: str) -> TokenizerFiles:
+    try:
+        proto = sentencepiece_models.parse(model)
+    except DecodeError:
+        proto = None
+    if not (proto and proto.pieces):
+        raise UserError(f"{origin} is neither a sentencepiece model nor a .json tokenizer.")
+    spec = proto.trainer_spec
+    bos, eos = (proto.pieces[index].piece if index >= 0 else None for index in (spec.bos_id, spec.eos_id))
+    files = _files(sentencepiece_models.convert(proto), bos, eos, origin)
+    # Other kinds are encoded with the converted tokenizer, so that an export always gives the IDs of training.
+    return files | {SENTENCEPIECE: model} if sentencepiece_models.converts_exactly(proto) else files
+
+
+def _from_folder(folder: Path) -> TokenizerFiles:
+    if (folder / SENTENCEPIECE).is_file():
+        return from_sentencepiece((folder / SENTENCEPIECE).read_bytes(), str(folder))
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return _files(loaded.backend_tokenizer, loaded.bos_token, loaded.eos_token, str(folder))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{folder} holds no tokenizer that transformers can load: {str(error)[:200]}") from None
+
+
+def _from_json(path: Path) -> TokenizerFiles:
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise UserError(f"{path} is not a tokenizer.json: {error}") from None
+    settings = read_json(path.with_name(SETTINGS)) if path.with_name(SETTINGS).is_file() else {}
+
+    def special(key: str, usual: tuple[str, ...]) -> str | None:
+        token = settings.get(key, next((name for name in usual if tokenizer.token_to_id(name) is not None), None))
+        return token["content"] if isinstance(token, dict) else token
+
+    return _files(tokenizer, special("bos_token", USUAL_BOS), special("eos_token", USUAL_EOS), str(path))
+
+
+def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) -> TokenizerFiles:
+    if eos is None or tokenizer.token_to_id(eos) is None:
+        raise UserError(f"{origin} has no end-of-text token. Name one as eos_token in a {SETTINGS} beside it.")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.add_special_tokens([token for token in (bos, eos) if token])
+    prefix = [bos] if bos else []
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*prefix, "$A"],
+        pair=[*prefix, "$A", "$B"],
+        special_tokens=[(token, tokenizer.token_to_id(token)) for token in prefix],
+    )
+    settings = {
+        "tokenizer_class": "TokenizersBackend",
+        "bos_token": bos,
+        "eos_token": eos,
+        "pad_token": eos,
+        "padding_side": "left",
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return {DEFINITION: tokenizer.to_str().encode(), SETTINGS: json.dumps(settings, indent=2).encode()}
+
+
+def write_files(files: TokenizerFiles, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
+def read_files(folder: Path) -> TokenizerFiles:
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def fingerprint(files: TokenizerFiles) -> str:
+    return hashlib.sha256(files[DEFINITION] + files[SETTINGS]).hexdigest()
+
+
+class Encoder:
+    """Both libraries let go of the interpreter lock while they encode, so threads can share one encoder."""
+
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._tokenizer = Tokenizer.from_str(files[DEFINITION].decode())
+        self._tokenizer.encode_special_tokens = True
+        model = files.get(SENTENCEPIECE)
+        self._sentencepiece = sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
+        settings = json.loads(files[SETTINGS])
+        self.bos_id = self._tokenizer.token_to_id(settings["bos_token"]) if settings["bos_token"] else None
+        self.eos_id = self._tokenizer.token_to_id(settings["eos_token"])
+        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        self.description: dict[str, Any] = {
+            "vocab_size": self.vocab_size,
+            "bos_id": self.bos_id,
+            "eos_id": self.eos_id,
+            "sha256": fingerprint(files),
+        }
+
+    def documents(self, texts: list[bytes]) -> list[np.ndarray]:
+        """Each UTF-8 text as BOS if there is one, its IDs, and EOS."""
+        bodies: list[Any]
+        if self._sentencepiece is not None:
+            bodies = self._sentencepiece.encode(texts, return_type="numpy", num_threads=1)
+        else:
+            encodings = self._tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
+            bodies = [np.array(encoding.ids, np.int32) for encoding in encodings]
+        head = np.array([] if self.bos_id is None else [self.bos_id], np.int32)
+        tail = np.array([self.eos_id], np.int32)
+        return [np.concatenate([head, body, tail]) for body in bodies]
