@@ -2,7 +2,8 @@
 
 import difflib
 import json
-from typing import Any
+import re
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,9 +18,15 @@ def known_keys(section: type[Section] = RunConfig, prefix: str = "") -> dict[str
     keys: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = field.annotation
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys |= known_keys(field.annotation, f"{prefix}{name}.")
+        for inner in _sections_in(field.annotation):
+            keys |= known_keys(inner, f"{prefix}{name}.")
     return keys
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    if inner := get_args(annotation):
+        return [section for part in inner for section in _sections_in(part)]
+    return [annotation] if isinstance(annotation, type) and issubclass(annotation, Section) else []
 
 
 def takes_text(key: str) -> bool:
@@ -30,31 +37,31 @@ def takes_text(key: str) -> bool:
     return True
 
 
-def explain(error: ValidationError, origin: str) -> str:
+def explain(error: ValidationError, schema: type[Section], origin: str) -> str:
     # A misspelt key also leaves the right one missing, so unknown keys come first.
     details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-    complaints = [_complaint(detail) for detail in details[:MAX_COMPLAINTS]]
+    complaints = [_complaint(detail, schema) for detail in details[:MAX_COMPLAINTS]]
     return f"{origin}: " + ("" if len(complaints) == 1 else "\n  ") + "\n  ".join(complaints)
 
 
-def _complaint(detail: ErrorDetails) -> str:
+def _complaint(detail: ErrorDetails, schema: type[Section]) -> str:
     key = ".".join(map(str, detail["loc"]))
     match detail["type"]:
         case "extra_forbidden":
-            return f"unknown key {key}. {_suggestion(key, detail['input'])}"
+            return f"unknown key {key}. {_suggestion(key, detail['input'], schema)}"
         case "missing":
             return f"{key} is missing."
         case "value_error":
-            return f"{key}: {detail['ctx']['error']}."
+            return f"{key}: {detail['ctx']['error']}.".removeprefix(": ")
         case "model_type":
             return f"{key} is a section, {{...}}, not {json.dumps(detail['input'])[:80]}."
     return f"{key} {detail['msg'].removeprefix('Input ')}, not {json.dumps(detail['input'])[:80]}."
 
 
-def _suggestion(key: str, value: Any) -> str:
-    known = [*known_keys(), "extends"]
-    section, _, name = key.rpartition(".")
-    if name in known_keys() and isinstance(value, dict):
+def _suggestion(key: str, value: Any, schema: type[Section]) -> str:
+    known = [*known_keys(schema), *["extends"] * (schema is RunConfig)]
+    section, _, name = re.sub(r"\.\d+\.", ".", key).rpartition(".")
+    if name in known and isinstance(value, dict):
         return f"Did you mean {name}?"
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]

@@ -1,25 +1,29 @@
 """Defaults, then a file and its parents, then the command line."""
 
 import difflib
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from pretrain.config.explain import explain, takes_text
-from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
+from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
 from pretrain.errors import UserError
 from pretrain.files import bundled, check_format_version, read_json
 
+AnySection = TypeVar("AnySection", bound=Section)
+
 # Setting one key of a pair replaces an inherited other.
 ALTERNATIVES = [("train", "tokens", "steps"), ("data", "path", "blend"), ("data", "tokenizer", "train_tokenizer")]
+NOT_PRESETS = ("base", "sweeps")
 
 
 def presets() -> dict[str, Path]:
     folder = bundled("configs")
-    return {path.stem: path for path in sorted(folder.rglob("*.json")) if "base" not in path.relative_to(folder).parts}
+    return {path.stem: path for path in sorted(folder.rglob("*.json")) if path.parent.name not in NOT_PRESETS}
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
@@ -31,11 +35,30 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     return validate(settings, f"{path} with its --set values" if overrides else str(path))
 
 
+def config_arguments(name: str, overrides: Sequence[str]) -> list[str]:
+    return ["--config", name, *(word for override in overrides for word in ("--set", override))]
+
+
+def with_overrides(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+    return validate(functools.reduce(_merge, map(_parse_override, overrides), config.model_dump()), "The settings")
+
+
+def with_data_flags(data: DataConfig | None, flags: dict[str, Any]) -> DataConfig:
+    inherited = data.model_dump() if data else {}
+    if "source" in flags:
+        inherited |= {"subset": None, "revision": None}
+    return validate_section(DataConfig, _merge(inherited, flags, "data"), "The options")
+
+
 def validate(settings: dict[str, Any], origin: str) -> RunConfig:
+    return validate_section(RunConfig, settings, origin)
+
+
+def validate_section(schema: type[AnySection], settings: dict[str, Any], origin: str) -> AnySection:
     try:
-        return RunConfig.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
-        raise UserError(explain(error, origin)) from None
+        raise UserError(explain(error, schema, origin)) from None
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -44,7 +67,7 @@ def _find(name: str, folder: Path) -> Path:
         return path
     shipped = presets()
     # `configs/NAME.json` is how the docs spell a preset, and an installed wheel has no such folder.
-    bare = name.removeprefix("configs/").removesuffix(".json")
+    bare = name.removeprefix("configs/").removeprefix("ablations/").removesuffix(".json")
     if bare in shipped:
         return shipped[bare]
     nearest = difflib.get_close_matches(path.stem, shipped, n=1)

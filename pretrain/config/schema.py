@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pretrain.model.architecture import Architecture
+from pretrain.model.mixes import MIXES
 
 RUN_FORMAT_VERSION = 1
+MEMORY_OPTIONS = ("value_source", "memory_target", "memory_norm", "memory_mix", "memory_layers")
 
 
 def _whole(value: Any) -> Any:
@@ -41,10 +43,17 @@ class ModelConfig(Section):
     vocab_size: Count
     qk_norm: bool = False
     gate: bool = False
-    window: Count | None = None
+    window: Annotated[Count, Field(ge=2)] | None = None
     rope_theta: Positive = 10_000.0
     norm_eps: Positive = 1e-6
     memory_norm_eps: Positive = 1e-5
+    value_source: Literal["key", "rotated_key", "projection", "none"] = "key"
+    memory_target: Literal["value", "query", "key", "output", "hidden"] = "value"
+    memory_norm: bool = True
+    memory_mix: Text = "add"
+    memory_layers: Annotated[list[CountOrZero], Field(min_length=1)] | None = None
+    residual: Literal["sum", "attnres"] = "sum"
+    attnres_block_size: Count = 1
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -59,9 +68,29 @@ class ModelConfig(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _variant_makes_sense(self) -> Self:
+        changed = [key for key in MEMORY_OPTIONS if getattr(self, key) != ModelConfig.model_fields[key].default]
+        if changed and self.attention == "standard":
+            raise ValueError(f"{changed[0]} needs attention 'memory': standard attention has no tables")
+        if self.memory_mix not in MIXES:
+            raise ValueError(f"memory_mix {self.memory_mix!r} is not one of {', '.join(MIXES)}")
+        if self.value_source == "none" and self.memory_target != "value":
+            raise ValueError("value_source 'none' leaves no values unless memory_target is 'value'")
+        if self.memory_target == "hidden" and self.memory_mix != "add":
+            raise ValueError("memory_target 'hidden' takes only memory_mix 'add'")
+        layers = self.memory_layers or [0]
+        if max(layers) >= self.num_layers or len(set(layers)) < len(layers):
+            raise ValueError(f"memory_layers takes distinct layers from 0 to {self.num_layers - 1}, not {layers}")
+        if self.attnres_block_size != 1 and self.residual != "attnres":
+            raise ValueError("attnres_block_size needs residual 'attnres'")
+        return self
+
     @property
     def architecture(self) -> Architecture:
-        return Architecture(**self.model_dump() | {"num_kv_heads": self.num_kv_heads or self.num_heads})
+        layers = tuple(sorted(self.memory_layers)) if self.memory_layers else None
+        resolved = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
+        return Architecture(**self.model_dump() | resolved)
 
 
 class Share(Section):
@@ -100,6 +129,7 @@ class TrainConfig(Section):
     tokens: Count | None = None
     steps: Count | None = None
     stop_at_step: Count | None = None
+    init_from: Text | None = None
     global_batch_size: Count = 256
     micro_batch_size: Count = 4
     precision: Literal["bf16", "fp32"] = "bf16"
@@ -134,6 +164,7 @@ class OptimizerConfig(Section):
 class ParallelConfig(Section):
     tensor: Count = 1
     offload_tables: bool = True
+    table_exchange: Literal["rows", "whole"] = "rows"
 
 
 class CheckpointConfig(Section):

@@ -20,6 +20,7 @@ from pretrain.files import read_json, write_json
 
 PROBE_SECONDS = 5
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
+MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "model*.safetensors*", "sentencepiece.model"]
 
 
 def is_hub_name(name: str) -> bool:
@@ -71,6 +72,15 @@ def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrai
             raise UserError(f"The hub repository {name} has no {what} files.")
         known = _record(record, folder.name, files)
     return _cache() / f"models--{name.replace('/', '--')}" / "snapshots" / known["commit"]
+
+
+def model_folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or not is_hub_name(name):
+        raise UserError(f"There is no model folder {name}.")
+    return snapshot(name, MODEL_FILES, "model", "this same command, once")
 
 
 def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[list[Path], str]:

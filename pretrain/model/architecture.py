@@ -1,6 +1,8 @@
-"""The numbers and switches that define a model."""
+"""The numbers and switches that define a model. docs/config.md describes each."""
 
 from dataclasses import dataclass
+
+from .mixes import MIXES
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,13 @@ class Architecture:
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-6
     memory_norm_eps: float = 1e-5
+    value_source: str = "key"
+    memory_target: str = "value"
+    memory_norm: bool = True
+    memory_mix: str = "add"
+    memory_layers: tuple[int, ...] | None = None
+    residual: str = "sum"
+    attnres_block_size: int = 1
 
     @property
     def head_dim(self) -> int:
@@ -30,3 +39,22 @@ class Architecture:
     @property
     def has_tables(self) -> bool:
         return self.attention == "memory"
+
+    @property
+    def table_layers(self) -> tuple[int, ...]:
+        return tuple(sorted(self.memory_layers or range(self.num_layers))) if self.has_tables else ()
+
+    @property
+    def mix_size(self) -> int:
+        mix = MIXES[self.memory_mix]
+        return 0 if mix.start is None else self.head_dim if mix.per_channel else 1
+
+    def value_source_of(self, layer: int) -> str:
+        """A layer without a table is standard attention."""
+        return self.value_source if layer in self.table_layers else "projection"
+
+    def starting_value(self, vector_name: str) -> float:
+        """Of a one-dimensional weight."""
+        if vector_name.endswith("m_mix.weight"):
+            return MIXES[self.memory_mix].start or 0.0
+        return 0.0 if vector_name.endswith("_res.weight") else 1.0

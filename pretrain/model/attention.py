@@ -1,18 +1,17 @@
-"""Standard attention, V = X·Wv, and Memory Attention, V = K + Norm(E[token])."""
+"""Memory Attention, V = K + Norm(E[token]), beside standard attention, V = X·Wv, and the variants between them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .architecture import Architecture
 from .kernels import Visibility, attend
 from .layers import Layers
+from .mixes import MIXES
 from .norm import RMSNorm
 from .rope import Rotation, rotate
-
-# Takes a layer's new keys and values, and returns them with the earlier ones in front.
-History = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Context(NamedTuple):
@@ -22,20 +21,26 @@ class Context(NamedTuple):
     visible: Visibility
 
 
+# Attends through a cache. It takes the finished queries, and what `keys_and_values` takes for the new tokens.
+History = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Context], Tensor]
+
+
 class Attention(nn.Module):
-    def __init__(self, arch: Architecture, layers: Layers, folded: bool) -> None:
+    def __init__(self, arch: Architecture, layers: Layers, layer: int, folded: bool) -> None:
         super().__init__()
-        hidden = arch.hidden_size
-        self.head_dim = arch.head_dim
-        self.layers = layers
+        hidden, kv_heads, head_dim = arch.hidden_size, arch.num_kv_heads, arch.head_dim
+        self.head_dim, self.layers = head_dim, layers
+        self.value_source = arch.value_source_of(layer)
+        self.memory_target = arch.memory_target if layer in arch.table_layers else None
         self.q_proj = layers.column(hidden, hidden)
-        self.k_proj = layers.kv_heads(hidden, arch.num_kv_heads, arch.head_dim)
-        self.v_proj = None if arch.has_tables else layers.kv_heads(hidden, arch.num_kv_heads, arch.head_dim)
-        if arch.has_tables:
+        self.k_proj = layers.kv_heads(hidden, kv_heads, head_dim)
+        self.v_proj = layers.kv_heads(hidden, kv_heads, head_dim) if self.value_source == "projection" else None
+        if self.memory_target:
             self.m_proj = layers.embedding(arch.vocab_size, arch.kv_size)
-            self.m_norm = nn.Identity() if folded else RMSNorm(arch.head_dim, arch.memory_norm_eps)
-        self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+            self.m_norm = RMSNorm(head_dim, arch.memory_norm_eps) if arch.memory_norm and not folded else nn.Identity()
+            self.m_mix = MemoryMix(arch)
+        self.q_norm = RMSNorm(head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
         self.gate = layers.column(hidden, hidden) if arch.gate else None
         self.o_proj = layers.row(hidden, hidden)
 
@@ -46,8 +51,20 @@ class Attention(nn.Module):
         """Norm(E[token]) from this layer's own table."""
         return self.m_norm(self.split_heads(self.m_proj(token_ids)))
 
+    def admit(self, memory: Tensor | None, target: str, x: Tensor) -> Tensor:
+        """x + memory if `target` is where this layer's memory enters, which by default is the value."""
+        return self.m_mix(x, memory) if target == self.memory_target else x
+
+    def keys_and_values(
+        self, k: Tensor, v: Tensor | None, memory: Tensor | None, rotation: Rotation
+    ) -> tuple[Tensor, Tensor]:
+        """`memory` is Norm(E[token]), wherever it came from. By default the values are k + memory."""
+        keys = rotate(self.k_norm(self.admit(memory, "key", k)), rotation)
+        if v is None:
+            v = k if self.value_source == "key" else keys if self.value_source == "rotated_key" else torch.zeros_like(k)
+        return keys, self.admit(memory, "value", v)
+
     def forward(self, x: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
-        """`memory` is Norm(E[token]), wherever it came from."""
         x = self.layers.fan_out(x)
         q, k = self.split_heads(self.q_proj(x)), self.split_heads(self.k_proj(x))
         v = None if self.v_proj is None else self.split_heads(self.v_proj(x))
@@ -65,11 +82,25 @@ class Attention(nn.Module):
         history: History | None,
     ) -> Tensor:
         """All between the projections. It never communicates, so it compiles whole under tensor parallelism."""
-        if v is None:
-            assert memory is not None
-            v = k + memory
-        q, k = rotate(self.q_norm(q), context.rotation), rotate(self.k_norm(k), context.rotation)
-        if history is not None:
-            k, v = history(k, v)
-        mixed = attend(q, k, v, context.visible).flatten(-2)
+        q = rotate(self.q_norm(self.admit(memory, "query", q)), context.rotation)
+        if history is None:
+            mixed = attend(q, *self.keys_and_values(k, v, memory, context.rotation), context.visible)
+        else:
+            mixed = history(q, k, v, memory, context)
+        mixed = self.admit(memory, "output", mixed).flatten(-2)
         return mixed if gate is None else mixed * gate.sigmoid()
+
+
+class MemoryMix(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.rule = MIXES[arch.memory_mix]
+        self.weight = nn.Parameter(torch.full([arch.mix_size], self.rule.start or 0.0)) if arch.mix_size else None
+
+    def forward(self, x: Tensor, memory: Tensor) -> Tensor:
+        return self.rule.combine(x, across_query_groups(memory, x.shape[-2]), self.weight)  # type: ignore[arg-type]
+
+
+def across_query_groups(memory: Tensor, heads: int) -> Tensor:
+    """A table is as wide as the KV heads. A wider target gets each head's row once for each of its query heads."""
+    return memory if memory.shape[-2] == heads else memory.repeat_interleave(heads // memory.shape[-2], dim=-2)

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .architecture import Architecture
-from .attention import Attention, Context, History
+from .attention import Attention, Context, History, across_query_groups
 from .kernels import Visibility
 from .layers import Layers
 from .norm import RMSNorm
+from .residual import Stream, residual_for
 from .rope import rotation_at
 
 # Gives a layer its Norm(E[token]) for the tokens in hand, as [batch, tokens, kv_heads, head_dim].
@@ -34,16 +36,24 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, arch: Architecture, layers: Layers, folded: bool) -> None:
+    def __init__(self, arch: Architecture, layers: Layers, layer: int, folded: bool) -> None:
         super().__init__()
+        self.attn_res = residual_for(arch, 2 * layer)
         self.attn_norm = RMSNorm(arch.hidden_size, arch.norm_eps)
-        self.attn = Attention(arch, layers, folded)
+        self.attn = Attention(arch, layers, layer, folded)
+        self.mlp_res = residual_for(arch, 2 * layer + 1)
         self.mlp_norm = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.mlp = MLP(arch, layers)
 
-    def forward(self, hidden: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
-        hidden = hidden + self.attn(self.attn_norm(hidden), memory, context, history)
-        return hidden + self.mlp(self.mlp_norm(hidden))
+    def forward(self, stream: Stream, memory: Tensor | None, context: Context, history: History | None) -> Stream:
+        stream = self.attn_res.add(stream, self._attention(self.attn_res(stream), memory, context, history))
+        return self.mlp_res.add(stream, self.mlp(self.mlp_norm(self.mlp_res(stream))))
+
+    def _attention(self, hidden: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
+        if memory is None or self.attn.memory_target != "hidden":
+            return self.attn(self.attn_norm(hidden), memory, context, history)
+        added = across_query_groups(memory, hidden.shape[-1] // self.attn.head_dim).flatten(-2)
+        return added + self.attn(self.attn_norm(hidden + added), None, context, history)
 
 
 class Decoder(nn.Module):
@@ -51,7 +61,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.arch = arch
         self.embeddings = layers.embedding(arch.vocab_size, arch.hidden_size)
-        self.layers = nn.ModuleList(Block(arch, layers, folded) for _ in range(arch.num_layers))
+        self.layers = nn.ModuleList(Block(arch, layers, layer, folded) for layer in range(arch.num_layers))
+        self.final_res = residual_for(arch, 2 * arch.num_layers)
         self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
 
     @property
@@ -74,20 +85,26 @@ class Decoder(nn.Module):
         arch = self.arch
         context = Context(rotation_at(positions, arch.head_dim, arch.rope_theta, embedded.dtype), visible)
 
-        def run(layer: int, hidden: Tensor) -> Tensor:
-            rows = memory(layer) if arch.has_tables else None
-            return self.blocks[layer](hidden, rows, context, histories[layer] if histories else None)
+        def run(layer: int, *stream: Tensor) -> Stream:
+            block = self.blocks[layer]
+            rows = memory(layer) if block.attn.memory_target else None
+            return block(stream, rows, context, histories[layer] if histories else None)
 
-        hidden = embedded
+        stream: Stream = (embedded,)
         for layer in range(arch.num_layers):
-            hidden = checkpoint(run, layer, hidden, use_reentrant=False) if recompute else run(layer, hidden)
-        return self.norm(hidden)
+            stream = checkpoint(run, layer, *stream, use_reentrant=False) if recompute else run(layer, *stream)
+        return self.norm(self.final_res(stream))
 
 
 class LanguageModel(nn.Module):
     """The decoder and its output projection. Training applies the latter inside the loss, a chunk at a time."""
 
-    def __init__(self, arch: Architecture, layers: Layers) -> None:
+    def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
-        self.model = Decoder(arch, layers)
+        self.model = Decoder(arch, layers, folded)
         self.lm_head = layers.logits(arch.hidden_size, arch.vocab_size)
+
+
+def tensor_shapes(arch: Architecture, folded: bool = False) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        return {name: tuple(weight.shape) for name, weight in LanguageModel(arch, Layers(), folded).named_parameters()}

@@ -1,0 +1,1 @@
+"""Arithmetic over configs and result files."""

@@ -1,0 +1,140 @@
+"""How much memory a run needs, calculated from its config. docs/planning.md compares it with measured peaks."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pretrain.analysis.counts import count_parameters
+from pretrain.config.layout import Layout, layout_for, tensor_sizes
+from pretrain.config.schema import RunConfig
+
+GIB = 2**30
+# Python, torch, DeepSpeed and Megatron once imported; and torch.compile on top.
+PROCESS_BYTES = 0.55 * GIB
+COMPILER_BYTES = 0.2 * GIB
+# The CUDA context and NCCL's buffers, on each side. An allowance: not measured.
+CUDA_BYTES = 3 * GIB
+# In elements. Both bound a temporary fp32 copy, of gradients being reduced and of gradients being applied.
+REDUCE_BUCKET = 2**25
+SUB_GROUP = 2**26
+
+
+class Machine(NamedTuple):
+    # None where the ranks compute on the CPU.
+    device_bytes: int | None
+    host_bytes: int
+    ranks_on_host: int
+
+
+class Need(NamedTuple):
+    """One rank's peak, in bytes by purpose."""
+
+    device: dict[str, int]
+    host: dict[str, int]
+
+
+def distinct_ids(config: RunConfig, tokens: int) -> int:
+    """Heaps' law through English books' 3,100 IDs in 16K tokens and 6,900 in 64K, with a margin for web text."""
+    return min(round(1.5 * 3100 * (tokens / 16384) ** 0.58), tokens, config.model.vocab_size)
+
+
+def step_rows(config: RunConfig, layout: Layout) -> int:
+    return distinct_ids(config, layout.accumulation * layout.micro_batch_size * config.data.seq_len)
+
+
+def table_width(config: RunConfig, layout: Layout) -> int:
+    """Of the rows that one rank reads, over all tables."""
+    arch = config.model.architecture
+    slices = 1 if arch.memory_target == "hidden" else min(layout.tensor, arch.num_kv_heads)
+    return len(arch.table_layers) * arch.kv_size // slices
+
+
+def need(config: RunConfig, layout: Layout, on_gpu: bool) -> Need:
+    count, size = count_parameters(config.model.architecture), 2 if config.train.precision == "bf16" else 4
+    dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
+    dense_share, table_share = dense / layout.data, count.tables / layout.ranks
+    rows = step_rows(config, layout)
+    # Master weights, two moments and a gradient; DeepSpeed's own exchange stages the gradient in another buffer.
+    table_states = table_share * (20 if whole and config.parallel.offload_tables else 16)
+    device = {
+        "backbone weights and gradients": dense * (size + 4) + dense_share * size,
+        "backbone optimizer": dense_share * 16 + 4 * min(dense, REDUCE_BUCKET),
+        "table shards": table_share * size,
+        "gathered tables": count.tables / layout.tensor * size * whole,
+        "row buffers": rows * (table_width(config, layout) * (2 * size + 4) + config.model.hidden_size * (size + 4)),
+        "activations": _activations(config, layout, size),
+        "table optimizer": 0 if config.parallel.offload_tables else table_states,
+    }
+    host = {
+        "table optimizer": table_states if config.parallel.offload_tables else 0,
+        "checkpoint copy": 12 * (dense_share + table_share),
+        "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
+    }
+    if on_gpu:
+        return Need(_whole_bytes(device | {"libraries": CUDA_BYTES}), _whole_bytes(host))
+    return Need({}, _whole_bytes({name: device.get(name, 0) + host.get(name, 0) for name in device | host}))
+
+
+def _activations(config: RunConfig, layout: Layout, size: int) -> float:
+    arch, tokens = config.model.architecture, layout.micro_batch_size * config.data.seq_len
+    split = (arch.hidden_size * (2 + 2 * arch.gate) + 3 * arch.kv_size + 3 * arch.intermediate_size) / layout.tensor
+    block = (4 * arch.hidden_size + split) * size
+    if not config.train.compile:
+        # Eager code also keeps the norms' fp32 insides and the SiLU's result.
+        block += 16 * arch.hidden_size + size * arch.intermediate_size / layout.tensor
+    sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * arch.hidden_size * size
+    kept = arch.hidden_size * size if config.train.activation_checkpointing else block
+    logits = min(tokens, config.train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
+    return tokens * (arch.num_layers * kept + block + sources) + logits * (2 * size if config.train.compile else 12 + size)
+
+
+def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:
+    return {name: math.ceil(size) for name, size in parts.items() if size}
+
+
+def _excess(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+    device, host = (sum(parts.values()) for parts in need(config, layout, machine.device_bytes is not None))
+    if machine.device_bytes is not None and device > machine.device_bytes:
+        return f"about {device / GIB:.1f} GiB on each GPU, which has {machine.device_bytes / GIB:.1f}"
+    if (total := host * machine.ranks_on_host) > machine.host_bytes:
+        return f"about {total / GIB:.1f} GiB of host memory on a node that has {machine.host_bytes / GIB:.1f}"
+    return None
+
+
+def shortfall(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+    """Why the run does not fit and what to change, or None if it fits."""
+    if (excess := _excess(config, layout, machine)) is None:
+        return None
+    cures = []
+    for changes in _candidates(config, layout, machine):
+        changed = _with(config, changes)
+        if _excess(changed, layout_for(changed, layout.ranks), machine) is None:
+            cures.append(" ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items()))
+    for factor in (2, 4, 8, 16, 32, 64):
+        if _excess(config, layout_for(config, layout.ranks * factor), machine) is None:
+            cures = [*cures[:2], f"{layout.ranks * factor} ranks, on {factor} times the nodes"]
+            break
+    if not cures:
+        return f"This run needs {excess}. No setting makes it fit: use nodes with more memory, or a smaller model."
+    return f"This run needs {excess}. It would fit with any of:" + "".join(f"\n  {cure}" for cure in cures[:3])
+
+
+def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:
+    """Changes that leave the result as it is, cheapest first."""
+    halves = range(1, layout.micro_batch_size.bit_length())
+    yield from ({"train.micro_batch_size": layout.micro_batch_size >> shift} for shift in halves)
+    yield {"parallel.offload_tables": not config.parallel.offload_tables}
+    yield {"parallel.table_exchange": "rows"}
+    yield {"train.activation_checkpointing": True}
+    frugal = {"train.micro_batch_size": 1, "train.activation_checkpointing": True}
+    yield frugal
+    for tensor in tensor_sizes(config.model.architecture):
+        if tensor > layout.tensor and machine.ranks_on_host % tensor == 0 and layout.ranks % tensor == 0:
+            yield frugal | {"parallel.tensor": tensor}
+
+
+def _with(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    for key, value in changes.items():
+        section, name = key.split(".")
+        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+    return config

@@ -1,0 +1,137 @@
+"""Reads Hugging Face model folders, a tensor at a time: our exports, the paper author's layout, and Llamas."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pretrain.checkpoint.pieces import Piece
+from pretrain.config.load import validate_section
+from pretrain.config.schema import ModelConfig
+from pretrain.errors import UserError
+from pretrain.files import check_format_version, read_json
+from pretrain.model.architecture import Architecture
+from pretrain.model.decoder import tensor_shapes
+from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields
+
+INDEX = "model.safetensors.index.json"
+AUTHORS_TYPE = "memory"
+LLAMA_PARTS = {
+    "embeddings": "embed_tokens",
+    "attn_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "attn": "self_attn",
+}
+
+
+def llama_name(name: str) -> str:
+    return ".".join(LLAMA_PARTS.get(part, part) for part in name.split("."))
+
+
+def model_settings(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if (folder / "checkpoints").is_dir() or (folder / "checkpoint.json").is_file():
+        raise UserError(f"{folder} is a run or a checkpoint. Export it first: pretrain export {folder} --out DIR")
+    if not path.is_file() or "model_type" not in (settings := read_json(path)):
+        raise UserError(f"{folder} is not a model folder: it has no config.json with a model_type.")
+    if settings["model_type"] == MODEL_TYPE:
+        check_format_version(settings, EXPORT_FORMAT_VERSION, path)
+    return settings
+
+
+def tensor_files(folder: Path) -> dict[str, Path]:
+    """Each tensor's file, once every file has been found whole."""
+    names = ["model.safetensors"]
+    if (folder / INDEX).is_file() and not (folder / names[0]).is_file():
+        names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    files = {}
+    for path in (folder / name for name in names):
+        if not path.is_file():
+            raise UserError(f"{path} is missing. Copy or export the model again; its weights must be safetensors.")
+        try:
+            with safe_open(path, "pt") as file:
+                files |= dict.fromkeys(file.keys(), path)
+        except SafetensorError as error:
+            raise UserError(f"{path} is cut off or damaged ({error}). Copy or export the model again.") from None
+    return files
+
+
+class ModelFolder:
+    """Tensors go by our names, whatever the folder calls them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.settings = path, model_settings(path)
+        self.arch = _architecture(self.settings, path / "config.json")
+        self.folded = bool(self.settings.get("folded"))
+        self._files = tensor_files(path)
+        shapes = tensor_shapes(self.arch, self.folded)
+        self._stored_as = {name: llama_name(name) if self.settings["model_type"] == "llama" else name for name in shapes}
+        if self.settings.get("tie_word_embeddings") and "lm_head.weight" not in self._files:
+            self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
+        for name, stored in self._stored_as.items():
+            found = tuple(self._slice(name).get_shape()) if stored in self._files else "missing"
+            if found != shapes[name]:
+                raise UserError(f"{path}: {stored} is {found}, where its config.json calls for {shapes[name]}.")
+        # Old checkpoints store RoPE's frequencies, which follow from the config.
+        known = set(self._stored_as.values())
+        if extra := [name for name in self._files if name not in known and not re.search(r"rotary.*inv_freq$", name)]:
+            raise UserError(f"{path} has {extra[0]}, for which this architecture has no place.")
+
+    def tensor(self, name: str) -> Tensor:
+        return self._slice(name)[:]
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        for key, _, offset, values in pieces:
+            box = tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))
+            values.copy_(self._slice(key.removeprefix("weights/"))[box])
+
+    def _slice(self, name: str) -> Any:
+        stored = self._stored_as[name]
+        return safe_open(self._files[stored], "pt").get_slice(stored)
+
+
+def _architecture(settings: dict[str, Any], path: Path) -> Architecture:
+    readers = {MODEL_TYPE: architecture_fields, AUTHORS_TYPE: _authors_fields, "llama": _llama_fields}
+    if settings["model_type"] not in readers:
+        raise UserError(f"{path} has model_type {settings['model_type']}. These can be read: {', '.join(readers)}.")
+    try:
+        return validate_section(ModelConfig, readers[settings["model_type"]](settings), str(path)).architecture
+    except KeyError as error:
+        raise UserError(f"{path} has no {error.args[0]}.") from None
+
+
+def _authors_fields(settings: dict[str, Any]) -> dict[str, Any]:
+    _require_defaults(settings, hidden_act=("swish", "silu"))
+    fields = architecture_fields(settings) | {"attention": "memory"}
+    if fields.get("intermediate_size") is None:
+        width = int(settings["hidden_size"] * (settings.get("hidden_ratio") or 4) * 2 / 3)
+        fields["intermediate_size"] = math.ceil(width / 256) * 256
+    return fields
+
+
+def _llama_fields(settings: dict[str, Any]) -> dict[str, Any]:
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    _require_defaults(
+        settings | {"rope_type": rope.get("rope_type", rope.get("type"))},
+        hidden_act=("silu",),
+        rope_type=("default",),
+        head_dim=(settings["hidden_size"] // settings["num_attention_heads"],),
+    )
+    return {key: settings[key] for key in ("hidden_size", "intermediate_size", "vocab_size")} | {
+        "attention": "standard",
+        "num_layers": settings["num_hidden_layers"],
+        "num_heads": settings["num_attention_heads"],
+        "num_kv_heads": settings.get("num_key_value_heads"),
+        "rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0)),
+        "norm_eps": settings.get("rms_norm_eps", 1e-6),
+    }
+
+
+def _require_defaults(settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    for key, values in allowed.items():
+        if settings.get(key) not in (None, *values):
+            raise UserError(f"The model has {key} {settings[key]}, and only {values[0]} is supported.")

@@ -1,0 +1,35 @@
+"""A rank's state as rectangles of whole tensors, which is what makes a checkpoint independent of the layout."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+KINDS = ("weights", "exp_avg", "exp_avg_sq")
+
+
+class Piece(NamedTuple):
+    key: str
+    whole: tuple[int, ...]
+    offset: tuple[int, ...]
+    values: Tensor
+
+
+def pieces_of(
+    key: str, flat: Tensor, start: int, local: tuple[int, ...], offset: tuple[int, ...], whole: tuple[int, ...]
+) -> Iterator[Piece]:
+    """Views of `flat`, the run from `start` of a flattened `local` block at `offset` in `whole`, without padding.
+
+    A run of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row.
+    """
+    width = math.prod(local[1:])
+    real_rows = min(local[0], whole[0] - offset[0])
+    position, stop = start, min(start + len(flat), real_rows * width)
+    while position < stop:
+        row, column = divmod(position, width)
+        rows = (stop - position) // width if column == 0 else 0
+        shape = (rows, width) if rows else (1, min(width - column, stop - position))
+        values = flat[position - start : position - start + math.prod(shape)].view(shape[: len(local)])
+        yield Piece(key, whole, tuple(a + b for a, b in zip(offset, (row, column), strict=False)), values)
+        position += values.numel()

@@ -1,0 +1,1 @@
+"""Megatron layers and process groups."""

@@ -1,0 +1,69 @@
+"""All that differs between CPU and CUDA in training."""
+
+import os
+import resource
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.errors import UserError
+from pretrain.parallel.wide_products import lacks_bf16, widen_bf16_products
+
+
+class Device:
+    def __init__(self, local_rank: int) -> None:
+        self.is_cuda = torch.cuda.is_available()
+        if self.is_cuda and local_rank >= torch.cuda.device_count():
+            raise UserError(
+                f"Local rank {local_rank} has no GPU: it sees {torch.cuda.device_count()}. Start one rank a GPU, and "
+                "let every rank see all of its node's (Slurm: --gpus-per-node, not --gpus-per-task)."
+            )
+        self.torch = torch.device("cuda", local_rank) if self.is_cuda else torch.device("cpu")
+        self.backend = "nccl" if self.is_cuda else "gloo"
+        os.environ["DS_ACCELERATOR"] = self.torch.type
+        self.enter_thread()
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.torch) if self.is_cuda else "CPU"
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """None where the device's memory is the host's."""
+        return torch.cuda.get_device_properties(self.torch).total_memory if self.is_cuda else None
+
+    def put(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.torch, non_blocking=True) if self.is_cuda else tensor
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """To the host, through pinned memory, which is several times faster than pageable."""
+        if not self.is_cuda:
+            return tensor
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+    def enter_thread(self) -> None:
+        """A new thread starts on GPU 0."""
+        if self.is_cuda:
+            torch.cuda.set_device(self.torch)
+
+    def prepare_for(self, dtype: torch.dtype) -> None:
+        if dtype == torch.bfloat16 and not self.is_cuda and lacks_bf16():
+            widen_bf16_products()
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.torch)
+
+    def peak_bytes(self) -> tuple[int, int]:
+        """The most that this process has held on the device and on the host."""
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return (torch.cuda.max_memory_reserved(self.torch) if self.is_cuda else 0), host
+
+    def make_deterministic(self) -> None:
+        """The CPU path is deterministic as it stands."""
+        if self.is_cuda:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
+            torch.use_deterministic_algorithms(True)

@@ -1,0 +1,78 @@
+"""Cross-entropy over a vocabulary that the tensor ranks share, a chunk of tokens at a time."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+def _widened(logits: Tensor, real: int) -> Tensor:
+    wide = logits.float()
+    if real == logits.shape[1]:
+        return wide
+    return wide.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= real, -torch.inf)
+
+
+def _statistics(logits: Tensor, local_targets: Tensor, real: int) -> Tensor:
+    """Log-sum-exp of this rank's logits, and the target's logit where this rank has it."""
+    owned = (local_targets >= 0) & (local_targets < real)
+    chosen = logits.gather(1, (local_targets * owned)[:, None])[:, 0].float()
+    return torch.stack([_widened(logits, real).logsumexp(1), chosen * owned])
+
+
+def _gradient(logits: Tensor, normaliser: Tensor, local_targets: Tensor, weights: Tensor, real: int) -> Tensor:
+    probabilities = (_widened(logits, real) - normaliser[:, None]).exp()
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    is_target = (columns == local_targets[:, None]) & (columns < real)
+    return (torch.where(is_target, probabilities - 1, probabilities) * weights[:, None]).to(logits.dtype)
+
+
+class ChunkedLoss:
+    """Works out both gradients while a chunk's logits are at hand, so that none are kept for a backward pass."""
+
+    def __init__(
+        self, weight: Tensor, first_id: int, real_rows: int, group: ProcessGroup, chunk_tokens: int, compiled: bool
+    ) -> None:
+        self._weight, self._first_id, self._real = weight, first_id, real_rows
+        self._group, self._chunk_tokens = group, chunk_tokens
+        self._statistics = torch.compile(_statistics, dynamic=False) if compiled else _statistics
+        self._gradient = torch.compile(_gradient, dynamic=False) if compiled else _gradient
+
+    @torch.no_grad()
+    def total(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The summed loss. Negative targets are masked."""
+        chunks = zip(self._split(hidden), self._split(targets), strict=True)
+        return torch.stack([self._chunk(part, wanted)[0] for part, wanted in chunks]).sum()
+
+    @torch.no_grad()
+    def total_and_gradient(self, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """Also the gradient of `scale` times the sum for `hidden`. The weight's is added to its `grad`, in fp32."""
+        weight = self._weight
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight, dtype=torch.float32)
+        hidden_gradient = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)
+        losses = []
+        for part, wanted, out in zip(*map(self._split, (hidden, targets, hidden_gradient)), strict=True):
+            loss, logits, normaliser = self._chunk(part, wanted)
+            losses.append(loss)
+            logits = self._gradient(logits, normaliser, wanted - self._first_id, (wanted >= 0) * scale, self._real)
+            torch.mm(logits, weight, out=out)
+            if weight.dtype == torch.float32:
+                weight.grad.addmm_(logits.T, part)
+            else:
+                weight.grad.add_(logits.T @ part)
+        if self._group.size() > 1:
+            dist.all_reduce(hidden_gradient, group=self._group)
+        return torch.stack(losses).sum(), hidden_gradient
+
+    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.flatten(0, 1).split(self._chunk_tokens)
+
+    def _chunk(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = hidden @ self._weight.T
+        normaliser, chosen = statistics = self._statistics(logits, targets - self._first_id, self._real)
+        if self._group.size() > 1:
+            everyone = statistics.new_empty(self._group.size() * 2, len(targets))
+            dist.all_gather(list(everyone.split(2)), statistics, group=self._group)
+            normaliser, chosen = everyone[0::2].logsumexp(0), everyone[1::2].sum(0)
+        return torch.where(targets >= 0, normaliser - chosen, 0).sum(dtype=torch.float64), logits, normaliser

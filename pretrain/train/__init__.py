@@ -1,0 +1,1 @@
+"""The loop, the engines and the metrics."""

@@ -1,0 +1,129 @@
+"""Builds one rank's share of the model under its engines. Nothing has values until it is drawn or loaded."""
+
+from dataclasses import dataclass
+
+import deepspeed
+import torch
+from torch import nn
+
+from pretrain.config.schema import RunConfig
+from pretrain.model.architecture import Architecture
+from pretrain.model.decoder import Decoder, LanguageModel
+from pretrain.parallel.device import Device
+from pretrain.parallel.groups import Groups
+from pretrain.parallel.layers import MegatronLayers, sum_gradient_over
+from pretrain.parallel.loss import ChunkedLoss
+from pretrain.train.engine import Engine, Weight
+from pretrain.train.fitness import compute_dtype, uses_flash
+from pretrain.train.row_exchange import RowExchange, turn_of
+from pretrain.train.tables import Exchange, Tables
+from pretrain.train.whole_exchange import TableLookup, WholeExchange
+
+
+@dataclass(frozen=True)
+class Parts:
+    decoder: Decoder
+    loss: ChunkedLoss
+    backbone: Engine
+    tables: Tables | None
+    flash: bool
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.backbone, self.tables.engine] if self.tables else [self.backbone]
+
+
+def build(config: RunConfig, groups: Groups, device: Device) -> Parts:
+    arch, dtype = config.model.architecture, compute_dtype(config)
+    flash = uses_flash(config, device)
+    device.prepare_for(dtype)
+    layers = MegatronLayers(groups, dtype)
+    with torch.device("meta"):
+        model = LanguageModel(arch, layers).to(dtype)
+    attentions = {layer: model.model.blocks[layer].attn for layer in arch.table_layers}
+    table_modules = [attention.m_proj for attention in attentions.values()]
+
+    dense: list[Weight] = []
+    sparse: list[Weight] = []
+    for name, module in model.named_modules():
+        if next(module.parameters(recurse=False), None) is None:
+            continue
+        placement = layers.placement(module)
+        module.to_empty(device=device.torch)
+        parameter = module.get_parameter("weight")
+        nn.init.zeros_(parameter)  # padding rows must stay finite
+        if module in table_modules:
+            _shard_over_data_ranks(module, groups, dtype)
+        (sparse if module in table_modules else dense).append(Weight(f"{name}.weight", parameter, placement))
+    assert len(dense) + len(sparse) == len(list(model.parameters())), "a parameter would not be trained"
+
+    # The engine gets the parameters without their modules, whose ZeRO-3 hooks would break up the compiled graphs.
+    holder = nn.ParameterList(weight.parameter for weight in dense)
+    backbone = Engine(holder, dense, config, groups, device, resident=True, offload=False)
+    for weight in dense:
+        weight.parameter.grad_dtype = torch.float32
+    tables = Tables(attentions, _exchange(table_modules, sparse, layers, config, groups, device)) if sparse else None
+    _join_shared_gradients(dense, arch, groups)
+    if config.train.compile:
+        _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
+
+    head = layers.placement(model.lm_head)
+    loss = ChunkedLoss(
+        model.lm_head.get_parameter("weight"),
+        first_id=head.offset[0],
+        real_rows=min(head.local[0], max(arch.vocab_size - head.offset[0], 0)),
+        group=groups.tensor,
+        chunk_tokens=config.train.loss_chunk_tokens,
+        compiled=config.train.compile,
+    )
+    return Parts(model.model, loss, backbone, tables, flash)
+
+
+def _exchange(
+    tables: list[nn.Module],
+    weights: list[Weight],
+    layers: MegatronLayers,
+    config: RunConfig,
+    groups: Groups,
+    device: Device,
+) -> Exchange:
+    arch, by_rows = config.model.architecture, config.parallel.table_exchange == "rows"
+
+    def own_heads(rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.unflatten(-1, (-1, arch.head_dim))
+        return rows if arch.memory_target == "hidden" else layers.own_kv_heads(rows)
+
+    if by_rows:
+        weights = [w._replace(turn=turn_of(index, len(weights), groups.data.size())) for index, w in enumerate(weights)]
+    offload, scale = config.parallel.offload_tables, config.optimizer.table_lr_scale
+    lookup = TableLookup(tables, own_heads)
+    engine = Engine(lookup, weights, config, groups, device, resident=False, offload=offload, lr_scale=scale)
+    return RowExchange(engine, arch, groups, device) if by_rows else WholeExchange(engine, device)
+
+
+def _shard_over_data_ranks(module: nn.Module, groups: Groups, dtype: torch.dtype) -> None:
+    """At once, so that no rank holds more than one table while the model is built."""
+    deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype)
+
+
+def _join_shared_gradients(weights: list[Weight], arch: Architecture, groups: Groups) -> None:
+    per_head = ["q_norm", "k_norm"] + (["m_norm", "m_mix"] if arch.memory_target != "hidden" else [])
+    for weight in weights:
+        layer = weight.name.split(".")[-2]
+        if layer in per_head:
+            sum_gradient_over(groups.tensor, weight.parameter)
+        elif layer in ("k_proj", "v_proj"):
+            sum_gradient_over(groups.same_kv_head, weight.parameter)
+
+
+def _compile(decoder: Decoder, whole_blocks: bool) -> None:
+    """Megatron's collectives break a graph, and AttnRes gives each block another, so those compile the parts between."""
+    decoder.norm.compile(dynamic=False)
+    for block in decoder.blocks:
+        if whole_blocks:
+            block.compile(dynamic=False)
+            continue
+        block.attn_norm.compile(dynamic=False)
+        block.mlp_norm.compile(dynamic=False)
+        block.attn.mix = torch.compile(block.attn.mix, dynamic=False)  # type: ignore[method-assign]
+        block.mlp.swiglu = torch.compile(block.mlp.swiglu, dynamic=False)  # type: ignore[method-assign]

@@ -1,0 +1,45 @@
+"""Whether this machine can run a config: its attention kernel and its memory."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from pretrain.analysis.memory import Machine, shortfall
+from pretrain.config.layout import Layout
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.model.kernels import flash_obstacle
+from pretrain.parallel.device import Device
+
+
+def compute_dtype(config: RunConfig) -> torch.dtype:
+    return torch.bfloat16 if config.train.precision == "bf16" else torch.float32
+
+
+def uses_flash(config: RunConfig, device: Device) -> bool:
+    obstacle = flash_obstacle(device.torch, compute_dtype(config), config.model.architecture.head_dim)
+    if obstacle and config.train.attention_kernel == "flash":
+        raise UserError(f"train.attention_kernel asks for flash-attn, but {obstacle}. Set it to auto or sdpa.")
+    return obstacle is None and config.train.attention_kernel != "sdpa"
+
+
+def require_fit(config: RunConfig, layout: Layout, device: Device, ranks_on_host: int) -> None:
+    uses_flash(config, device)
+    machine = Machine(device.memory_bytes, host_memory_bytes(), ranks_on_host)
+    if config.train.check_memory and (problem := shortfall(config, layout, machine)):
+        raise UserError(f"{problem}\nThe figures are calculated. To try anyway: --set train.check_memory=false")
+
+
+def host_memory_bytes() -> int:
+    """The node's memory, or the limit of a control group around this process, such as a Slurm job's."""
+    limits = [int(psutil.virtual_memory().total)]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for level in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    limits.append(int(Path("/sys/fs/cgroup", controllers, *level.parts[1:], name).read_text()))
+    return min(limits)

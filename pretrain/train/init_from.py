@@ -1,0 +1,22 @@
+"""`train.init_from`: a run's first weights from a model folder."""
+
+import json
+
+from pretrain.checkpoint.folders import ModelFolder
+from pretrain.config.schema import RunConfig
+from pretrain.data import hub
+from pretrain.errors import UserError
+
+
+def initial_model(config: RunConfig) -> ModelFolder | None:
+    if config.train.init_from is None:
+        return None
+    folder = ModelFolder(hub.model_folder(config.train.init_from))
+    if folder.folded:
+        raise UserError(f"{folder.path} is folded, and training needs the tables before their norm. Export with --unfolded.")
+    ours = vars(config.model.architecture)
+    if differing := {key: value for key, value in vars(folder.arch).items() if ours[key] != value}:
+        spelt = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in differing.items()}
+        settings = " ".join(f"--set model.{key}={value}" for key, value in spelt.items())
+        raise UserError(f"train.init_from {config.train.init_from} has another shape. To match it, add: {settings}")
+    return folder

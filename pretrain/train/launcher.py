@@ -1,0 +1,88 @@
+"""Starts a job's ranks on this machine and sees them all end."""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import pretrain
+from pretrain.config.layout import layout_for
+from pretrain.config.load import config_arguments, load_config
+from pretrain.train.signals import STOP_SIGNALS
+
+# After one rank has exited the others follow at once, unless they are stopped.
+STRAGGLER_SECONDS = 10
+PR_SET_PDEATHSIG = 1
+
+
+def local_gpus() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, allow_changes: bool = False) -> int:
+    """Returns the job's exit code."""
+    config = load_config(name, overrides)
+    arguments = config_arguments(name, overrides) + ["--allow-changes"] * allow_changes
+    return launch(arguments, layout_for(config, ranks or local_gpus() or config.parallel.tensor).ranks)
+
+
+def launch(arguments: Sequence[str], ranks: int, module: str = "pretrain.cli.rank") -> int:
+    """Returns the job's exit code. Stop signals are passed on to the ranks."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    package_parent = Path(pretrain.__file__).parents[1]
+    if package_parent.name != "site-packages":
+        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package_parent), os.environ.get("PYTHONPATH")]))
+    processes: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        for process in processes:
+            process.send_signal(number)
+
+    prctl = ctypes.CDLL(None).prctl
+    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        for rank in range(ranks):
+            environment = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            # -P: a pretrain.py in the working folder must not shadow the package.
+            command = [sys.executable, "-P", "-m", module, *arguments]
+            processes.append(
+                subprocess.Popen(
+                    command,
+                    env=environment,
+                    # Ctrl-C reaches the ranks through this process alone, and not their compilers or W&B.
+                    start_new_session=True,
+                    preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+                )
+            )
+        return _wait(processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _wait(processes: Sequence[subprocess.Popen[bytes]]) -> int:
+    while all(process.poll() is None for process in processes):
+        time.sleep(0.05)
+    deadline = time.monotonic() + STRAGGLER_SECONDS
+    while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    codes = [process.poll() for process in processes]
+    for rank, code in enumerate(codes):
+        if code is not None and code < 0:
+            print(f"Error: rank {rank} was ended by {signal.Signals(-code).name}.", file=sys.stderr)
+    return 0 if set(codes) == {0} else 2 if 2 in codes else 1

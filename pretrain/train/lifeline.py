@@ -1,0 +1,148 @@
+"""Ends the whole job, with one message, when any rank fails, dies or stalls.
+
+Collectives cannot: a rank that waits in one never learns why its peer is not coming.
+"""
+
+import os
+import queue
+import selectors
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from pretrain.errors import UserError
+from pretrain.train.place import Place
+from pretrain.train.rendezvous import Channel
+
+TICK_SECONDS = 0.5
+# A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
+ECHO_SECONDS = 1.0
+ANSWER_SECONDS = 8.0
+SILENT_TICKS = 6
+
+
+class Lifeline:
+    def __init__(self, place: Place, channels: dict[int, Channel]) -> None:
+        self._place, self._channels = place, channels
+        self._shared: queue.Queue[Any] = queue.Queue()
+        self._finished: queue.Queue[int] = queue.Queue()
+        self._ending = threading.Lock()
+        self._heard_at = dict.fromkeys(channels, 0)
+        # Counted in ticks, not by the clock, so that a job that was suspended whole does not look stalled.
+        self._tick = self._progress_tick = 0
+        self._stall_minutes = float("inf")
+        # Rank 0 calls this with the exit code, however the job ends.
+        self.on_exit: Callable[[int], None] = lambda code: None
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def hosts(self) -> list[str]:
+        """Each rank's host. Collective."""
+        others = [self._channels[rank].host for rank in sorted(self._channels)]
+        return self.share([socket.gethostname(), *others])
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's `value`, as JSON carries it. Collective."""
+        if self._place.rank:
+            return self._shared.get()
+        for channel in self._channels.values():
+            channel.send(share=value)
+        return value
+
+    def beat(self, stall_minutes: float | None = None) -> None:
+        """Note progress. The job ends if no more is noted within `stall_minutes`, or the last such limit."""
+        self._progress_tick = self._tick
+        self._stall_minutes = stall_minutes or self._stall_minutes
+
+    def run(self, work: Callable[[], None]) -> NoReturn:
+        try:
+            work()
+        except (UserError, OSError) as error:
+            if isinstance(error, UserError) or error.filename:
+                self._fail(2, f"Error: {error}")
+            self._crash()
+        except BaseException:
+            self._crash()
+        if self._place.rank:
+            self._channels[0].send(finished=True)
+            threading.Event().wait()
+        for _ in self._channels:
+            self._finished.get()
+        self._end(0)
+
+    def _crash(self) -> NoReturn:
+        report = f"Rank {self._place.rank} on {socket.gethostname()} failed:\n{traceback.format_exc().rstrip()}"
+        time.sleep(ECHO_SECONDS if self._channels else 0)
+        self._fail(1, report)
+
+    def _fail(self, code: int, message: str) -> NoReturn:
+        if self._place.rank:
+            self._channels[0].send(failed=code, message=message)
+            time.sleep(ANSWER_SECONDS)  # rank 0 prints the message and ends this process
+        self._end(code, message)
+
+    def _watch(self) -> None:
+        selector = selectors.DefaultSelector()
+        for rank, channel in self._channels.items():
+            selector.register(channel, selectors.EVENT_READ, rank)
+        ticked = time.monotonic()
+        while True:
+            for key, _ in selector.select(TICK_SECONDS):
+                self._listen_to(key.data)
+            if time.monotonic() - ticked < TICK_SECONDS:
+                continue
+            ticked, self._tick = time.monotonic(), self._tick + 1
+            for channel in self._channels.values():
+                channel.send(alive=True)
+            # Rank 0 knows which ranks are silent, so it gets the first word.
+            grace = ANSWER_SECONDS if self._place.rank else 0
+            if (self._tick - self._progress_tick) * TICK_SECONDS > self._stall_minutes * 60 + grace:
+                self._stalled()
+
+    def _listen_to(self, rank: int) -> None:
+        messages = self._channels[rank].receive()
+        if messages is None:
+            self._lost(f"Rank {rank} died or its node was lost. If no other message says why, it may be out of memory.")
+        self._heard_at[rank] = self._tick
+        for message in messages:
+            if "share" in message:
+                self._shared.put(message["share"])
+            elif "finished" in message:
+                self._finished.put(rank)
+            elif "failed" in message:
+                self._end(message["failed"], message["message"])
+            elif "exit" in message:
+                self._end(message["exit"])
+
+    def _stalled(self) -> NoReturn:
+        silent = [str(rank) for rank, tick in self._heard_at.items() if self._tick - tick > SILENT_TICKS]
+        message = f"The job made no progress for {self._stall_minutes:g} minutes (train.stall_minutes)."
+        if silent:
+            self._lost(f"{message} Rank {', '.join(silent)} does not respond.")
+        stack = "".join(traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0]))
+        self._end(1, f"Error: {message} Rank {self._place.rank} was at:\n{stack.rstrip()}")
+
+    def _lost(self, message: str) -> NoReturn:
+        # Where rank 0 is the one lost, rank 1 speaks, and the others give it time to.
+        time.sleep(ECHO_SECONDS if self._place.rank > 1 else 0)
+        self._end(1, f"Error: {message}" if self._place.rank <= 1 else "")
+
+    def _end(self, code: int, message: str = "") -> NoReturn:
+        self._ending.acquire()
+        with suppress(OSError):  # the log may lie on the disk that is full
+            if message:
+                print("\n" * sys.stderr.isatty() + message, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        try:
+            if self._place.rank == 0:
+                self.on_exit(code)
+        finally:
+            for channel in self._channels.values() if self._place.rank == 0 else []:
+                channel.send(exit=code)
+            # Not sys.exit: another thread may be waiting in a collective for good.
+            os._exit(code)

@@ -1,0 +1,207 @@
+"""From a checkpoint, or the seed, to the last step."""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from pretrain.analysis.flops import flops_per_token
+from pretrain.analysis.hardware import peak_flops
+from pretrain.checkpoint.store import Description, Position
+from pretrain.config.layout import Layout
+from pretrain.config.schema import RunConfig
+from pretrain.data.ahead import ahead
+from pretrain.data.batches import Batch
+from pretrain.data.feed import Feed
+from pretrain.errors import UserError
+from pretrain.parallel.device import Device
+from pretrain.parallel.groups import Groups
+from pretrain.train import state
+from pretrain.train.init_from import initial_model
+from pretrain.train.lifeline import Lifeline
+from pretrain.train.metrics import Metrics
+from pretrain.train.run_directory import RunDirectory
+from pretrain.train.saver import Saver
+from pretrain.train.schedule import Schedule
+from pretrain.train.signals import StopRequest
+from pretrain.train.trainer import StepResult, Trainer
+from pretrain.train.validation import validate
+
+log = logging.getLogger(__name__)
+
+PREFETCHED_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the start-up checks hand to the loop."""
+
+    config: RunConfig
+    layout: Layout
+    feed: Feed
+    device: Device
+    lifeline: Lifeline
+    stop: StopRequest
+    # None except on rank 0.
+    directory: RunDirectory | None
+    checkpoint: Path | None
+    position: Position
+
+
+class Agreement(NamedTuple):
+    """The largest of each over the ranks."""
+
+    signal_number: int
+    save_overdue: int
+    peak_device_bytes: int
+    peak_host_bytes: int
+
+
+class Loop:
+    def __init__(self, job: Job) -> None:
+        self._job, self._config, self._position = job, job.config, job.position
+        self._schedule = Schedule(job.config, job.position)
+        self._groups = Groups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
+        self._trainer = Trainer(job.config, self._groups, job.device)
+        if job.checkpoint:
+            state.load_checkpoint(self._trainer.parts, job.checkpoint, job.position.updates)
+        elif folder := initial_model(job.config):
+            state.import_weights(self._trainer.parts, folder)
+        else:
+            state.draw_weights(self._trainer.parts, job.config.seed)
+        self._saver = Saver(job.config.run_path, job.directory, job.feed.tokenizer_folder, self._groups.saving)
+        self._saved_at, self._save_owed = time.monotonic(), False
+        self._metrics = None
+        if job.directory:
+            self._metrics = Metrics(job.config, job.directory.id, job.position.step + 1, self._schedule.stop_step)
+
+    def run(self) -> None:
+        timed, stop_signal = self._trainer.stopwatch.phase, 0
+        with closing(self._training_batches()) as batches:
+            while self._position.step < self._schedule.stop_step and not stop_signal:
+                step = self._position.step + 1
+                with self._profiled(step):
+                    with timed("data"):
+                        batch = next(batches)
+                    result = self._trainer.step(batch, self._schedule.rate(step))
+                agreed = self._agree()
+                self._job.lifeline.beat(self._config.train.stall_minutes)
+                stop_signal = agreed.signal_number
+                self._record(result, agreed)
+                self._handle_skip(result)
+                with timed("saving"):
+                    self._save_if_due(agreed)
+        self._job.lifeline.beat()
+        self._saver.wait()
+        self._finish(stop_signal)
+
+    def _training_batches(self) -> Generator[Batch, None, None]:
+        size, first = self._config.train.global_batch_size, self._position.tokens // self._config.data.seq_len
+        starts = range(first, first + (self._schedule.stop_step - self._position.step) * size, size)
+        return ahead(lambda start: self._batch("train", start, size), starts, workers=1, depth=PREFETCHED_STEPS)
+
+    def _batch(self, split: str, start: int, size: int) -> Batch:
+        loader = self._job.feed.train if split == "train" else self._job.feed.validation
+        return loader.batch(start, size, self._job.layout, self._groups.data.rank())
+
+    def _agree(self) -> Agreement:
+        minutes = self._config.checkpoint.every_minutes
+        overdue = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
+        own = torch.tensor([self._job.stop.signal_number, overdue, *self._job.device.peak_bytes()])
+        dist.all_reduce(own, dist.ReduceOp.MAX, self._groups.host)
+        return Agreement(*own.tolist())
+
+    def _record(self, result: StepResult, agreed: Agreement) -> None:
+        config, before = self._config, self._position
+        seconds = {"saving": 0.0} | self._trainer.stopwatch.take()
+        self._position = now = Position(
+            step=before.step + 1,
+            tokens=before.tokens + config.tokens_per_step,
+            updates=before.updates + (not result.skipped),
+            skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
+            train_seconds=before.train_seconds + sum(seconds.values()),
+        )
+        speed = config.tokens_per_step / sum(seconds.values())
+        peak = peak_flops(config, self._job.device.name)
+        record = {
+            "step": now.step,
+            "tokens": now.tokens,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": self._schedule.rate(now.step),
+            "tokens_per_second": round(speed, 1),
+            "table_grad_norm": result.table_grad_norm if self._trainer.parts.tables else None,
+            "skipped": result.skipped,
+            "mfu": round(speed * flops_per_token(config) / (peak * self._job.layout.ranks), 4) if peak else None,
+            "peak_device_bytes": agreed.peak_device_bytes,
+            "peak_host_bytes": agreed.peak_host_bytes,
+            "seconds": {name: round(value, 5) for name, value in seconds.items()},
+            "train_seconds": round(now.train_seconds, 3),
+        }
+        every = config.validation.every_steps
+        if every and (now.step % every == 0 or now.step == self._schedule.last_step):
+            count, size = self._job.feed.validation_sequences, config.train.global_batch_size
+            batches = (self._batch("validation", start, min(size, count - start)) for start in range(0, count, size))
+            record |= validate(self._trainer, batches, self._job.lifeline.beat)
+        if self._metrics and self._job.directory:
+            self._job.directory.lock.require_held()
+            self._metrics.add(record)
+
+    def _handle_skip(self, result: StepResult) -> None:
+        step, streak = self._position.step, self._position.skipped_in_a_row
+        if result.skipped:
+            cause = "gradient" if math.isfinite(result.loss) else "loss"
+            log.warning("Step %d was skipped: its %s is not finite.", step, cause)
+        if streak >= self._config.train.max_skipped_steps:
+            self._saver.wait()
+            dist.barrier(self._groups.host)  # rank 0 has finished publishing
+            raise UserError(
+                f"{streak} steps in a row had a gradient that is not finite, so the run stops at step {step} without "
+                "saving. To go on from its last checkpoint with a lower optimizer.lr, add --allow-changes."
+            )
+
+    def _save_if_due(self, agreed: Agreement) -> None:
+        self._saver.raise_if_failed()
+        position, settings = self._position, self._config.checkpoint
+        periods = (settings.every_steps, settings.milestone_every_steps)
+        self._save_owed |= any(period and position.step % period == 0 for period in periods)
+        wanted = self._save_owed or agreed.save_overdue or agreed.signal_number
+        if position.step == self._schedule.stop_step or (wanted and not position.skipped_in_a_row):
+            if self._metrics:
+                self._metrics.sync()
+            description = Description(position, self._config, self._job.feed.fingerprint)
+            self._saver.start(lambda: state.host_copy(self._trainer.parts), description)
+            self._saved_at, self._save_owed = time.monotonic(), False
+
+    @contextmanager
+    def _profiled(self, step: int) -> Iterator[None]:
+        if step not in self._config.monitor.profile_steps or not self._job.directory:
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True) as profile:
+            yield
+        (self._config.run_path / "profiles").mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(self._config.run_path / "profiles" / f"step-{step:08d}.json"))
+
+    def _finish(self, stop_signal: int) -> None:
+        if not (self._metrics and self._job.directory):
+            return
+        step = self._position.step
+        if step == self._schedule.last_step:
+            outcome, message = "finished", f"Finished {step} steps in {self._config.run_path}."
+        elif step == self._schedule.stop_step:
+            outcome, message = "stopped", f"Stopped at step {step}, as train.stop_at_step asks."
+        else:
+            name = signal.Signals(stop_signal).name
+            outcome, message = "interrupted", f"Stopped at step {step} on {name}. The same command resumes."
+        self._job.directory.note(state=outcome)
+        self._metrics.close()
+        log.info(message)

@@ -1,0 +1,70 @@
+"""Rank 0's record of each step: metrics.jsonl, the progress display and W&B."""
+
+import json
+import logging
+import math
+import os
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.progress import Progress
+from pretrain.train.wandb_log import WandbLog
+
+log = logging.getLogger(__name__)
+
+LOG_EVERY_STEPS = 10
+PACE_STEPS = 50
+
+
+class Metrics:
+    def __init__(self, config: RunConfig, run_id: str, first_step: int, last_step: int) -> None:
+        self._path = config.run_path / "metrics.jsonl"
+        self._file = self._path.open("ab", buffering=0)
+        self._first_step, self._last_step = first_step, last_step
+        self._progress = Progress("training", last_step, "step", done=first_step - 1)
+        self._wandb = WandbLog(config, run_id)
+        self._recent_seconds: deque[float] = deque(maxlen=PACE_STEPS)
+        self._val_loss = ""
+
+    def add(self, record: dict[str, Any]) -> None:
+        step = record["step"]
+        if step == self._first_step + 1:
+            self._recent_seconds.clear()  # the first step compiles
+        self._recent_seconds.append(sum(record["seconds"].values()))
+        left = (self._last_step - step) * sum(self._recent_seconds) / len(self._recent_seconds)
+        status = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+        if "val_loss" in record:
+            self._val_loss = f"  val_loss {record['val_loss']:.4f}"
+        status += self._val_loss if self._progress.is_bar or "val_loss" in record else ""
+        status += "" if self._progress.is_bar else f"  lr {record['lr']:.2e}  {timedelta(seconds=round(left))} left"
+
+        record = _finite(record | {"seconds_left": round(left)})
+        line = json.dumps(record).encode() + b"\n"
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise UserError(f"Could not write {self._path}: {error.strerror}. Make room and run again.") from None
+        self._wandb.log(record)
+        notable = step % LOG_EVERY_STEPS == 0 or step in (self._first_step, self._last_step) or "val_loss" in record
+        self._progress.reach(step, status, always_log=notable)
+
+    def sync(self) -> None:
+        """A checkpoint must never be ahead of the metrics."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._progress.close()
+        self._wandb.finish()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

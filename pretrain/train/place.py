@@ -1,0 +1,43 @@
+"""Which rank this process is, whichever launcher started it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pretrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    address: str = "127.0.0.1"
+    port: int = 29500
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Place":
+        if "RANK" in environment and "WORLD_SIZE" in environment:
+            rank, ranks, local = environment["RANK"], environment["WORLD_SIZE"], environment.get("LOCAL_RANK")
+        elif "SLURM_STEP_NUM_TASKS" in environment:
+            rank, ranks, local = (environment[f"SLURM_{name}"] for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
+            if int(environment["SLURM_STEP_NUM_NODES"]) > 1 and "MASTER_ADDR" not in environment:
+                raise UserError("A job over several nodes needs MASTER_ADDR, the first node. `pretrain submit` sets it.")
+        else:
+            return cls()
+        # torchrun's agent listens on MASTER_PORT itself.
+        port = int(environment.get("MASTER_PORT", cls.port)) + ("TORCHELASTIC_RUN_ID" in environment)
+        return cls(int(rank), int(ranks), int(local or rank), environment.get("MASTER_ADDR", cls.address), port)
+
+    def export(self) -> None:
+        """DeepSpeed reads these, and srun sets none of them."""
+        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.ranks), LOCAL_RANK=str(self.local_rank))
+
+
+def share_cores(ranks_on_host: int) -> None:
+    """Before torch is imported. The host's Adam pass uses these threads, on a GPU node too."""
+    cores = len(os.sched_getaffinity(0))
+    threads = max(cores // ranks_on_host, 1)
+    if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
+        threads = min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))

@@ -1,0 +1,106 @@
+"""One rank's life: cheap checks first, then the heavy imports, then the loop."""
+
+import hashlib
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pretrain.analysis.counts import count_parameters
+from pretrain.checkpoint import store
+from pretrain.checkpoint.store import Position
+from pretrain.config.layout import Layout, layout_for
+from pretrain.config.load import config_arguments, load_config
+from pretrain.config.schema import RunConfig
+from pretrain.data.feed import Feed
+from pretrain.progress import show_messages
+from pretrain.train import toolchain
+from pretrain.train.lifeline import Lifeline
+from pretrain.train.place import Place, share_cores
+from pretrain.train.rendezvous import connect
+from pretrain.train.run_directory import RunDirectory
+from pretrain.train.schedule import Schedule
+from pretrain.train.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+# Loading and the first step's compiling get at least this long, however short train.stall_minutes is.
+START_UP_MINUTES = 30
+
+
+def run_rank(name: str, overrides: Sequence[str], allow_changes: bool, stop: StopRequest) -> NoReturn:
+    place = Place.from_environment()
+    place.export()
+    show_messages(place.rank == 0)
+    job = hashlib.sha256(repr((name, list(overrides), place.ranks)).encode()).hexdigest()
+    lifeline = Lifeline(place, connect(place, job, lambda: bool(stop.signal_number)))
+    lifeline.run(lambda: _train(name, overrides, allow_changes, place, lifeline, stop))
+
+
+def _train(
+    name: str, overrides: Sequence[str], allow_changes: bool, place: Place, lifeline: Lifeline, stop: StopRequest
+) -> None:
+    config = load_config(name, overrides)
+    layout = layout_for(config, place.ranks)
+    data_overrides = [override for override in overrides if override.startswith("data")]
+    feed = Feed(config, shlex.join(config_arguments(name, data_overrides)))
+    toolchain.require_compiler(config)
+    toolchain.use_node_local_caches()
+    hosts = lifeline.hosts()
+    ranks_on_host = hosts.count(hosts[place.rank])
+    share_cores(ranks_on_host)
+
+    from pretrain.parallel.device import Device
+    from pretrain.train.fitness import require_fit
+    from pretrain.train.init_from import initial_model
+
+    device = Device(place.local_rank)
+    require_fit(config, layout, device, ranks_on_host)
+    if place.rank == 0 and not store.checkpoints_in(config.run_path):
+        initial_model(config)
+    directory = None
+    if place.rank == 0:
+        directory = RunDirectory(config)
+        lifeline.on_exit = directory.close
+    found = directory.open(feed, layout, allow_changes) if directory else None
+    shared = lifeline.share(found and str(found))
+    checkpoint = Path(shared) if shared else None
+    position = store.describe(checkpoint).position if checkpoint else Position()
+    schedule = Schedule(config, position)
+    if position.step >= schedule.stop_step:
+        if directory:
+            directory.note(state="finished" if position.step == schedule.last_step else "stopped")
+        log.info("%s is already at step %d of %d. Nothing to do.", config.run_path, position.step, schedule.last_step)
+        return
+    _announce(config, layout, feed, position, f"{layout.ranks} × {device.name}")
+
+    from pretrain.train.distributed import join_through
+    from pretrain.train.loop import Job, Loop
+
+    if toolchain.needs_host_adam(config):
+        toolchain.build_host_adam()
+    if config.train.deterministic:
+        device.make_deterministic()
+    lifeline.beat(max(config.train.stall_minutes, START_UP_MINUTES))
+    join_through(lifeline, place, device)
+    Loop(Job(config, layout, feed, device, lifeline, stop, directory, checkpoint, position)).run()
+
+
+def _announce(config: RunConfig, layout: Layout, feed: Feed, position: Position, devices: str) -> None:
+    count, last_step = count_parameters(config.model.architecture), Schedule(config, position).last_step
+    tables = f" ({count.tables:,} in tables)" if count.tables else ""
+    log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
+    log.info("%s", f"{devices}: {layout}, {os.environ['OMP_NUM_THREADS']} threads a rank")
+    log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
+    for corpus, passes in zip(feed.corpora, feed.passes(), strict=True):
+        if passes > 1:
+            log.info("%s", f"The run makes {passes:.2f} passes over the {len(corpus.train):,} tokens of {corpus.path}.")
+    validated = feed.validation_sequences * config.data.seq_len
+    if config.validation.every_steps and validated + config.data.seq_len <= config.validation.tokens:
+        log.info("%s", f"Validation uses {validated:,} tokens, which is all that the data holds out.")
+    if config.optimizer.warmup_steps > last_step:
+        log.warning("The run ends within its %d warm-up steps (optimizer.warmup_steps).", config.optimizer.warmup_steps)
+    if position.step:
+        log.info("Resuming from step %d.", position.step)

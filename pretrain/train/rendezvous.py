@@ -1,0 +1,109 @@
+"""Plain connections from every rank to rank 0, made before torch is imported."""
+
+import errno
+import json
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pretrain.errors import UserError
+from pretrain.train.place import Place
+
+JOIN_SECONDS = 600
+GREETING_SECONDS = 5
+# A stopped process's kernel still acknowledges, so only a lost node runs into this.
+LOST_NODE_MILLISECONDS = 40_000
+MAX_MESSAGE_BYTES = 2**20
+
+
+class Channel:
+    """JSON messages, one a line."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(GREETING_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, LOST_NODE_MILLISECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection, self._unread = connection, b""
+        self.host = socket.gethostname()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def send(self, **message: Any) -> None:
+        with suppress(OSError):  # `receive` reports a dead peer
+            self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive_exactly(self, **message: Any) -> bool:
+        """Reads no further, so that whatever follows is still there for `receive`."""
+        expected = json.dumps(message).encode() + b"\n"
+        return self._connection.recv(len(expected), socket.MSG_WAITALL) == expected
+
+    def receive(self) -> list[dict[str, Any]] | None:
+        """The messages that have arrived, or None if the peer is gone."""
+        try:
+            data = self._connection.recv(65536)
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            return [dict(json.loads(line)) for line in lines] if data and len(self._unread) < MAX_MESSAGE_BYTES else None
+        except (OSError, ValueError, TypeError):
+            return None
+
+
+def connect(place: Place, job: str, cancelled: Callable[[], bool]) -> dict[int, Channel]:
+    """Channels by rank: rank 0 gets one to every other, the others one to rank 0. `job` tells jobs apart."""
+    if place.ranks == 1:
+        return {}
+    deadline = time.monotonic() + JOIN_SECONDS
+
+    def still_waiting() -> bool:
+        if cancelled():
+            raise SystemExit(1)
+        return time.monotonic() < deadline
+
+    return _accept(place, job, still_waiting) if place.rank == 0 else {0: _call(place, job, still_waiting)}
+
+
+def _accept(place: Place, job: str, still_waiting: Callable[[], bool]) -> dict[int, Channel]:
+    try:
+        listener = socket.create_server((listening_address(place), place.port), backlog=place.ranks)
+    except OSError as error:
+        state = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
+        raise UserError(
+            f"Port {place.port} {state}. Choose another: deepspeed --master_port N, or MASTER_PORT=N."
+        ) from None
+    channels: dict[int, Channel] = {}
+    with listener:
+        listener.settimeout(0.5)
+        while missing := sorted(set(range(1, place.ranks)) - set(channels)):
+            if not still_waiting():
+                raise UserError(f"Ranks {missing} did not join within {JOIN_SECONDS} s. Did they get the same command?")
+            with suppress(TimeoutError):
+                channel = Channel(listener.accept()[0])
+                greeting = (channel.receive() or [{}])[0]
+                if greeting.get("job") == job and greeting.get("rank") in missing:
+                    channel.host, channels[greeting["rank"]] = greeting["host"], channel
+                    channel.send(welcome=job)
+                else:
+                    channel.close()
+    return channels
+
+
+def _call(place: Place, job: str, still_waiting: Callable[[], bool]) -> Channel:
+    while still_waiting():
+        with suppress(OSError):
+            channel = Channel(socket.create_connection((place.address, place.port), GREETING_SECONDS))
+            channel.send(job=job, rank=place.rank, host=channel.host)
+            if channel.receive_exactly(welcome=job):
+                return channel
+            channel.close()
+        time.sleep(0.2)
+    raise UserError(f"Rank {place.rank} could not reach rank 0 at {place.address}:{place.port} in {JOIN_SECONDS} s.")
+
+
+def listening_address(place: Place) -> str:
+    """A job on one machine does not open its port to the network."""
+    return place.address if place.address.startswith("127.") else ""

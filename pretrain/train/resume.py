@@ -1,0 +1,74 @@
+"""Which checkpoint a run goes on from, and whether the config still describes that run."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from pretrain.checkpoint import store
+from pretrain.checkpoint.store import Description
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.train.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
+    """The newest checkpoint that matches its checksums, and the damaged ones after it."""
+    damaged = []
+    for folder in store.checkpoints_in(run).values():
+        if (problem := store.damage(folder)) is None:
+            return folder, damaged
+        log.warning("The checkpoint %s is damaged: %s.", folder, problem)
+        damaged.append(folder)
+    return None, damaged
+
+
+def _identity(config: RunConfig, data_fingerprint: str) -> dict[str, Any]:
+    """What can never change."""
+    model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
+    return {"seed": config.seed, **model, "data fingerprint": data_fingerprint[:16]}
+
+
+def _recipe(config: RunConfig) -> dict[str, Any]:
+    """What may change when asked for."""
+    return {f"optimizer.{key}": value for key, value in config.optimizer.model_dump().items()} | {
+        "train.global_batch_size": config.train.global_batch_size,
+        "train.precision": config.train.precision,
+        "data.seq_len": config.data.seq_len,
+        "data.mask_documents": config.data.mask_documents,
+    }
+
+
+def _differences(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = [key for key in now if saved[key] != now[key]]
+    return "".join(f"\n  {key}: {json.dumps(saved[key])} in the checkpoint, {json.dumps(now[key])} now" for key in changed)
+
+
+def check_continuation(saved: Description, config: RunConfig, data_fingerprint: str, allow_changes: bool) -> None:
+    run, position = config.run_path, saved.position
+    if changes := _differences(_identity(saved.config, saved.data_fingerprint), _identity(config, data_fingerprint)):
+        raise UserError(f"{run} holds a different run:{changes}\nFor a new run, add --set run_dir=ANOTHER_FOLDER.")
+    if changes := _differences(_recipe(saved.config), _recipe(config)):
+        if not allow_changes:
+            raise UserError(
+                f"{run} was trained with other settings:{changes}\nAdd --allow-changes to go on with the new ones, or "
+                "--set run_dir=ANOTHER_FOLDER for a new run."
+            )
+        log.warning("Going on from step %d with changed settings:%s", position.step, changes)
+    if config.data.seq_len != saved.config.data.seq_len:
+        log.warning("Another context cuts and orders the text anew, so some of it comes again within this pass.")
+
+    before, after = Schedule(saved.config, position), Schedule(config, position)
+    if after.last_step < position.step:
+        raise UserError(
+            f"{run} is at step {position.step}, past this budget's {after.last_step} steps. Raise train.steps or "
+            "train.tokens, or add --set run_dir=ANOTHER_FOLDER for a new run."
+        )
+    if after.last_step != before.last_step:
+        log.warning(
+            "The run now ends at step %d, not %d. The cosine is redrawn to that end, so the next step's rate is %.3g "
+            "where it would have been %.3g, and the result differs from a run planned this long from the start.",
+            *(after.last_step, before.last_step, after.rate(position.step + 1), before.rate(position.step + 1)),
+        )

@@ -1,0 +1,31 @@
+"""A step's rows: looked up once, read by every micro-batch, with their gradients gathered in fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Rows:
+    def __init__(self, values: Tensor) -> None:
+        """`values` has a row for each of the step's distinct IDs."""
+        training = torch.is_grad_enabled()
+        self._values = values.detach().contiguous().requires_grad_(training)
+        self.gradient = torch.zeros(values.shape if training else 0, dtype=torch.float32, device=values.device)
+
+    def read(self, places: Tensor) -> Tensor:
+        return _Read.apply(self._values, places, self.gradient)
+
+
+class _Read(torch.autograd.Function):
+    """Indexing whose backward pass adds into a buffer, where autograd's would allocate one for each micro-batch."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, places: Tensor, buffer: Tensor) -> Tensor:
+        ctx.places, ctx.buffer = places.flatten(), buffer
+        return values.index_select(0, ctx.places).unflatten(0, places.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.buffer.flatten(1).index_add_(0, ctx.places, gradient.float().reshape(len(ctx.places), -1))
+        return None, None, None

@@ -1,0 +1,125 @@
+"""Rank 0's hold on a run directory, from the first check to the last status."""
+
+import datetime
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pretrain
+from pretrain.checkpoint import store
+from pretrain.checkpoint.store import Position
+from pretrain.config.layout import Layout
+from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
+from pretrain.data.feed import Feed
+from pretrain.errors import UserError
+from pretrain.files import check_format_version, read_json, write_json, write_text
+from pretrain.train import resume
+from pretrain.train.lock import RunLock
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("torch", "deepspeed", "megatron-core", "flash-attn", "numpy")
+
+
+def versions() -> dict[str, str]:
+    found = {"pretrain": pretrain.__version__, "python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def read_status(run: Path) -> dict[str, Any]:
+    path = run / "status.json"
+    if not path.exists():
+        return {}
+    status = read_json(path)
+    check_format_version(status, RUN_FORMAT_VERSION, path)
+    return status
+
+
+class RunDirectory:
+    def __init__(self, config: RunConfig) -> None:
+        self.path, self._config = config.run_path, config
+        if (self.path / "config.json").exists() and not any((self.path / n).exists() for n in ("lock", "status.json")):
+            raise UserError(f"{self.path} has a config.json but is not a run. Choose another run_dir.")
+        self.lock = RunLock(self.path)
+        self._status: dict[str, Any] | None = None
+
+    def open(self, feed: Feed, layout: Layout, allow_changes: bool) -> Path | None:
+        """Returns the checkpoint to go on from. Nothing is changed before every check has passed."""
+        status = read_status(self.path)
+        checkpoint, damaged = resume.newest_usable(self.path)
+        if checkpoint is None and (damaged or status.get("checkpoint_step")):
+            raise UserError(
+                f"{self.path} has been trained but has no usable checkpoint. Restore one to {self.path / 'checkpoints'}, "
+                "or start again in another run_dir."
+            )
+        position = Position()
+        if checkpoint:
+            saved = store.describe(checkpoint)
+            resume.check_continuation(saved, self._config, feed.fingerprint, allow_changes)
+            position = saved.position
+        else:
+            feed.scan_ids()
+
+        for folder in damaged:
+            folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
+        store.remove_unfinished(self.path)
+        self._drop_metrics_after(position.step)
+        self._status = {
+            "format_version": RUN_FORMAT_VERSION,
+            "id": status["id"] if checkpoint and status else os.urandom(6).hex(),
+            "data_fingerprint": feed.fingerprint,
+            "tokenizer_fingerprint": feed.tokenizer_fingerprint,
+        }
+        self.note(state="running", checkpoint_step=position.step)
+        write_json(self.path / "config.json", self._config.model_dump())
+        self._log_start(position, layout)
+        return checkpoint
+
+    @property
+    def id(self) -> str:
+        assert self._status is not None
+        return str(self._status["id"])
+
+    def note(self, **changes: Any) -> None:
+        assert self._status is not None
+        self._status |= changes
+        write_json(self.path / "status.json", self._status)
+
+    def close(self, exit_code: int) -> None:
+        with suppress(OSError, UserError):
+            self.lock.require_held()
+            if exit_code and self._status is not None:
+                self.note(state="failed")
+        self.lock.release()
+
+    def _drop_metrics_after(self, step: int) -> None:
+        """Those steps are about to be run again. A kill may also have left half a line."""
+        path = self.path / "metrics.jsonl"
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        if len(lines) > step:
+            log.info("Steps %d to %d were not saved and will be run again.", step + 1, len(lines))
+            kept = [line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step]
+            write_text(path, b"".join(kept).decode())
+
+    def _log_start(self, position: Position, layout: Layout) -> None:
+        found = versions()
+        log.info("%s", ", ".join(f"{name} {version}" for name, version in found.items()))
+        start = {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "step": position.step,
+            "tensor_ranks": layout.tensor,
+            "data_ranks": layout.data,
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "versions": found,
+            "config": self._config.model_dump(),
+        }
+        with (self.path / "starts.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(start) + "\n")

@@ -1,0 +1,80 @@
+"""Saves a checkpoint in the background while training goes on."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from pretrain.checkpoint import store
+from pretrain.checkpoint.pieces import Piece
+from pretrain.checkpoint.store import Description
+from pretrain.checkpoint.tensors import write_pieces
+from pretrain.errors import UserError
+from pretrain.train.run_directory import RunDirectory
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(self, run: Path, directory: RunDirectory | None, tokenizer: Path | None, group: dist.ProcessGroup) -> None:
+        """`directory` is None except on rank 0."""
+        self._run, self._directory, self._tokenizer, self._group = run, directory, tokenizer, group
+        self._thread = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def start(self, copy_state: Callable[[], list[Piece]], description: Description) -> None:
+        """Waits for the save before, so that there is never more than one copy of the state."""
+        self.wait()
+        self._saving = self._thread.submit(self._save, copy_state(), description)
+
+    def raise_if_failed(self) -> None:
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._saving is not None:
+            self._saving.result()
+            self._saving = None
+
+    def _save(self, pieces: list[Piece], description: Description) -> None:
+        staging = store.staging_folder(self._run, description.position.step)
+        try:
+            write_pieces(pieces, staging, self._group)
+            pieces.clear()
+            own = {file.name: store.checksum(file) for file in staging.glob(f"__{self._group.rank()}_*")}
+            gathered: list[dict[str, str]] = [{}] * self._group.size()
+            dist.all_gather_object(gathered, own, group=self._group)
+            if self._directory:
+                self._publish(self._directory, staging, description, {k: v for part in gathered for k, v in part.items()})
+        except (CheckpointException, OSError) as error:
+            if self._directory is None and isinstance(error, CheckpointException):
+                return  # rank 0 has the same exception, and ends the job once it has cleaned up
+            raise self._explained(error, staging) from None
+
+    def _publish(self, directory: RunDirectory, staging: Path, description: Description, checksums: dict[str, str]) -> None:
+        directory.lock.require_held()
+        if self._tokenizer:
+            (staging / "tokenizer").mkdir()
+            for file in self._tokenizer.iterdir():
+                shutil.copyfile(file, staging / "tokenizer" / file.name)
+        folder = store.publish(staging, self._run, description, checksums)
+        directory.note(checkpoint_step=description.position.step)
+        log.info("Saved %s", folder)
+        # A run whose last gradients were not finite may have gone wrong, so it displaces nothing.
+        if not description.position.skipped_in_a_row:
+            store.prune(self._run, description.config.checkpoint)
+
+    def _explained(self, error: BaseException, staging: Path) -> UserError:
+        causes = [failure for failure, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
+        free = shutil.disk_usage(self._run).free
+        if self._directory:
+            shutil.rmtree(staging, ignore_errors=True)
+        return UserError(
+            f"Could not write a checkpoint to {staging.parent} ({str(causes[0]).splitlines()[0]}). The disk had "
+            f"{free / 2**20:,.0f} MiB left. Earlier checkpoints are intact: if the disk or quota is full, make room or "
+            "lower checkpoint.keep, then run the same command again."
+        )

@@ -1,0 +1,69 @@
+"""The C++ compiler and the caches behind DeepSpeed's host Adam and torch.compile."""
+
+import fcntl
+import hashlib
+import importlib.metadata
+import logging
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def needs_host_adam(config: RunConfig) -> bool:
+    return config.model.architecture.has_tables and config.parallel.offload_tables
+
+
+def require_compiler(config: RunConfig) -> None:
+    # ninja lies beside the interpreter, which is not on PATH unless the environment was activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    ways_round = ["--set train.compile=false"] * config.train.compile
+    ways_round += ["--set parallel.offload_tables=false"] * needs_host_adam(config)
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    compilers = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++"]
+    missing = [f"a C++ compiler ({name} was not found)" for name in compilers if not shutil.which(name)]
+    missing += [f"Python's headers ({headers} was not found)"] * (not headers.exists())
+    missing += ["ninja"] * (needs_host_adam(config) and not shutil.which("ninja"))
+    if ways_round and missing:
+        raise UserError(
+            f"This run needs {missing[0]}. Install it or load its module (CXX names another compiler), or train "
+            f"without: {' '.join(ways_round)}"
+        )
+
+
+def use_node_local_caches() -> None:
+    """Both builds are for this very CPU, and a home folder is shared with nodes that have another."""
+    root = Path(os.environ.get("PRETRAIN_CACHE") or Path(tempfile.gettempdir(), f"pretrain-{os.getuid()}"))
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if root.stat().st_uid != os.getuid():
+        raise UserError(f"The build cache {root} belongs to another user. Set PRETRAIN_CACHE to a node-local folder.")
+    features = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))]
+    versions = [importlib.metadata.version(name) for name in ("torch", "deepspeed")]
+    identity = [platform.machine(), *features[:1], sys.prefix, os.environ.get("CXX"), *versions]
+    folder = root / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+
+
+def build_host_adam() -> None:
+    """One process at a time."""
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "building").open("w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        # The kernel frees the lock above when its holder dies. torch's own is a file that a killed build leaves behind.
+        (folder / "cpu_adam" / "lock").unlink(missing_ok=True)
+        if not (folder / "cpu_adam" / "cpu_adam.so").exists():
+            log.info("Compiling the host optimizer, once for this machine. It takes about a minute.")
+        CPUAdamBuilder().load(verbose=False)

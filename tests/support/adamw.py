@@ -1,0 +1,76 @@
+"""Plain single-process AdamW on the naive reference model: what every layout must reproduce."""
+
+import functools
+import math
+
+import torch
+
+from pretrain.config.layout import Layout
+from pretrain.data.feed import Feed
+from tests.support import reference
+from tests.support.small import seeded_weights, small_config
+
+
+def batch_loss(weights, config, loader, position, size):
+    batch = loader.batch(position, size, Layout(1, 1, size, 1), 0)
+    inputs, targets = torch.from_numpy(batch.distinct_ids[batch.inputs[0]]), torch.from_numpy(batch.targets[0])
+    documents = [None] * size if batch.document_starts is None else batch.document_starts[0].cumsum(1).tolist()
+    arch = config.model.architecture
+    logits = [reference.logits(weights, arch, ids, own) for ids, own in zip(inputs, documents, strict=True)]
+    return torch.nn.functional.cross_entropy(torch.cat(logits), targets.flatten())
+
+
+def rate(config, step):
+    settings = config.optimizer
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    progress = (step - settings.warmup_steps) / (config.train.steps - settings.warmup_steps)
+    floor = settings.lr * settings.final_lr_ratio
+    return floor + (settings.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@functools.cache
+def plain_run(*overrides):
+    config = small_config(*overrides)
+    settings, feed, size = config.optimizer, Feed(config), config.train.global_batch_size
+    start = seeded_weights(config.model.architecture, config.seed)
+    weights = {name: values.double().requires_grad_() for name, values in start.items()}
+    groups = [
+        {
+            "params": [values],
+            "weight_decay": settings.weight_decay if values.dim() == 2 else 0.0,
+            "scale": settings.table_lr_scale if "m_proj" in name else 1.0,
+        }
+        for name, values in weights.items()
+    ]
+    adam = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
+    losses, norms = [], []
+    for step in range(1, config.train.steps + 1):
+        adam.zero_grad()
+        loss = batch_loss(weights, config, feed.train, (step - 1) * size, size)
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip).item())
+        for group in adam.param_groups:
+            group["lr"] = rate(config, step) * group["scale"]
+        adam.step()
+    state = {f"weights/{name}": values.detach() for name, values in weights.items()}
+    state |= {f"{kind}/{name}": adam.state[p][kind] for name, p in weights.items() for kind in ("exp_avg", "exp_avg_sq")}
+    validation = batch_loss(weights, config, feed.validation, 0, feed.validation_sequences).item()
+    return {"losses": losses, "norms": norms, "val_loss": validation, "state": state, "start": start}
+
+
+def deviations(result, expected):
+    """The worst relative error of each kind. Weights are compared by their update, since they barely move."""
+    worst = {
+        name: max(abs(a / b - 1) for a, b in zip(result[name], expected[name], strict=True))
+        for name in ("losses", "norms")
+    }
+    worst["val_loss"] = abs(result["val_loss"] / expected["val_loss"] - 1)
+    assert result["state"].keys() == expected["state"].keys()
+    for key, wanted in expected["state"].items():
+        kind, name = key.split("/")
+        origin = expected["start"][name] if kind == "weights" else 0
+        error = ((result["state"][key] - wanted).norm() / (wanted - origin).norm().clamp(min=1e-30)).item()
+        worst[kind] = max(worst.get(kind, 0.0), error if math.isfinite(error) else math.inf)
+    return worst

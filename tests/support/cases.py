@@ -1,0 +1,152 @@
+"""Runs many training cases in one launch of N ranks, since starting the ranks costs more than the cases do."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_cases(ranks, cases, folder, timeout=1500):
+    """`cases` maps a name to {"set": overrides, "mistake": name, "watch": bool}. Returns rank 0's results by name."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.support.cases", str(folder)],
+            cwd=ROOT,
+            env=os.environ
+            | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"},
+        )
+        for rank in range(ranks)
+    ]
+    deadline = time.monotonic() + timeout
+    try:
+        while (codes := [process.poll() for process in processes]) != [0] * ranks:
+            assert not any(codes) and time.monotonic() < deadline, f"ranks ended with {codes}"
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+    return torch.load(folder / "results.pt")
+
+
+class Watcher(TorchDispatchMode):
+    """Counts collectives and notes what is allocated, by the phase of the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.place = "building"
+        self.collectives, self.elements, self.shapes = Counter(), Counter(), Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if func.namespace == "c10d":
+            self.collectives[self.place] += 1
+            self.elements[self.place] += max((x.numel() for x in inputs), default=0)
+        elif not any(value.alias_info for value in func._schema.returns):
+            for x in tree_leaves(result):
+                if isinstance(x, torch.Tensor) and not x.is_meta:
+                    self.shapes[f"{self.place} {x.dtype} {list(x.shape)}"] += 1
+        return result
+
+    def follow(self, trainer):
+        phase = trainer.stopwatch.phase
+
+        def noted(name):
+            self.place = name
+            return phase(name)
+
+        trainer.stopwatch.phase = noted
+
+
+def run_case(case, device, folder):
+    import torch.distributed as dist
+
+    from pretrain.checkpoint.store import Position
+    from pretrain.checkpoint.tensors import TensorReader, write_pieces
+    from pretrain.config.layout import layout_for
+    from pretrain.data.feed import Feed
+    from pretrain.parallel.groups import Groups
+    from pretrain.train import state
+    from pretrain.train.schedule import Schedule
+    from pretrain.train.trainer import Trainer
+    from pretrain.train.validation import validate
+    from tests.support.small import small_config
+
+    config = small_config(*case["set"])
+    layout, feed, size = layout_for(config, dist.get_world_size()), Feed(config), config.train.global_batch_size
+    groups = Groups(layout.tensor, config.model.architecture.num_kv_heads)
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    trainer = Trainer(config, groups, device)
+    first = case.get("resume_after", 0)
+    if first:
+        state.load_checkpoint(trainer.parts, Path(case["resume_from"]), first)
+    else:
+        state.draw_weights(trainer.parts, config.seed)
+    watcher, schedule, steps = Watcher(), Schedule(config, Position()), []
+    watcher.follow(trainer)
+    for step in range(first + 1, schedule.stop_step + 1):
+        batch = feed.train.batch((step - 1) * size, size, layout, groups.data.rank())
+        with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
+            steps.append(trainer.step(batch, schedule.rate(step)))
+        # Validating on the way must not disturb the steps after it.
+        if step % 3 == 0 or step == schedule.stop_step:
+            count = feed.validation_sequences
+            parts = [(start, min(size, count - start)) for start in range(0, count, size)]
+            batches = [feed.validation.batch(*part, layout, groups.data.rank()) for part in parts]
+            validation = validate(trainer, batches, lambda: None)
+    result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
+    result["table_norms"] = [s.table_grad_norm for s in steps]
+    result |= {name: dict(getattr(watcher, name)) for name in ("collectives", "elements", "shapes")}
+    counters = torch._dynamo.utils.counters
+    result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
+    if case.get("save", True):
+        write_pieces(state.host_copy(trainer.parts), folder, groups.saving)
+        reader = TensorReader(folder)
+        result["state"] = {key: reader.whole(key) for key in reader.shapes()}
+    return result
+
+
+def main(folder):
+    import pytest
+    import torch.distributed as dist
+
+    from pretrain.parallel.device import Device
+    from pretrain.train import toolchain
+    from tests.support.small import small_config
+
+    toolchain.require_compiler(small_config())
+    toolchain.use_node_local_caches()
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = Device(rank)
+
+    from pretrain.train.distributed import join
+    from tests.support import mistakes
+
+    toolchain.build_host_adam()
+    join(dist.FileStore(str(folder / "store"), ranks), rank, ranks, device)
+    results = {}
+    for name, case in json.loads((folder / "cases.json").read_text()).items():
+        with pytest.MonkeyPatch.context() as patch:
+            if "mistake" in case:
+                getattr(mistakes, case["mistake"])(patch)
+            results[name] = run_case(case, device, folder / name)
+    if rank == 0:
+        torch.save(results, folder / "results.pt")
+    dist.barrier()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

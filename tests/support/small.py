@@ -1,0 +1,81 @@
+"""Small configs, data and weights that many tests share."""
+
+import numpy as np
+import torch
+
+from pretrain.checkpoint.pieces import Piece
+from pretrain.config.load import _merge, _parse_override, validate
+from pretrain.data.indexed import ShardWriter
+from pretrain.model.decoder import LanguageModel
+from pretrain.model.layers import Layers
+from pretrain.train.initial import draw
+
+# A vocabulary that no tensor size divides, and a batch that neither two nor three data ranks divide.
+SETTINGS = {
+    "run_dir": "unused",
+    "seed": 3,
+    "model": {
+        "attention": "memory",
+        "hidden_size": 32,
+        "num_layers": 2,
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "intermediate_size": 44,
+        "vocab_size": 301,
+    },
+    "data": {"path": "unused", "seq_len": 16},
+    "train": {"steps": 6, "global_batch_size": 7, "micro_batch_size": 2, "precision": "fp32", "compile": False},
+    "optimizer": {"lr": 2e-2, "warmup_steps": 2, "eps": 1e-4, "clip": 0.5},
+    "validation": {"every_steps": 3, "tokens": 160},
+    "wandb": {"mode": "disabled"},
+}
+
+
+def small_settings(*overrides):
+    settings = SETTINGS
+    for override in overrides:
+        settings = _merge(settings, _parse_override(override))
+    return settings
+
+
+def small_config(*overrides):
+    return validate(small_settings(*overrides), "the test's config")
+
+
+def write_megatron(prefix, documents, dtype=np.uint16):
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    writer = ShardWriter(prefix, prefix.parent, np.dtype(dtype))
+    writer.add(np.concatenate(documents).astype(dtype), np.array([len(document) for document in documents]))
+    writer.publish()
+
+
+def write_random_corpus(folder, vocab_size=301, documents=600, seed=0):
+    """Zipf-like IDs, so that a batch repeats some and leaves others out."""
+    rng = np.random.default_rng(seed)
+    chances = 1 / np.arange(1, vocab_size + 1)
+    ids = rng.permutation(vocab_size)
+    for split, count in (("train", documents), ("validation", 30)):
+        texts = [rng.choice(ids, rng.integers(3, 30), p=chances / chances.sum()) for _ in range(count)]
+        write_megatron(folder / split / "random", texts)
+    return folder
+
+
+def shapes(arch):
+    with torch.device("meta"):
+        return {name: tuple(p.shape) for name, p in LanguageModel(arch, Layers()).named_parameters()}
+
+
+def seeded_weights(arch, seed):
+    weights = {name: torch.empty(shape) for name, shape in shapes(arch).items()}
+    for name, values in weights.items():
+        draw(Piece(name, tuple(values.shape), (0,) * values.dim(), values), arch, seed)
+    return weights
+
+
+def lively_weights(arch, dtype=torch.float64, seed=0):
+    """Large enough that attention is far from uniform, with norm weights that are not all one."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: (len(shape) == 1) + 0.25 * torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+        for name, shape in shapes(arch).items()
+    }

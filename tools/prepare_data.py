@@ -1,0 +1,8 @@
+"""`pretrain prepare` as a script."""
+
+import sys
+
+from pretrain.cli.main import main
+
+if __name__ == "__main__":
+    main(["prepare", *sys.argv[1:]])

@@ -1,0 +1,8 @@
+"""`pretrain niah` as a script."""
+
+import sys
+
+from pretrain.cli.main import main
+
+if __name__ == "__main__":
+    main(["niah", *sys.argv[1:]])
