@@ -1,3 +1,7 @@
-"""Pretraining for Memory Attention language models."""
+"""Pretraining for Memory Attention language models. Importing it lets transformers load exports as it does its own."""
+
+from pretrain.registration import register_with_transformers
 
 __version__ = "0.1.0"
+
+register_with_transformers()

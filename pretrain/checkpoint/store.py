@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from pretrain.config.load import validate
 from pretrain.config.schema import CheckpointConfig, RunConfig
 from pretrain.errors import UserError
 from pretrain.files import check_format_version, read_json, sync, write_json
+
+log = logging.getLogger(__name__)
 
 CHECKPOINT_FORMAT_VERSION = 1
 DESCRIPTION = "checkpoint.json"
@@ -30,7 +33,7 @@ class Position:
     # Steps that were not skipped, which is Adam's own count.
     updates: int = 0
     skipped_in_a_row: int = 0
-    # Spent in the steps themselves, over all starts.
+    # Spent in the steps themselves, over all starts. Each start's first step compiles, and is left out.
     train_seconds: float = 0.0
 
 
@@ -75,6 +78,17 @@ def damage(folder: Path) -> str | None:
 
 def _listed_file(folder: Path, name: str, listed: dict[str, Any]) -> bool:
     return name in listed and (folder / name).is_file()
+
+
+def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
+    """The newest checkpoint that matches its checksums, and the damaged ones after it."""
+    damaged = []
+    for folder in checkpoints_in(run).values():
+        if (problem := damage(folder)) is None:
+            return folder, damaged
+        log.warning("The checkpoint %s is damaged: %s.", folder, problem)
+        damaged.append(folder)
+    return None, damaged
 
 
 def describe(folder: Path) -> Description:

@@ -108,7 +108,8 @@ def niah(
 ) -> None:
     """Run RULER's needle-in-a-haystack tasks. MODEL is an export, a hub name or a run."""
     from pretrain.analysis.results import niah_table
-    from pretrain.evaluation.niah import Needles, run_niah
+    from pretrain.evaluation.needles import Needles
+    from pretrain.evaluation.niah import run_niah
 
     needles = Needles(tuple(sorted(lengths)), samples, fill, seed)
     result = run_niah(model, out, needles, haystack=haystack, data=data, batch_size=batch_size, dtype=dtype)

@@ -170,7 +170,7 @@ class ParallelConfig(Section):
 class CheckpointConfig(Section):
     every_steps: CountOrZero | None = 1000
     every_minutes: NotNegative | None = 30.0
-    keep: Count = 2
+    keep: CountOrZero = 2
     milestone_every_steps: CountOrZero | None = None
 
 

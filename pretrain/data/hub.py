@@ -66,7 +66,7 @@ def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrai
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
         except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-            raise UserError(_refusal(what, name, error)) from None
+            raise UserError(refusal(what, name, error)) from None
         files = sorted(file for file in folder.rglob("*") if file.is_file())
         if not files:
             raise UserError(f"The hub repository {name} has no {what} files.")
@@ -100,7 +100,7 @@ def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[
                 for file in tqdm(remote, desc=f"fetching {name}", unit="file", disable=None)
             ]
         except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-            raise UserError(_refusal("data set", name, error)) from None
+            raise UserError(refusal("data set", name, error)) from None
         known = _record(record, commit, files)
     return [_cache() / file for file in known["files"]], known["commit"]
 
@@ -112,13 +112,13 @@ def listed_files(name: str, subset: str | None, revision: str | None) -> list[st
     try:
         splits = datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
     except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(_refusal("data set", name, error)) from None
+        raise UserError(refusal("data set", name, error)) from None
     if "train" not in splits:
         raise UserError(f"The data set {name} has no train split, only {', '.join(map(str, splits))}.")
     return list(splits["train"])
 
 
-def _refusal(what: str, name: str, error: Exception) -> str:
+def refusal(what: str, name: str, error: Exception) -> str:
     reason = " ".join(str(error).split())[:400]
     return f"Could not get the {what} {name}: {reason}\nCheck the path or name. Running the command again resumes."
 

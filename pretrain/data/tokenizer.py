@@ -12,8 +12,9 @@ from tokenizers import Tokenizer, processors
 
 from pretrain.data import hub, sentencepiece_models
 from pretrain.errors import UserError
-from pretrain.files import read_json
+from pretrain.files import check_format_version, read_json
 
+TOKENIZER_FORMAT_VERSION = 1
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 # Not tokenizer.model, which transformers would convert in its own, inexact way.
@@ -54,9 +55,18 @@ def from_sentencepiece(model: bytes, origin: str) -> TokenizerFiles:
     return files | {SENTENCEPIECE: model} if sentencepiece_models.converts_exactly(proto) else files
 
 
+def _own_files(folder: Path) -> TokenizerFiles | None:
+    """A tokenizer that we wrote, byte for byte, so that its fingerprint stays the same."""
+    settings = read_json(folder / SETTINGS) if (folder / SETTINGS).is_file() else {}
+    if "format_version" not in settings or not (folder / DEFINITION).is_file():
+        return None
+    check_format_version(settings, TOKENIZER_FORMAT_VERSION, folder / SETTINGS)
+    return {name: (folder / name).read_bytes() for name in (DEFINITION, SETTINGS, SENTENCEPIECE) if (folder / name).is_file()}
+
+
 def _from_folder(folder: Path) -> TokenizerFiles:
-    if (folder / SENTENCEPIECE).is_file():
-        return from_sentencepiece((folder / SENTENCEPIECE).read_bytes(), str(folder))
+    if files := _own_files(folder):
+        return files
     from transformers import AutoTokenizer
 
     try:
@@ -93,6 +103,7 @@ def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) 
         special_tokens=[(token, tokenizer.token_to_id(token)) for token in prefix],
     )
     settings = {
+        "format_version": TOKENIZER_FORMAT_VERSION,
         "tokenizer_class": "TokenizersBackend",
         "bos_token": bos,
         "eos_token": eos,

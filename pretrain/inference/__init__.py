@@ -1,1 +1,1 @@
-"""The transformers model, export and generation."""
+"""The transformers model, export and import, host tables and the recall cache."""

@@ -20,11 +20,9 @@ def _statistics(logits: Tensor, local_targets: Tensor, real: int) -> Tensor:
     return torch.stack([_widened(logits, real).logsumexp(1), chosen * owned])
 
 
-def _gradient(logits: Tensor, normaliser: Tensor, local_targets: Tensor, weights: Tensor, real: int) -> Tensor:
-    probabilities = (_widened(logits, real) - normaliser[:, None]).exp()
-    columns = torch.arange(logits.shape[1], device=logits.device)
-    is_target = (columns == local_targets[:, None]) & (columns < real)
-    return (torch.where(is_target, probabilities - 1, probabilities) * weights[:, None]).to(logits.dtype)
+def _to_probabilities(logits: Tensor, normaliser: Tensor, weights: Tensor, real: int) -> None:
+    """In place, each times its token's weight."""
+    logits.copy_((_widened(logits, real) - normaliser[:, None]).exp_().mul_(weights[:, None]))
 
 
 class ChunkedLoss:
@@ -36,7 +34,7 @@ class ChunkedLoss:
         self._weight, self._first_id, self._real = weight, first_id, real_rows
         self._group, self._chunk_tokens = group, chunk_tokens
         self._statistics = torch.compile(_statistics, dynamic=False) if compiled else _statistics
-        self._gradient = torch.compile(_gradient, dynamic=False) if compiled else _gradient
+        self._to_probabilities = torch.compile(_to_probabilities, dynamic=False) if compiled else _to_probabilities
 
     @torch.no_grad()
     def total(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -55,7 +53,7 @@ class ChunkedLoss:
         for part, wanted, out in zip(*map(self._split, (hidden, targets, hidden_gradient)), strict=True):
             loss, logits, normaliser = self._chunk(part, wanted)
             losses.append(loss)
-            logits = self._gradient(logits, normaliser, wanted - self._first_id, (wanted >= 0) * scale, self._real)
+            self._to_gradient(logits, normaliser, wanted, (wanted >= 0) * scale)
             torch.mm(logits, weight, out=out)
             if weight.dtype == torch.float32:
                 weight.grad.addmm_(logits.T, part)
@@ -64,6 +62,15 @@ class ChunkedLoss:
         if self._group.size() > 1:
             dist.all_reduce(hidden_gradient, group=self._group)
         return torch.stack(losses).sum(), hidden_gradient
+
+    def _to_gradient(self, logits: Tensor, normaliser: Tensor, targets: Tensor, weights: Tensor) -> None:
+        local = targets - self._first_id
+        owned = (local >= 0) & (local < self._real)
+        columns = (local * owned)[:, None]
+        # The target's entry is worked out apart, in fp32: bf16 could not tell a probability near 1 from 1.
+        at_target = (logits.gather(1, columns)[:, 0].float() - normaliser).exp() * (self._real > 0) - owned.float()
+        self._to_probabilities(logits, normaliser, weights, self._real)
+        logits.scatter_(1, columns, (at_target * weights)[:, None].to(logits.dtype))
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:
         return x.flatten(0, 1).split(self._chunk_tokens)

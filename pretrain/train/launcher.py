@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -21,8 +20,12 @@ STRAGGLER_SECONDS = 10
 PR_SET_PDEATHSIG = 1
 
 
+def has_gpu_driver() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
+
+
 def local_gpus() -> int:
-    if not shutil.which("nvidia-smi"):
+    if not has_gpu_driver():
         return 0
     import torch
 

@@ -36,8 +36,8 @@ class Lifeline:
         # Counted in ticks, not by the clock, so that a job that was suspended whole does not look stalled.
         self._tick = self._progress_tick = 0
         self._stall_minutes = float("inf")
-        # Rank 0 calls this with the exit code, however the job ends.
-        self.on_exit: Callable[[int], None] = lambda code: None
+        # Rank 0 calls these with the exit code, however the job ends.
+        self.on_exit: list[Callable[[int], object]] = []
         threading.Thread(target=self._watch, daemon=True).start()
 
     def hosts(self) -> list[str]:
@@ -139,8 +139,8 @@ class Lifeline:
             sys.stdout.flush()
             sys.stderr.flush()
         try:
-            if self._place.rank == 0:
-                self.on_exit(code)
+            for callback in self.on_exit if self._place.rank == 0 else []:
+                callback(code)
         finally:
             for channel in self._channels.values() if self._place.rank == 0 else []:
                 channel.send(exit=code)

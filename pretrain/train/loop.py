@@ -127,7 +127,7 @@ class Loop:
             tokens=before.tokens + config.tokens_per_step,
             updates=before.updates + (not result.skipped),
             skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
-            train_seconds=before.train_seconds + sum(seconds.values()),
+            train_seconds=before.train_seconds + sum(seconds.values()) * (before != self._job.position),
         )
         speed = config.tokens_per_step / sum(seconds.values())
         peak = peak_flops(config, self._job.device.name)
@@ -171,6 +171,8 @@ class Loop:
     def _save_if_due(self, agreed: Agreement) -> None:
         self._saver.raise_if_failed()
         position, settings = self._position, self._config.checkpoint
+        if not settings.keep:
+            return
         periods = (settings.every_steps, settings.milestone_every_steps)
         self._save_owed |= any(period and position.step % period == 0 for period in periods)
         wanted = self._save_owed or agreed.save_overdue or agreed.signal_number

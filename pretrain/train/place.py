@@ -41,3 +41,5 @@ def share_cores(ranks_on_host: int) -> None:
     if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
         threads = min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    # Large tensors get huge pages, which spares a CPU step most of its page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

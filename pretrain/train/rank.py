@@ -15,6 +15,7 @@ from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, load_config
 from pretrain.config.schema import RunConfig
 from pretrain.data.feed import Feed
+from pretrain.files import write_text
 from pretrain.progress import show_messages
 from pretrain.train import toolchain
 from pretrain.train.lifeline import Lifeline
@@ -36,6 +37,8 @@ def run_rank(name: str, overrides: Sequence[str], allow_changes: bool, stop: Sto
     show_messages(place.rank == 0)
     job = hashlib.sha256(repr((name, list(overrides), place.ranks)).encode()).hexdigest()
     lifeline = Lifeline(place, connect(place, job, lambda: bool(stop.signal_number)))
+    if exit_file := os.environ.get("PRETRAIN_EXIT_FILE"):
+        lifeline.on_exit.append(lambda code: write_text(Path(exit_file), str(code)))
     lifeline.run(lambda: _train(name, overrides, allow_changes, place, lifeline, stop))
 
 
@@ -63,7 +66,7 @@ def _train(
     directory = None
     if place.rank == 0:
         directory = RunDirectory(config)
-        lifeline.on_exit = directory.close
+        lifeline.on_exit.append(directory.close)
     found = directory.open(feed, layout, allow_changes) if directory else None
     shared = lifeline.share(found and str(found))
     checkpoint = Path(shared) if shared else None

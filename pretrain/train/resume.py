@@ -1,28 +1,15 @@
-"""Which checkpoint a run goes on from, and whether the config still describes that run."""
+"""Whether a config still describes the run that it resumes."""
 
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
-from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Description
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
-
-
-def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
-    """The newest checkpoint that matches its checksums, and the damaged ones after it."""
-    damaged = []
-    for folder in store.checkpoints_in(run).values():
-        if (problem := store.damage(folder)) is None:
-            return folder, damaged
-        log.warning("The checkpoint %s is damaged: %s.", folder, problem)
-        damaged.append(folder)
-    return None, damaged
 
 
 def _identity(config: RunConfig, data_fingerprint: str) -> dict[str, Any]:

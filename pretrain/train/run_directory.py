@@ -54,7 +54,7 @@ class RunDirectory:
     def open(self, feed: Feed, layout: Layout, allow_changes: bool) -> Path | None:
         """Returns the checkpoint to go on from. Nothing is changed before every check has passed."""
         status = read_status(self.path)
-        checkpoint, damaged = resume.newest_usable(self.path)
+        checkpoint, damaged = store.newest_usable(self.path)
         if checkpoint is None and (damaged or status.get("checkpoint_step")):
             raise UserError(
                 f"{self.path} has been trained but has no usable checkpoint. Restore one to {self.path / 'checkpoints'}, "

@@ -12,15 +12,18 @@ class Stopwatch:
     def __init__(self, synchronize: Callable[[], None]) -> None:
         self._synchronize = synchronize
         self._seconds: dict[str, float] = defaultdict(float)
+        self.current = ""
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Time in a phase within this one counts for that one alone."""
         self._synchronize()
         start, counted = time.perf_counter(), sum(self._seconds.values())
+        outer, self.current = self.current, name
         with record_function(name):
             yield
             self._synchronize()
+        self.current = outer
         self._seconds[name] += time.perf_counter() - start - (sum(self._seconds.values()) - counted)
 
     def take(self) -> dict[str, float]:

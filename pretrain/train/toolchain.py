@@ -22,14 +22,18 @@ def needs_host_adam(config: RunConfig) -> bool:
     return config.model.architecture.has_tables and config.parallel.offload_tables
 
 
+def compilers() -> list[str]:
+    """torch.compile calls the first, and DeepSpeed's build the second."""
+    return [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++"]
+
+
 def require_compiler(config: RunConfig) -> None:
     # ninja lies beside the interpreter, which is not on PATH unless the environment was activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     ways_round = ["--set train.compile=false"] * config.train.compile
     ways_round += ["--set parallel.offload_tables=false"] * needs_host_adam(config)
     headers = Path(sysconfig.get_path("include"), "Python.h")
-    compilers = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++"]
-    missing = [f"a C++ compiler ({name} was not found)" for name in compilers if not shutil.which(name)]
+    missing = [f"a C++ compiler ({name} was not found)" for name in compilers() if not shutil.which(name)]
     missing += [f"Python's headers ({headers} was not found)"] * (not headers.exists())
     missing += ["ninja"] * (needs_host_adam(config) and not shutil.which("ninja"))
     if ways_round and missing:

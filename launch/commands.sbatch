@@ -1,0 +1,14 @@
+#!/bin/bash
+# Commands on one node: a part of `prepare`, or a run's export and evaluation. `pretrain` fills in the double braces.
+{{options}}
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+{{setup}}
+
+{{variables}}
+export PYTHONPATH="$JOB/code${PYTHONPATH:+:$PYTHONPATH}"
+pretrain() { "$PYTHON" -P -m pretrain "$@"; }
+
+set -e
+{{commands}}

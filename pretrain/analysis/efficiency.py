@@ -1,0 +1,134 @@
+"""Token efficiency: what two sets of runs spend to reach the same loss. docs/efficiency.md gives the method."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize, stats
+
+from pretrain.analysis.curves import Curve, NoValidation, read_curve
+from pretrain.analysis.figures import efficiency_plot
+from pretrain.errors import UserError
+from pretrain.files import write_json
+
+log = logging.getLogger(__name__)
+
+LEVELS = 50
+# Training loss is averaged over points within this share of a point's tokens on either side.
+SMOOTHING = 0.05
+
+
+class Monotone(NamedTuple):
+    """A strictly falling curve through a run's smoothed loss."""
+
+    run: Curve
+    log_tokens: np.ndarray
+    loss: np.ndarray
+
+    def tokens_to(self, loss: float) -> float:
+        return math.exp(np.interp(-loss, -self.loss, self.log_tokens))
+
+    def seconds_to(self, loss: float) -> float | None:
+        return None if self.run.seconds is None else float(np.interp(self.tokens_to(loss), self.run.tokens, self.run.seconds))
+
+    def flops_to(self, loss: float) -> float | None:
+        return self.run.flops_per_token and self.run.flops_per_token * self.tokens_to(loss)
+
+
+def monotone(run: Curve) -> Monotone:
+    log_tokens, loss = np.log(run.tokens), run.loss
+    if run.metric == "training":
+        # Tokens are averaged along with the loss, so that a window cut short by the run's end adds no bias.
+        first, last = (np.searchsorted(log_tokens, log_tokens + reach) for reach in (-SMOOTHING, SMOOTHING))
+        sums = np.cumsum([[0, *log_tokens], [0, *loss]], axis=1)
+        log_tokens, loss = (sums[:, last] - sums[:, first]) / (last - first)
+    fit = optimize.isotonic_regression(loss, increasing=False)
+    starts = fit.blocks[:-1]
+    return Monotone(run, np.add.reduceat(log_tokens, starts) / np.diff(fit.blocks), fit.x[starts])
+
+
+def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float | None = None) -> dict[str, Any]:
+    sides = [monotone(run) for run in baseline], [monotone(run) for run in candidate]
+    everyone = [*sides[0], *sides[1]]
+    worst_end, best_start = max(everyone, key=lambda fit: fit.loss[-1]), min(everyone, key=lambda fit: fit.loss[0])
+    lowest, highest = float(worst_end.loss[-1]), float(best_start.loss[0])
+    if lowest > highest or len(worst_end.loss) < 2:
+        raise UserError(
+            f"The curves share no range of loss: {worst_end.run.name} gets no lower than {lowest:.4f}, and "
+            f"{best_start.run.name} starts at {highest:.4f}. Train longer or validate earlier: nothing is extrapolated."
+        )
+    if loss is not None and not lowest - 1e-9 <= loss <= highest + 1e-9:
+        raise UserError(
+            f"Not every run passes through loss {loss:g}, and nothing is extrapolated. Choose --loss from "
+            f"{math.ceil(lowest * 1e4) / 1e4} to {math.floor(highest * 1e4) / 1e4}."
+        )
+    chosen = _at(lowest if loss is None else loss, *sides)
+    return {
+        "format_version": 1,
+        "metric": baseline[0].metric,
+        "baseline": [run.name for run in baseline],
+        "candidate": [run.name for run in candidate],
+        **chosen,
+        "tokens_saved": 1 - 1 / chosen["ratio"],
+        "confirming_tokens": math.ceil(chosen["candidate_tokens"]),
+        "warnings": _differences([*baseline, *candidate]),
+        "curve": [_at(level, *sides) for level in np.linspace(highest, lowest, LEVELS).tolist()],
+    }
+
+
+def _at(loss: float, baseline: list[Monotone], candidate: list[Monotone]) -> dict[str, Any]:
+    point: dict[str, Any] = {"loss": loss}
+    for key, spent in (("ratio", "tokens_to"), ("flops_ratio", "flops_to"), ("seconds_ratio", "seconds_to")):
+        costs = [[getattr(fit, spent)(loss) for fit in side] for side in (baseline, candidate)]
+        point[key] = float(stats.gmean(costs[0]) / stats.gmean(costs[1])) if all(costs[0] + costs[1]) else None
+    logs = [np.log([fit.tokens_to(loss) for fit in side]) for side in (baseline, candidate)]
+    reach = _reach(*logs)
+    point |= {"baseline_tokens": math.exp(logs[0].mean()), "candidate_tokens": math.exp(logs[1].mean())}
+    bounds = (None, None) if reach is None else (point["ratio"] / math.exp(reach), point["ratio"] * math.exp(reach))
+    return point | dict(zip(("low", "high"), bounds, strict=True))
+
+
+def _reach(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Half the width of Welch's 95% interval for the difference of two means."""
+    if min(len(first), len(second)) < 2:
+        return None
+    variances = np.array([side.var(ddof=1) / len(side) for side in (first, second)])
+    if variances.sum() < 1e-24:
+        return 0.0
+    freedom = variances.sum() ** 2 / (variances**2 / [len(first) - 1, len(second) - 1]).sum()
+    return float(stats.t.ppf(0.975, freedom) * math.sqrt(variances.sum()))
+
+
+def _differences(runs: Sequence[Curve]) -> list[str]:
+    known = [run for run in runs if run.setting]
+    keys = [key for key in known[0].setting if len({run.setting[key] for run in known}) > 1] if known else []
+    return [f"The runs differ in {key}, so their losses may not compare." for key in keys]
+
+
+def analyse(
+    baseline: Sequence[Path], candidate: Sequence[Path], out: Path, loss: float | None = None, metric: str | None = None
+) -> dict[str, Any]:
+    """Writes efficiency.json and its plot. Without a `metric`, it is validation loss if every run has one."""
+    for side in (baseline, candidate):
+        if len({path.resolve() for path in side}) < len(side):
+            raise UserError("A run is named twice on one side, which would make the interval too narrow.")
+    if (out / "efficiency.csv").resolve() in [path.resolve() for path in (*baseline, *candidate)]:
+        raise UserError(f"The result would replace {out / 'efficiency.csv'}, which is an input. Choose another --out.")
+    try:
+        sides = [[read_curve(path, metric or "validation") for path in side] for side in (baseline, candidate)]
+    except NoValidation:
+        if metric:
+            raise
+        log.warning("Not every run has a validation curve, so training losses are compared.")
+        return analyse(baseline, candidate, out, loss, "training")
+    result = compare(sides[0], sides[1], loss)
+    for warning in result["warnings"]:
+        log.warning("%s", warning)
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / "efficiency.json", result)
+    labels = [f"{side}: {', '.join(result[side])}"[:48] for side in ("baseline", "candidate")]
+    efficiency_plot(result, dict(zip(labels, sides, strict=True))).save(out / "efficiency")
+    return result

@@ -1,0 +1,106 @@
+"""Plots. Each is saved as PNG and PDF, with its numbers as CSV."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from pretrain.analysis.curves import Curve
+from pretrain.analysis.table import csv_text
+
+# A run's name must not be read as a formula, and TrueType keeps a PDF's text searchable.
+matplotlib.rcParams.update({"text.parse_math": False, "pdf.fonttype": 42, "axes.spines.top": False, "font.size": 9.5})
+matplotlib.rcParams["axes.spines.right"] = False
+
+
+class Plot(NamedTuple):
+    figure: Figure
+    data: list[Sequence[object]]
+
+    def save(self, stem: Path) -> None:
+        self.figure.savefig(f"{stem}.png", dpi=130)
+        self.figure.savefig(f"{stem}.pdf")
+        Path(f"{stem}.csv").write_text(csv_text(self.data), encoding="utf-8", newline="")
+
+
+def panels(columns: int, rows: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def _draw_losses(axes: Axes, groups: dict[str, Sequence[Curve]]) -> list[Any]:
+    lines = []
+    for index, curves in enumerate(groups.values()):
+        style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3], "linewidth": 1.2}
+        lines.append([axes.plot(curve.tokens, curve.loss, **style)[0] for curve in curves][-1])
+    # The first steps' fall would flatten all that follows.
+    everyone = [curve for curves in groups.values() for curve in curves]
+    low, high = min(c.loss.min() for c in everyone), max(c.loss[len(c.loss) // 10 :].max() for c in everyone)
+    if high > low:
+        axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+    axes.set(xlabel="tokens", ylabel=f"{everyone[0].metric} loss")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    return lines
+
+
+def loss_plot(groups: dict[str, Sequence[Curve]]) -> Plot:
+    figure, (axes,) = panels(1, size=(9, 4.8))
+    figure.legend(_draw_losses(axes, groups), list(groups), loc="outside right upper", frameon=False)
+    rows = [
+        (name, curve.name, int(tokens), loss)
+        for name, curves in groups.items()
+        for curve in curves
+        for tokens, loss in zip(curve.tokens.tolist(), curve.loss.tolist(), strict=True)
+    ]
+    return Plot(figure, [("variant", "run", "tokens", "loss"), *rows])
+
+
+def efficiency_plot(result: dict[str, Any], sides: dict[str, Sequence[Curve]]) -> Plot:
+    figure, (losses, ratios) = panels(2)
+    losses.legend(_draw_losses(losses, sides), list(sides), frameon=False)
+    reached = [result[f"{side}_tokens"] for side in ("baseline", "candidate")]
+    losses.plot(reached, [result["loss"]] * 2, "k|-", linewidth=1)
+    losses.set_title(f"{result['ratio']:.2f}× at loss {result['loss']:.3f}")
+    curve = result["curve"]
+    levels = [point["loss"] for point in curve]
+    for key, label, style in (("ratio", "tokens", "-"), ("flops_ratio", "FLOPs", "--"), ("seconds_ratio", "time", ":")):
+        if curve[-1][key] is not None:
+            ratios.plot(levels, [point[key] for point in curve], style, color="k", label=label)
+    if curve[0]["low"] is not None:
+        bounds = ([point[key] for point in curve] for key in ("low", "high"))
+        ratios.fill_between(levels, *bounds, color="C2", alpha=0.25, linewidth=0, label="95% interval, tokens")
+    ratios.axhline(1, color="grey", linewidth=0.8)
+    ratios.set(xlabel="loss reached", ylabel="baseline ÷ candidate", title="Above 1, the candidate needs less")
+    ratios.invert_xaxis()
+    ratios.legend(frameon=False)
+    return Plot(figure, [list(curve[0]), *(list(point.values()) for point in curve)])
+
+
+def niah_plot(result: dict[str, Any], title: str = "") -> Plot:
+    tasks, lengths, edges = result["tasks"], result["settings"]["lengths"], result["depth_edges"]
+    figure, all_axes = panels(len(tasks), size=(3.4, 3.3))
+    depths = [f"{edges[i]:.0%}–{edges[i + 1]:.0%}" for i in range(len(edges) - 1)]
+    rows: list[Sequence[object]] = [("task", "length", "depth", "score", "samples")]
+    for axes, (task, cells) in zip(all_axes, tasks.items(), strict=True):
+        grid = np.array([[np.nan if b["score"] is None else 100 * b["score"] for b in c["by_depth"]] for c in cells]).T
+        image = axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")
+        for (row, column), score in np.ndenumerate(grid):
+            label = "none" if np.isnan(score) else f"{score:.0f}"
+            axes.text(column, row, label, ha="center", va="center", color="white" if score < 55 else "black")
+            rows.append((task, lengths[column], depths[row], *cells[column]["by_depth"][row].values()))
+        marks = [f"{cell['length']}{'*' * cell['beyond_context']}\n({cell['mean_tokens']:.0f})" for cell in cells]
+        axes.set_xticks(range(len(cells)), marks)
+        axes.set_yticks(range(len(depths)), depths if axes is all_axes[0] else [""] * len(depths))
+        axes.set_title(task)
+    all_axes[0].set_ylabel("needle depth")
+    figure.supxlabel("length (mean real prompt tokens); * is past the training context", fontsize=9.5)
+    figure.colorbar(image, ax=all_axes, label="found, %")
+    if title:
+        figure.suptitle(title)
+    return Plot(figure, rows)

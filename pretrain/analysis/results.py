@@ -1,0 +1,103 @@
+"""eval.json, niah.json and efficiency.json, put as the paper puts them."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pretrain.analysis.table import Table
+from pretrain.files import check_format_version, read_json
+
+RESULT_FORMAT_VERSION = 1
+# The metric of each task in the seven-task average. The paper does not name them; these fit its averages.
+AVERAGED = {
+    "lambada_openai": "acc",
+    "piqa": "acc",
+    "hellaswag": "acc_norm",
+    "winogrande": "acc",
+    "arc_easy": "acc",
+    "arc_challenge": "acc_norm",
+    "openbookqa": "acc",
+}
+PERPLEXITIES = {"wikitext": "word_perplexity", "lambada_openai": "perplexity"}
+PAPER_SUITE = ["wikitext", *AVERAGED]
+# The published sizes of the splits that are scored.
+FULL_SIZES = dict(zip(PAPER_SUITE, (62, 5153, 1838, 10042, 1267, 2376, 1172, 500), strict=True))
+PERCENTAGES = ("acc", "acc_norm", "exact_match")
+
+
+class Score(NamedTuple):
+    value: float
+    error: float | None
+
+    def __str__(self) -> str:
+        return f"{self.value:,.2f}" + ("" if self.error is None else f" ± {self.error:,.2f}")
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    result = read_json(path)
+    check_format_version(result, RESULT_FORMAT_VERSION, path)
+    return result
+
+
+def score(results: dict[str, Any], task: str, metric: str, filter_name: str = "none") -> Score | None:
+    """Accuracies are in per cent."""
+    value, error = (results.get(task, {}).get(f"{metric}{suffix},{filter_name}") for suffix in ("", "_stderr"))
+    if not isinstance(value, int | float):
+        return None
+    scale = 100 if metric in PERCENTAGES else 1
+    return Score(value * scale, error * scale if isinstance(error, int | float) else None)
+
+
+def average(results: dict[str, Any]) -> Score | None:
+    """Only of all seven tasks."""
+    scores = [found for task, metric in AVERAGED.items() if (found := score(results, task, metric))]
+    if len(scores) < len(AVERAGED):
+        return None
+    errors = [found.error for found in scores if found.error is not None]
+    error = math.hypot(*errors) / len(scores) if len(errors) == len(scores) else None
+    return Score(sum(found.value for found in scores) / len(scores), error)
+
+
+def eval_table(result: dict[str, Any]) -> Table:
+    results, rows = result["results"], []
+    for task in sorted(results, key=lambda name: PAPER_SUITE.index(name) if name in PAPER_SUITE else len(PAPER_SUITE)):
+        for metric, _, filter_name in (key.partition(",") for key in results[task] if "," in key and "_stderr" not in key):
+            if found := score(results, task, metric, filter_name):
+                label = metric + f" ({filter_name})" * (filter_name != "none") + " *" * (AVERAGED.get(task) == metric)
+                rows.append([task, label, str(found), str(result["examples"].get(task, ""))])
+    mean = average(results)
+    rows += [["average", "of the seven *", str(mean), ""]] if mean else []
+    notes = ["Accuracies are in per cent; ± is one standard error; * counts toward the paper's average."]
+    return Table(["task", "metric", "score", "examples"], rows, notes + [f"PARTIAL: {why}" for why in result["partial"]])
+
+
+def niah_table(result: dict[str, Any]) -> Table:
+    first = next(iter(result["tasks"].values()))
+    header = ["task", *(f"{cell['length']}{'*' * cell['beyond_context']}" for cell in first)]
+    rows = [
+        [task, *(f"{100 * cell['score']:.1f} ({cell['mean_tokens']:.0f})" for cell in cells)]
+        for task, cells in result["tasks"].items()
+    ]
+    notes = ["Per cent of needles found, with the prompts' mean real length in tokens."]
+    notes += [f"* is past the training context of {result['context']}."] * any(c["beyond_context"] for c in first)
+    return Table(header, rows, notes + [f"Not the paper's setting: {why}" for why in result["partial"]])
+
+
+def efficiency_text(result: dict[str, Any]) -> str:
+    saved = result["tokens_saved"]
+    interval = "" if result["low"] is None else f", 95% interval {result['low']:.2f} to {result['high']:.2f}"
+    ratios = [point["ratio"] for point in result["curve"]]
+    lines = [
+        f"To reach {result['metric']} loss {result['loss']:.4f}, the baseline takes {result['baseline_tokens']:,.0f} "
+        f"tokens and the candidate {result['candidate_tokens']:,.0f}.",
+        f"  tokens  {result['ratio']:.2f}× ({abs(saved):.1%} {'saved' if saved >= 0 else 'more'}{interval})",
+        *(
+            f"  {label:<7} {result[key]:.2f}×"
+            for key, label in (("flops_ratio", "FLOPs"), ("seconds_ratio", "time"))
+            if result[key] is not None
+        ),
+        f"Over the shared range of loss, the ratio of tokens runs from {min(ratios):.2f} to {max(ratios):.2f}.",
+        "A point within a run has not had its learning rate decayed. To confirm the ratio with a run that has, train the "
+        f"candidate anew with --set train.tokens={result['confirming_tokens']}",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,12 @@
+"""What launch/train.sbatch runs before and after the ranks."""
+
+import sys
+from pathlib import Path
+
+from pretrain.cluster import requeue
+from pretrain.progress import show_messages
+
+if __name__ == "__main__":
+    show_messages()
+    moment, job, limit = sys.argv[1:]
+    sys.exit({"before": requeue.before, "after": requeue.after}[moment](Path(job), int(limit)))

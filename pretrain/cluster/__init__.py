@@ -1,0 +1,1 @@
+"""Slurm jobs, and checking a node."""

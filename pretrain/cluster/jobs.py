@@ -1,0 +1,166 @@
+"""Fills in the job scripts of launch/, and submits them with a snapshot of the code."""
+
+import datetime
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pretrain
+from pretrain.cluster.site import Site
+from pretrain.config.layout import layout_for
+from pretrain.config.load import config_arguments
+from pretrain.config.schema import RunConfig
+from pretrain.data.feed import Feed
+from pretrain.errors import UserError
+from pretrain.files import bundled, write_json
+
+# The layout is checked before submitting, so these have options of their own.
+LAYOUT_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "array")
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    script: str
+    config: RunConfig | None = None
+
+
+def require_data(config: RunConfig, name: str) -> None:
+    """Now, and not after a day in the queue."""
+    Feed(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
+
+
+def training(config: RunConfig, site: Site, nodes: int, allow_changes: bool = False) -> Job:
+    layout_for(config, nodes * site.tasks)
+    if site.tasks % config.parallel.tensor and site.gpus_per_node:
+        raise UserError(f"parallel.tensor {config.parallel.tensor} must divide a node's {site.tasks} tasks.")
+    if (limit := _seconds(str(site.sbatch.get("time", site.time)))) and limit <= 2 * site.save_seconds:
+        # A lead as long as the limit would stop every start at once.
+        site = site.model_copy(update={"save_seconds": limit // 4})
+    folder = _new_folder(config.run_path, "train")
+    options = {
+        "job-name": config.run_path.name,
+        "nodes": nodes,
+        "ntasks-per-node": site.tasks,
+        "gpus-per-node": site.gpus_per_node or None,
+        "mem": site.memory,
+        "signal": f"USR1@{site.save_seconds}",
+    }
+    parts = _parts(site, folder, options, MAX_IDLE_STARTS=site.max_idle_starts)
+    return Job(folder, _fill("train.sbatch", parts | {"flags": "--allow-changes" * allow_changes}), config)
+
+
+def preparation(config: RunConfig, site: Site, parts: int) -> list[Job]:
+    """An array of parts, then their merge."""
+    if not (config.data.path and config.data.source):
+        raise UserError("To prepare, a config needs data.path and data.source.")
+    line = 'pretrain prepare --config "$JOB/config.json"'
+    array = {"job-name": "prepare", "array": f"1-{parts}"}
+    return [
+        commands(config.run_path, site, [f'{line} --part "$SLURM_ARRAY_TASK_ID/{parts}"'], array, config),
+        commands(config.run_path, site, [line], {"job-name": "merge"}, config),
+    ]
+
+
+def commands(
+    parent: Path, site: Site, lines: Sequence[str], options: Mapping[str, Any], config: RunConfig | None = None
+) -> Job:
+    folder = _new_folder(parent, options["job-name"])
+    # A small job must not claim a whole node's memory, nor the cluster's default, which may be tiny.
+    parts = _parts(site, folder, {"nodes": 1, "ntasks-per-node": 1, "mem": site.command_memory, **options})
+    return Job(folder, _fill("commands.sbatch", parts | {"commands": "\n".join(lines)}), config)
+
+
+def submit_chain(jobs: Sequence[Job]) -> list[str]:
+    """Each job starts once the one before has succeeded."""
+    numbers: list[str] = []
+    for job in jobs:
+        numbers.append(submit(job, f"afterok:{numbers[-1]}" if numbers else None))
+    return numbers
+
+
+def submit(job: Job, dependency: str | None = None) -> str:
+    if not shutil.which("sbatch"):
+        raise UserError("sbatch was not found. Run this on a login node, or add --dry-run to see the job.")
+    job.folder.mkdir(parents=True)
+    skipped = shutil.ignore_patterns("__pycache__", "bundled")
+    shutil.copytree(Path(pretrain.__file__).parent, job.folder / "code" / "pretrain", ignore=skipped)
+    for name in ("launch", "configs"):
+        shutil.copytree(bundled(name), job.folder / "code" / name, ignore=skipped)
+    if job.config:
+        write_json(job.folder / "config.json", job.config.model_dump())
+    (job.folder / "job.sbatch").write_text(job.script, encoding="utf-8")
+    waiting = [f"--dependency={dependency}", "--kill-on-invalid-dep=yes"] if dependency else []
+    done = subprocess.run(["sbatch", "--parsable", *waiting, job.folder / "job.sbatch"], capture_output=True, text=True)
+    if done.returncode:
+        shutil.rmtree(job.folder)
+        raise UserError(f"Slurm refused the job: {done.stderr.strip()}")
+    number = done.stdout.strip().split(";")[0]
+    (job.folder / "job-id").write_text(number)
+    return number
+
+
+def queued(parent: Path) -> list[str]:
+    """The jobs submitted for a folder that Slurm still has waiting or running."""
+    numbers = {file.read_text() for file in (parent / "slurm").glob("*/job-id")}
+    if not (numbers and shutil.which("squeue")):
+        return []
+    listing = subprocess.run(["squeue", "--me", "--noheader", "--format=%F"], capture_output=True, text=True)
+    return sorted(numbers & set(listing.stdout.split()), key=int)
+
+
+def _new_folder(parent: Path, kind: str) -> Path:
+    return parent.absolute() / "slurm" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{kind}-{os.urandom(2).hex()}"
+
+
+def _parts(site: Site, folder: Path, own: Mapping[str, Any], **variables: object) -> dict[str, str]:
+    extra = {name.lstrip("-"): value for name, value in site.sbatch.items()}
+    if taken := [name for name in extra if name in LAYOUT_OPTIONS]:
+        raise UserError(f"The sbatch option {taken[0]} follows from --nodes and --tasks-per-node. Use those.")
+    options = {
+        **own,
+        "cpus-per-task": site.cpus_per_task,
+        "time": site.time,
+        "partition": site.partition,
+        "account": site.account,
+        "chdir": Path.cwd(),
+        "output": str(folder).replace("%", "%%") + "/log-%j.txt",
+    } | extra
+    if "gres" in extra:
+        options.pop("gpus-per-node", None)  # Slurm refuses the two together
+    variables = {"JOB": folder, "PYTHON": site.python, **variables}
+    return {
+        "options": "\n".join(_directive(n, value) for n, value in options.items() if value is not None and value is not False),
+        "setup": "\n".join(site.setup) or "# The site file's set-up lines go here.",
+        "variables": "\n".join(f"{name}={shlex.quote(str(value))}" for name, value in variables.items()),
+    }
+
+
+def _directive(name: str, value: object) -> str:
+    if not re.fullmatch(r"[a-z][a-z-]+", name):
+        raise UserError(f"{name!r} is not the long name of an sbatch option, such as qos or mail-type.")
+    if not (text := str(value)).isprintable():
+        raise UserError(f"The value of the sbatch option {name} has a line break or another control character.")
+    if not re.fullmatch(r"[\w@%:,./=+-]+", text):
+        text = '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+    return f"#SBATCH --{name}" + ("" if value is True else f"={text}")
+
+
+def _fill(template: str, parts: Mapping[str, str]) -> str:
+    # In one pass, so that a value which looks like a placeholder stays as it is.
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], (bundled("launch") / template).read_text())
+
+
+def _seconds(limit: str) -> int | None:
+    """Of sbatch's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. None for anything else, which is left to Slurm."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+        return None
+    fields = [int(field) for field in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
+    return int(match[1] or 0) * 86_400 + sum(field * unit for field, unit in zip(fields, units, strict=False))

@@ -1,0 +1,63 @@
+"""What a cluster needs said once. docs/slurm.md describes the keys."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pretrain.config.load import validate_section
+from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
+from pretrain.errors import UserError
+from pretrain.files import read_json
+
+
+class Site(Section):
+    setup: list[str] = []
+    python: Text = sys.executable
+    data_root: Text = "."
+    run_root: Text = "."
+    partition: Text | None = None
+    account: Text | None = None
+    time: Text = "24:00:00"
+    gpus_per_node: CountOrZero = 8
+    tasks_per_node: Count | None = None
+    cpus_per_task: Count = 8
+    # sbatch takes 0 for all of a node's memory.
+    memory: Text = "0"
+    command_memory: Text = "32G"
+    sbatch: dict[str, str | int | bool] = {}
+    save_seconds: Count = 600
+    max_idle_starts: Count = 3
+
+    @property
+    def tasks(self) -> int:
+        return self.tasks_per_node or self.gpus_per_node or 1
+
+    def placed(self, config: RunConfig) -> RunConfig:
+        """With its relative paths put under the site's roots."""
+        data = config.data
+        paths: dict[str, Any] = {"path": data.path and under(self.data_root, data.path)}
+        paths["blend"] = data.blend and [s.model_copy(update={"path": under(self.data_root, s.path)}) for s in data.blend]
+        return config.model_copy(
+            update={"run_dir": under(self.run_root, config.run_dir), "data": data.model_copy(update=paths)}
+        )
+
+
+def under(root: str, path: str | Path) -> str:
+    expanded = os.path.expandvars(root)
+    if unset := re.search(r"\$\{?\w+", expanded):
+        raise UserError(f"The site's root {root} uses {unset[0]}, which is not set.")
+    return str((Path(expanded).expanduser() / Path(path).expanduser()).absolute())
+
+
+def load_site(path: Path | None, flags: Mapping[str, Any] = {}, sbatch: Sequence[str] = ()) -> Site:
+    """The file, then the command line."""
+    if path is None and os.environ.get("PRETRAIN_SITE"):
+        path = Path(os.environ["PRETRAIN_SITE"]).expanduser()
+    site = validate_section(Site, read_json(path), str(path)) if path else Site()
+    given = {key: value for key, value in flags.items() if value is not None}
+    pairs = [re.split(r"[= ]", option.strip(), maxsplit=1) for option in sbatch]
+    options = site.sbatch | {name: value[0] if value else True for name, *value in pairs}
+    return validate_section(Site, site.model_dump() | given | {"sbatch": options}, "The options")

@@ -1,0 +1,1 @@
+"""lm-eval and RULER's needle-in-a-haystack tasks."""

@@ -1,0 +1,62 @@
+"""Scores a model with lm-eval: by default the paper's suite, zero-shot at length 2,048."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import datasets
+import lm_eval
+from lm_eval.tasks import TaskManager
+
+from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average
+from pretrain.evaluation.subject import harness_model, open_subject, write_result
+from pretrain.evaluation.tasks import load_tasks
+
+PAPER_LENGTH = 2048
+# lm-eval's 100,000 resamples of a perplexity take longer than scoring a small model does.
+BOOTSTRAP_SAMPLES = 2000
+
+
+def evaluate(
+    name: str,
+    out: Path,
+    *,
+    tasks: Sequence[str] | None = None,
+    data: Path | None = None,
+    limit: int | None = None,
+    batch_size: int = 8,
+    dtype: str | None = None,
+) -> dict[str, Any]:
+    datasets.disable_progress_bars()
+    loaded, manager, names = open_subject(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
+    length = min(PAPER_LENGTH, loaded.context or PAPER_LENGTH)
+    model = harness_model(loaded, batch_size, length)
+    with redirect_stdout(sys.stderr):
+        found = lm_eval.simple_evaluate(
+            model,
+            tasks=load_tasks(manager, names, data),
+            task_manager=manager,
+            limit=limit,
+            bootstrap_iters=BOOTSTRAP_SAMPLES,
+            log_samples=False,
+        )
+    counts, mean = found["n-samples"], average(found["results"])
+    full = {task: max(count["original"], FULL_SIZES.get(task, 0)) for task, count in counts.items()}
+    partial = [
+        f"{task} used {count['effective']:,} of its {full[task]:,} examples."
+        for task, count in counts.items()
+        if count["effective"] < full[task]
+    ]
+    if missing := [task for task in PAPER_SUITE if task not in counts]:
+        partial.append(f"the paper's suite also has {', '.join(missing)}.")
+    content = {
+        "settings": {"tasks": names, "limit": limit, "max_length": length},
+        "results": found["results"],
+        "average": mean and {"acc": mean.value / 100, "stderr": mean.error and mean.error / 100},
+        "examples": {task: count["effective"] for task, count in counts.items()},
+        "task_versions": found["versions"],
+        "partial": partial,
+    }
+    return write_result(out / "eval.json", name, loaded, content)

@@ -1,0 +1,102 @@
+"""Runs RULER's niah_single_1, 2 and 3 through lm-eval, and scores them by length and needle depth."""
+
+import logging
+import statistics
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import datasets
+import lm_eval
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from pretrain.analysis.figures import niah_plot
+from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, find_splitter, haystack_words, prompts
+from pretrain.evaluation.subject import harness_model, open_subject, write_result
+
+log = logging.getLogger(__name__)
+
+DEPTH_BINS = 5
+PAPER_SAMPLES = 500
+# A prompt that, with its answer, fills less of its length than this is reported as short.
+SHORT = 0.9
+
+
+def run_niah(
+    name: str,
+    out: Path,
+    needles: Needles,
+    *,
+    haystack: Path | None = None,
+    data: Path | None = None,
+    batch_size: int = 1,
+    dtype: str | None = None,
+) -> dict[str, Any]:
+    find_splitter(data, haystack)
+    words = haystack_words(haystack, data)
+    loaded = open_subject(name, out, dtype)
+    loaded.require_room(max(needles.lengths))
+    docs = {
+        task: [doc for length in needles.lengths for doc in prompts(task, length, needles, words, loaded.tokenizer)]
+        for task in TASKS
+    }
+    # RULER leaves the answer's opening words out of its count, so lm-eval would cut the longest prompts.
+    room = max(doc["tokens"] for task_docs in docs.values() for doc in task_docs) + GENERATED_TOKENS
+    loaded.require_room(room)
+    scores = _scores(harness_model(loaded, batch_size, room), docs)
+    cells = {
+        task: [_cell(task, length, docs[task], scores[task], loaded.context) for length in needles.lengths] for task in TASKS
+    }
+    partial = [f"{needles.samples} samples a cell, not {PAPER_SAMPLES}."] * (needles.samples < PAPER_SAMPLES)
+    partial += ["prompts are filled exactly."] * (needles.fill == "exact")
+    partial += ["the haystack is not RULER's essays."] * (haystack is not None)
+    content = {
+        "settings": needles._asdict() | {"haystack": haystack and haystack.name},
+        "context": loaded.context,
+        "depth_edges": [edge / DEPTH_BINS for edge in range(DEPTH_BINS + 1)],
+        "tasks": cells,
+        "partial": partial,
+    }
+    result = write_result(out / "niah.json", name, loaded, content)
+    niah_plot(result).save(out / "niah")
+    return result
+
+
+def _scores(model: Any, docs: dict[str, list[dict[str, Any]]]) -> dict[str, list[float]]:
+    """The stock tasks with our prompts, and one score a prompt where they have one for each of six fixed lengths."""
+    from lm_eval.tasks.ruler import common_utils
+
+    folder, manager = Path(common_utils.__file__).parent, TaskManager(include_defaults=False)
+
+    def with_prompts(task: str) -> dict[str, Any]:
+        splits = {"test": datasets.Dataset.from_list(docs[task])}
+        return dict(load_yaml(folder / f"{task}.yaml")) | {
+            "custom_dataset": lambda **_: splits,
+            "process_results": lambda doc, texts: {"found": common_utils.process_results(doc, texts)[str(doc["max_length"])]},
+            "metric_list": [{"metric": "found", "aggregation": "mean", "higher_is_better": True}],
+        }
+
+    with redirect_stdout(sys.stderr):
+        found = lm_eval.simple_evaluate(model, tasks=list(map(with_prompts, docs)), task_manager=manager, bootstrap_iters=0)
+    return {task: [s["found"] for s in sorted(found["samples"][task], key=lambda s: s["doc_id"])] for task in docs}
+
+
+def _cell(task: str, length: int, docs: list[dict[str, Any]], scores: list[float], context: int | None) -> dict[str, Any]:
+    own = [(doc, score) for doc, score in zip(docs, scores, strict=True) if doc["max_length"] == length]
+    tokens = [doc["tokens"] for doc, _ in own]
+    bins = [[s for d, s in own if min(int(d["depth"] * DEPTH_BINS), DEPTH_BINS - 1) == n] for n in range(DEPTH_BINS)]
+    short = statistics.fmean(tokens) + GENERATED_TOKENS < SHORT * length
+    if short:
+        log.warning("%s at %d has prompts of only %.0f tokens. --fill exact fills them.", task, length, statistics.fmean(tokens))
+    return {
+        "length": length,
+        "score": statistics.fmean(score for _, score in own),
+        "samples": len(own),
+        "mean_tokens": statistics.fmean(tokens),
+        "prompt_tokens": tokens,
+        "short": short,
+        "beyond_context": bool(context and length > context),
+        "by_depth": [{"score": statistics.fmean(found) if found else None, "samples": len(found)} for found in bins],
+    }

@@ -1,0 +1,70 @@
+"""lm-eval's own tasks, reading local files where a folder of them is given."""
+
+import difflib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from pretrain.data import hub
+from pretrain.errors import UserError
+
+FETCH = "pretrain fetch --config CONFIG (then add --data data/eval here)"
+SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_split")
+
+
+def stock_settings(manager: TaskManager, task: str) -> dict[str, Any]:
+    return dict(load_yaml(manager.task_index[task].yaml_path, resolve_func=False, recursive=True))
+
+
+def scored_split(settings: dict[str, Any]) -> str:
+    return str(settings.get("test_split") or settings["validation_split"])
+
+
+def load_tasks(manager: TaskManager, names: Sequence[str], data: Path | None) -> list[Any]:
+    for name in names:
+        if name not in manager.task_index:
+            nearest = difflib.get_close_matches(name, manager.all_tasks, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else "`lm_eval ls tasks` lists them."
+            raise UserError(f"lm-eval has no task {name}. {hint}")
+    if data is None:
+        hub.require_network(f"The data of {names[0]}", FETCH)
+        try:
+            loaded = manager.load(list(names))
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(f"The tasks' data could not be downloaded ({str(error)[:200]}). Use --data DIR.") from None
+        return [loaded["groups"][name] if name in loaded["groups"] else loaded["tasks"].get(name, name) for name in names]
+    return [_local_task(manager, name, data) for name in names]
+
+
+def _local_task(manager: TaskManager, name: str, data: Path) -> Any:
+    if name not in manager.all_subtasks:
+        raise UserError(f"{name} is a group of tasks. With --data, name each of its tasks.")
+    settings = stock_settings(manager, name)
+    files = {file.stem: file for file in sorted((data / name).glob("*.jsonl"))}
+    if (split := scored_split(settings)) not in files:
+        raise UserError(f"There is no {data / name / split}.jsonl. `pretrain fetch` fills such a folder.")
+    absent = {key: None for key in SPLIT_KEYS if settings.get(key) not in files}
+    rows = {split: _rows(file) for split, file in files.items() if split in map(settings.get, SPLIT_KEYS)}
+    try:
+        splits = datasets.DatasetDict({split: datasets.Dataset.from_list(found) for split, found in rows.items()})
+        local = load_yaml(manager.task_index[name].yaml_path) | absent | {"custom_dataset": lambda **_: splits}
+        return manager.load([local])["tasks"][name]
+    except Exception as error:  # the task's own templates and functions raise what they like
+        raise UserError(f"{files[split]} does not have the fields that {name} takes: {error!r}") from None
+
+
+def _rows(file: Path) -> list[dict[str, Any]]:
+    rows = []
+    for number, line in enumerate(file.read_bytes().splitlines(), start=1):
+        try:
+            rows += [dict(json.loads(line))] if line.strip() else []
+        except (ValueError, TypeError):
+            raise UserError(f"{file}, line {number} is not a JSON object in UTF-8.") from None
+    if not rows:
+        raise UserError(f"{file} is empty.")
+    return rows

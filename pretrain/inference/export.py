@@ -1,0 +1,129 @@
+"""Writes a Hugging Face model folder, a tensor at a time, and checks it before it takes its name."""
+
+import math
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from pretrain.checkpoint.folders import INDEX, ModelFolder, llama_name
+from pretrain.data import tokenizer as tokenizers
+from pretrain.errors import UserError
+from pretrain.files import published_folder, write_json
+from pretrain.inference import description
+from pretrain.inference.flat_code import write_code
+from pretrain.inference.sources import Source, is_run_or_checkpoint, open_source
+from pretrain.model.attention import Attention
+from pretrain.model.decoder import tensor_shapes
+from pretrain.model.layers import Layers
+from pretrain.model.norm import rms_norm
+from pretrain.progress import Progress
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+SHARD_BYTES = 2**30
+ROWS_AT_A_TIME = 4096
+
+
+def export(
+    name: str,
+    out: Path,
+    *,
+    dtype: str | None = None,
+    fold: bool = True,
+    tokenizer: str | None = None,
+    overwrite: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    _require_free(out, Path(name).expanduser(), overwrite)
+    source = open_source(name)
+    if source.folded and not fold:
+        raise UserError(f"{source.path} is folded, and that cannot be undone. Export the checkpoint with --unfolded.")
+    files = _tokenizer_files(source, tokenizer)
+    encoder = tokenizers.Encoder(files)
+    if encoder.vocab_size > source.arch.vocab_size:
+        raise UserError(f"The tokenizer has {encoder.vocab_size:,} pieces and the model {source.arch.vocab_size:,}.")
+    fold, stored = fold and source.arch.has_tables, DTYPES[dtype or source.dtype]
+    with published_folder(out) as folder:
+        tokenizers.write_files(files, folder)
+        description.write(folder, source, encoder, fold, stored)
+        if not description.is_llama(source.arch):
+            write_code(folder)
+        _write_tensors(folder, source, fold, stored, shard_bytes)
+        check_export(ModelFolder(folder), source, stored)
+
+
+def _require_free(out: Path, source: Path, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    is_model = out.is_dir() and any(out.glob("*.safetensors")) and not is_run_or_checkpoint(out)
+    if not is_model or source.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"{out} exists and is not an earlier export, or is the source itself. Choose another --out.")
+    if not overwrite:
+        raise UserError(f"{out} already holds a model. Choose another --out, or add --overwrite.")
+    if folders := [path.name for path in out.iterdir() if path.is_dir() and path.name != "__pycache__"]:
+        raise UserError(f"--overwrite would delete {out / folders[0]}, which is no part of an export. Move it first.")
+
+
+def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerFiles:
+    if not (given or source.tokenizer):
+        raise UserError(f"{source.path} has no tokenizer. Name the one that its data was made with: --tokenizer T")
+    return tokenizers.tokenizer_files(given or str(source.tokenizer))
+
+
+def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype, shard_bytes: int) -> None:
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(source.arch, fold).items()}
+    shards: list[list[str]] = [[]]
+    for name, size in sizes.items():
+        if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
+            shards.append([])
+        shards[-1].append(name)
+    stored_as = llama_name if description.is_llama(source.arch) else str
+    weight_map = {}
+    with Progress("exporting", sum(sizes.values()), "B") as progress:
+        for number, names in enumerate(shards, start=1):
+            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+            tensors = {stored_as(name): _exported(source, name, fold, dtype) for name in names}
+            save_file(tensors, folder / file, metadata={"format": "pt"})
+            # safetensors makes its files private, whatever the umask.
+            (folder / file).chmod((folder / "config.json").stat().st_mode)
+            weight_map |= dict.fromkeys(tensors, file)
+            del tensors
+            progress.reach(progress.done + sum(sizes[name] for name in names))
+    if len(shards) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
+
+
+def _exported(source: Source, name: str, fold: bool, dtype: torch.dtype) -> Tensor:
+    values, arch = source.tensor(name), source.arch
+    if not (fold and not source.folded and arch.memory_norm and name.endswith("m_proj.weight")):
+        return values.to(dtype, copy=True)
+    weight, folded = source.tensor(name.replace("m_proj", "m_norm")), torch.empty(values.shape, dtype=dtype)
+    for rows, out in zip(values.split(ROWS_AT_A_TIME), folded.split(ROWS_AT_A_TIME), strict=True):
+        out.copy_(rms_norm(rows.float().unflatten(1, (-1, arch.head_dim)), weight, arch.memory_norm_eps).flatten(1))
+    return folded
+
+
+@torch.no_grad()
+def check_export(written: ModelFolder, source: Source, dtype: torch.dtype) -> None:
+    """Reads the folder back. Each folded table must give, for every token, what the unfolded layer looks up."""
+    if written.arch != source.arch:
+        raise RuntimeError(f"The export describes {written.arch}, not {source.arch}")
+    for name in tensor_shapes(written.arch, written.folded):
+        found = written.tensor(name)
+        is_fold = written.folded and not source.folded and name.endswith("m_proj.weight")
+        wanted = _looked_up(source, int(name.split(".")[2])) if is_fold else source.tensor(name)
+        for found_rows, wanted_rows in zip(found.split(ROWS_AT_A_TIME), wanted.split(ROWS_AT_A_TIME), strict=True):
+            if not found_rows.isfinite().all():
+                raise UserError(f"{name} in {source.path} is not finite. Export an earlier checkpoint.")
+            if not torch.equal(found_rows, wanted_rows.to(dtype)):
+                raise UserError(f"{name} did not read back as it should, so nothing was written. Is the disk sound?")
+
+
+def _looked_up(source: Source, layer: int) -> Tensor:
+    with torch.device("meta"):
+        attention = Attention(source.arch, Layers(), layer, folded=False)
+    names = [name for name, _ in attention.named_parameters() if name.startswith(("m_proj", "m_norm"))]
+    weights = {name: source.tensor(f"model.layers.{layer}.attn.{name}").float() for name in names}
+    attention.load_state_dict(weights, strict=False, assign=True)
+    return torch.cat([attention.look_up(ids).flatten(1) for ids in torch.arange(source.arch.vocab_size).split(ROWS_AT_A_TIME)])

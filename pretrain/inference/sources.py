@@ -1,0 +1,77 @@
+"""What an export is made from: a checkpoint, or another model folder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pretrain.checkpoint import store
+from pretrain.checkpoint.folders import ModelFolder
+from pretrain.checkpoint.tensors import TensorReader
+from pretrain.data import hub
+from pretrain.errors import UserError
+from pretrain.model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    arch: Architecture
+    tensor: Callable[[str], Tensor]
+    folded: bool
+    dtype: str
+    context: int
+    tokenizer: Path | None
+    # Where the weights come from, for config.json and the model card.
+    training: dict[str, int | str]
+
+
+def is_run_or_checkpoint(path: Path) -> bool:
+    return any((path / name).exists() for name in ("checkpoints", "status.json", store.DESCRIPTION, ".metadata"))
+
+
+def open_source(name: str) -> Source:
+    path = hub.model_folder(name)
+    return _checkpoint(checkpoint_of(path)) if is_run_or_checkpoint(path) else _folder(ModelFolder(path))
+
+
+def checkpoint_of(path: Path) -> Path:
+    if (path / store.DESCRIPTION).exists() or (path / ".metadata").exists():
+        if problem := store.damage(path):
+            raise UserError(f"The checkpoint {path} is damaged: {problem}. Use another, or copy it again.")
+        return path
+    checkpoint, _ = store.newest_usable(path)
+    if checkpoint is None:
+        raise UserError(f"The run {path} has no usable checkpoint yet. Train it first.")
+    return checkpoint
+
+
+def _checkpoint(path: Path) -> Source:
+    saved, reader = store.describe(path), TensorReader(path)
+    config, position = saved.config, saved.position
+    return Source(
+        path=path,
+        arch=config.model.architecture,
+        tensor=lambda name: reader.whole(f"weights/{name}"),
+        folded=False,
+        dtype=config.train.precision,
+        context=config.data.seq_len,
+        tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
+        training={"step": position.step, "tokens": position.tokens, "data_fingerprint": saved.data_fingerprint},
+    )
+
+
+def _folder(folder: ModelFolder) -> Source:
+    has_tokenizer = any(folder.path.glob("tokenizer*"))
+    return Source(
+        path=folder.path,
+        arch=folder.arch,
+        tensor=folder.tensor,
+        folded=folder.folded,
+        dtype="bf16" if folder.tensor("model.norm.weight").dtype == torch.bfloat16 else "fp32",
+        context=folder.settings.get("max_position_embeddings") or 2048,
+        tokenizer=folder.path if has_tokenizer else None,
+        training=folder.settings.get("training_state", {}),
+    )

@@ -1,0 +1,1 @@
+"""Sets of runs: the sweep, its report, and the demo."""

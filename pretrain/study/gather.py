@@ -1,0 +1,86 @@
+"""Finds the results that a report is made of."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretrain.analysis.curves import Curve, NoValidation, read_curve
+from pretrain.analysis.results import read_result
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.study.sweep import INDEX, read_index
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Group:
+    """One variant's seeds."""
+
+    name: str
+    baseline: str | None
+    curves: list[Curve]
+    evals: list[dict[str, Any]]
+    niahs: list[dict[str, Any]]
+
+    @property
+    def config(self) -> RunConfig:
+        assert self.curves[0].config
+        return self.curves[0].config
+
+    @property
+    def finished(self) -> bool:
+        return all(curve.status.get("state") == "finished" for curve in self.curves)
+
+
+def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], list[str]]:
+    """The groups, and notes on what was left out. A folder is a sweep's or one run."""
+    variants: dict[str, tuple[str | None, list[Path]]] = {}
+    for folder in folders:
+        if (folder / INDEX).is_file():
+            found = {name: (v["baseline"], [folder / run for run in v["runs"]]) for name, v in read_index(folder).items()}
+        elif (folder / "metrics.jsonl").is_file():
+            found = {folder.resolve().name: (next(iter(variants), None), [folder])}
+        else:
+            raise UserError(f"{folder} is neither a sweep's folder nor a run.")
+        variants |= {f"{name} ({folder})" if name in variants else name: entry for name, entry in found.items()}
+    if baseline and baseline not in variants:
+        raise UserError(f"There is no {baseline} to use as the baseline. There are: {', '.join(variants)}.")
+    every_run = [run for _, runs in variants.values() for run in runs]
+    curves, notes = _curves(every_run, "validation")
+    if not curves:
+        curves, notes = _curves(every_run, "training")
+    if not curves:
+        raise UserError(f"There is nothing to report yet. {notes[0]}")
+    groups = [
+        Group(name, baseline or own, [curves[run] for run in kept], _results(kept, curves, "eval"), _results(kept, curves, "niah"))
+        for name, (own, runs) in variants.items()
+        if (kept := [run for run in runs if run in curves])
+    ]
+    return groups, notes
+
+
+def _curves(runs: list[Path], metric: str) -> tuple[dict[Path, Curve], list[str]]:
+    curves, notes = {}, []
+    for run in runs:
+        if not all((run / name).is_file() for name in ("metrics.jsonl", "config.json")):
+            notes.append(f"{run.name} is left out: it has not started.")
+            continue
+        try:
+            curves[run] = read_curve(run, metric)
+        except UserError as error:
+            notes.append(f"{run.name} is left out: {'it has too few validation points.' if isinstance(error, NoValidation) else error}")
+    return curves, notes
+
+
+def _results(runs: list[Path], curves: dict[Path, Curve], kind: str) -> list[dict[str, Any]]:
+    results = []
+    for run in runs:
+        if path := next((p for p in (run / kind / f"{kind}.json", run / f"{kind}.json") if p.is_file()), None):
+            result = read_result(path)
+            step, newest = (result["training_state"] or {}).get("step"), curves[run].status.get("checkpoint_step")
+            result["partial"] += [f"it scored step {step}, and the run is at {newest}."] * (step != newest)
+            results.append(result)
+    return results

@@ -1,0 +1,52 @@
+"""What is still to do for one run of a sweep, as `pretrain` command lines."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pretrain.analysis.results import PAPER_SUITE
+from pretrain.config.load import load_config
+from pretrain.config.schema import RunConfig
+from pretrain.files import read_json
+from pretrain.study.spec import Spec
+from pretrain.train.run_directory import read_status
+
+# Sections that leave a finished run's result as it is.
+INCIDENTAL = {"run_dir", "parallel", "checkpoint", "wandb", "monitor"}
+
+
+class EvaluationFiles(NamedTuple):
+    data: Path | None = None
+    haystack: Path | None = None
+
+
+def is_trained(config: RunConfig) -> bool:
+    """With other settings it is not, and `train` then says whether the run can go on."""
+    if read_status(config.run_path).get("state") != "finished":
+        return False
+    return load_config(config.run_path / "config.json").model_dump(exclude=INCIDENTAL) == config.model_dump(exclude=INCIDENTAL)
+
+
+def after_training(config: RunConfig, spec: Spec, files: EvaluationFiles) -> list[list[str]]:
+    run, export = config.run_path, str(config.run_path / "export")
+    step = read_status(run).get("checkpoint_step") if is_trained(config) else None
+
+    def is_current(path: Path, **settings: Any) -> bool:
+        result = read_json(path) if step and path.exists() else {}
+        same_weights = step is not None and (result.get("training_state") or {}).get("step") == step
+        return same_weights and all(result["settings"][key] == value for key, value in settings.items())
+
+    commands = [] if is_current(run / "export" / "config.json") else [["export", str(run), "--out", export, "--overwrite"]]
+    if spec.eval:
+        tasks, limit = spec.eval.tasks or PAPER_SUITE, spec.eval.limit
+        if not is_current(run / "eval" / "eval.json", tasks=tasks, limit=limit):
+            commands.append(["eval", export, *_flags(out=run / "eval", tasks=tasks, limit=limit, data=files.data)])
+    if spec.niah:
+        settings = spec.niah.model_dump() | {"lengths": sorted(set(spec.niah.lengths))}
+        if not is_current(run / "niah" / "niah.json", **settings, haystack=files.haystack and files.haystack.name):
+            commands.append(["niah", export, *_flags(out=run / "niah", **settings, **files._asdict())])
+    return commands
+
+
+def _flags(**values: Any) -> list[str]:
+    spelt = {key: ",".join(map(str, value)) if isinstance(value, list) else value for key, value in values.items()}
+    return [f"--{key}={value}" for key, value in spelt.items() if value is not None]
