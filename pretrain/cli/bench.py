@@ -1,1 +1,105 @@
-COMMANDS = []
+"""bench train, bench inference and bench scaling."""
+
+from pathlib import Path
+
+import click
+
+from pretrain.cli import options
+
+LINES = ["ma", "standard", "llama_eager", "llama_compiled", "stock_ma"]
+out_option = click.option("--out", type=options.PATH, default="runs/bench", metavar="DIR", help="Where the JSON goes.")
+
+
+@click.group()
+def bench() -> None:
+    """Measure speed and memory beside baselines. Use a quiet machine."""
+
+
+@bench.command()
+@click.option("--config", "name", default="ma_bench_cpu", metavar="C", help=options.CONFIG_HELP)
+@options.overrides
+@click.option("--ranks", type=options.COUNTS, help="[default: 1,2 on a CPU; else one for each GPU]")
+@click.option("--lines", type=options.Several(click.Choice(LINES)), default=",".join(LINES))
+@click.option("--steps", type=options.COUNT, default=5, help="Timed steps of each line.")
+@click.option("--warmup", type=options.COUNT, default=2, help="Steps before those.")
+@out_option
+def train(
+    name: str, overrides: tuple[str, ...], ranks: list[int] | None, lines: list[str], steps: int, warmup: int, out: Path
+) -> None:
+    """Our MA and Standard beside transformers' Llama under stock DeepSpeed."""
+    from pretrain.bench.train import bench_train, train_table
+    from pretrain.config.load import load_config
+    from pretrain.files import write_json
+    from pretrain.train.launcher import local_gpus
+
+    config, runs = load_config(name, overrides), []
+    out.mkdir(parents=True, exist_ok=True)
+    for count in ranks or ([local_gpus()] if local_gpus() else [1, 2]):
+        runs.append(bench_train(config, count, lines, steps, warmup))
+        write_json(out / "train.json", {"format_version": 1, "config": config.model_dump(), "runs": runs})
+        click.echo(train_table(runs[-1]).as_text() + "\n")
+
+
+@bench.command()
+@click.option("--config", "name", default="ma_1024_mha_10B", metavar="C", help=options.CONFIG_HELP)
+@options.overrides
+@click.option("--batches", type=options.COUNTS, default="1,8")
+@click.option("--contexts", type=options.COUNTS, default="512,2048")
+@click.option("--rounds", type=options.COUNT, default=5, help="Turns of each line, with four decode steps in each.")
+@click.option("--prefills", type=click.IntRange(min=0), default=3, help="Timed prefills of each line.")
+@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), help="[default: bf16 on a GPU, fp32 on a CPU]")
+@out_option
+def inference(
+    name: str,
+    overrides: tuple[str, ...],
+    batches: list[int],
+    contexts: list[int],
+    rounds: int,
+    prefills: int,
+    dtype: str | None,
+    out: Path,
+) -> None:
+    """Prefill, decode and memory of Standard, MA, MA-Offload and MA-Recall beside transformers' Llama."""
+    from pretrain.bench.inference import bench_inference
+    from pretrain.bench.inference_report import inference_plot, inference_table
+    from pretrain.config.load import load_config
+    from pretrain.files import write_json
+
+    out.mkdir(parents=True, exist_ok=True)
+    result = bench_inference(load_config(name, overrides), dtype, batches, contexts, rounds, prefills)
+    write_json(out / "inference.json", result)
+    inference_plot(result).save(out / "inference")
+    click.echo("\n\n".join(inference_table(point).as_text() for point in result["points"]))
+
+
+@bench.command()
+@options.config
+@options.overrides
+@click.option("--nodes", type=options.COUNTS, default="1,2,4,8")
+@click.option("--steps", type=click.IntRange(min=2), default=30, help="Of each job. The later half is timed.")
+@options.site
+@click.option("--out", type=options.PATH, default="runs/scaling", metavar="DIR", help="Under the site's run root.")
+@click.option("--dry-run", is_flag=True, help="Print the jobs.")
+def scaling(
+    name: str, overrides: tuple[str, ...], nodes: list[int], steps: int, site: Path | None, out: Path, dry_run: bool
+) -> None:
+    """Submit a short run for each number of nodes. Run it again for the table of those that have finished."""
+    from pretrain.bench.scaling import collect, outstanding_jobs, scaling_runs, scaling_table
+    from pretrain.cluster import jobs
+    from pretrain.cluster.site import load_site
+    from pretrain.config.load import load_config
+    from pretrain.files import write_json
+
+    cluster = load_site(site)
+    runs = scaling_runs(load_config(name, overrides), cluster, out, nodes, steps)
+    if not dry_run:
+        jobs.require_data(runs[nodes[0]], name)
+    for job in outstanding_jobs(runs, cluster):
+        click.echo(job.script if dry_run else f"Submitted job {jobs.submit(job)} in {job.folder}")
+    if not dry_run:
+        result = collect(runs)
+        write_json(runs[nodes[0]].run_path.parent / "scaling.json", result)
+        click.echo(scaling_table(result).as_text() if result["points"] else "No job has finished yet. Run this again later.")
+
+
+COMMANDS = [bench]

@@ -27,6 +27,13 @@ class Batch:
     global_tokens: int
 
 
+def batch_of(ids: np.ndarray, targets: np.ndarray, starts: np.ndarray | None, vocab_size: int, global_tokens: int) -> Batch:
+    # Marking IDs takes one pass where np.unique would sort.
+    seen = np.zeros(vocab_size, bool)
+    seen[ids] = True
+    return Batch(np.flatnonzero(seen), (np.cumsum(seen) - 1)[ids], targets, starts, global_tokens)
+
+
 def sequences_in(stream: TokenStream, seq_len: int) -> int:
     """Neighbours overlap by one token, so that every token is a target once."""
     return max(len(stream) - 1, 0) // seq_len
@@ -75,13 +82,5 @@ class Loader:
                 starts[row, stream.document_starts(first, first + length)] = True
         targets = tokens[:, 1:].copy()
         targets[len(own) :] = MASKED
-        # Marking IDs takes one pass where np.unique would sort.
-        seen = np.zeros(self._vocab_size, bool)
-        seen[tokens[:, :-1]] = True
-        return Batch(
-            distinct_ids=np.flatnonzero(seen),
-            inputs=(np.cumsum(seen) - 1)[tokens[:, :-1]].reshape(shape),
-            targets=targets.reshape(shape),
-            document_starts=starts.reshape(shape) if self._mask_documents else None,
-            global_tokens=size * length,
-        )
+        marked = starts.reshape(shape) if self._mask_documents else None
+        return batch_of(tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, self._vocab_size, size * length)

@@ -21,6 +21,7 @@ from pretrain.errors import UserError
 from pretrain.files import check_format_version, read_json, write_json
 from pretrain.study.spec import Run, Spec
 from pretrain.study.stages import EvaluationFiles, after_training, is_trained
+from pretrain.train.launcher import package_environment
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,8 @@ class Sweep:
         threads = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // parallel, 1))} if parallel > 1 else {}
         with (run / "log.txt").open("a") if parallel > 1 else nullcontext(sys.stderr) as output:
             command = [sys.executable, "-P", "-m", "pretrain", *words]
-            code = subprocess.run(command, stdout=output, stderr=output, env=threads | dict(os.environ)).returncode
+            environment = threads | dict(os.environ) | package_environment()
+            code = subprocess.run(command, stdout=output, stderr=output, env=environment).returncode
         if code:
             log.warning("%s: %s failed%s.", run.name, words[0], f"; see {run / 'log.txt'}" if parallel > 1 else "")
         return code == 0

@@ -32,6 +32,14 @@ def local_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def package_environment() -> dict[str, str]:
+    """Makes a child process import this very copy of the package."""
+    parent = Path(pretrain.__file__).parents[1]
+    if parent.name == "site-packages":
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(parent), os.environ.get("PYTHONPATH")]))}
+
+
 def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, allow_changes: bool = False) -> int:
     """Returns the job's exit code."""
     config = load_config(name, overrides)
@@ -39,14 +47,11 @@ def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, al
     return launch(arguments, layout_for(config, ranks or local_gpus() or config.parallel.tensor).ranks)
 
 
-def launch(arguments: Sequence[str], ranks: int, module: str = "pretrain.cli.rank") -> int:
+def launch(arguments: Sequence[str], ranks: int) -> int:
     """Returns the job's exit code. Stop signals are passed on to the ranks."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    package_parent = Path(pretrain.__file__).parents[1]
-    if package_parent.name != "site-packages":
-        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package_parent), os.environ.get("PYTHONPATH")]))
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)} | package_environment()
     processes: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _: object) -> None:
@@ -59,7 +64,7 @@ def launch(arguments: Sequence[str], ranks: int, module: str = "pretrain.cli.ran
         for rank in range(ranks):
             environment = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             # -P: a pretrain.py in the working folder must not shadow the package.
-            command = [sys.executable, "-P", "-m", module, *arguments]
+            command = [sys.executable, "-P", "-m", "pretrain.cli.rank", *arguments]
             processes.append(
                 subprocess.Popen(
                     command,

@@ -34,12 +34,11 @@ class Place:
         os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.ranks), LOCAL_RANK=str(self.local_rank))
 
 
-def share_cores(ranks_on_host: int) -> None:
-    """Before torch is imported. The host's Adam pass uses these threads, on a GPU node too."""
+def rank_environment(ranks_on_host: int) -> dict[str, str]:
+    """Defaults that must be set before torch is imported. The host's Adam pass uses these threads, on a GPU node too."""
     cores = len(os.sched_getaffinity(0))
     threads = max(cores // ranks_on_host, 1)
     if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
         threads = min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores)
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    # Large tensors get huge pages, which spares a CPU step most of its page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Huge pages for large tensors spare a CPU step most of its page faults.
+    return {"OMP_NUM_THREADS": str(threads), "THP_MEM_ALLOC_ENABLE": "1"}

@@ -19,7 +19,7 @@ from pretrain.files import write_text
 from pretrain.progress import show_messages
 from pretrain.train import toolchain
 from pretrain.train.lifeline import Lifeline
-from pretrain.train.place import Place, share_cores
+from pretrain.train.place import Place, rank_environment
 from pretrain.train.rendezvous import connect
 from pretrain.train.run_directory import RunDirectory
 from pretrain.train.schedule import Schedule
@@ -53,7 +53,7 @@ def _train(
     toolchain.use_node_local_caches()
     hosts = lifeline.hosts()
     ranks_on_host = hosts.count(hosts[place.rank])
-    share_cores(ranks_on_host)
+    os.environ.update(rank_environment(ranks_on_host) | dict(os.environ))
 
     from pretrain.parallel.device import Device
     from pretrain.train.fitness import require_fit

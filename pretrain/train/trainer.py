@@ -41,7 +41,7 @@ class Trainer:
         self.config, self.groups, self.device = config, groups, device
         self.parts = build(config, groups, device)
         self.stopwatch = Stopwatch(device.synchronize)
-        self._beside = ThreadPoolExecutor(1, initializer=device.enter_thread)
+        self.host_worker = ThreadPoolExecutor(1, initializer=device.enter_thread)
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         """The same update as AdamW on the whole model, with the tables touched once."""
@@ -62,7 +62,7 @@ class Trainer:
         # 4. Both engines step under one gradient norm, the host's Adam beside the device's.
         with timed("backbone"):
             result = self._totals(loss, table_term)
-            table_update = parts.tables and self._beside.submit(parts.tables.engine.step, lr, result.grad_norm)
+            table_update = parts.tables and self.host_worker.submit(parts.tables.engine.step, lr, result.grad_norm)
             parts.backbone.step(lr, result.grad_norm)
         with timed("table_update"):
             if table_update:

@@ -24,7 +24,7 @@ OPTIMIZER_NAMES = (
     "offload_optimizer",
     "optimizer",
     "persistent_parameters",
-    "reduce_ready_partitions_and_remove_grads",
+    "reduce_independent_p_g_buckets_and_remove_grads",
 )
 
 
@@ -72,7 +72,7 @@ class Zero3:
 
     def reduce_now(self, parameter: Tensor) -> None:
         """Inside `coalesce_grad_reduction`, for a gradient that is complete. The block's end reduces the rest."""
-        self._zero.reduce_ready_partitions_and_remove_grads(parameter)
+        self._zero.reduce_independent_p_g_buckets_and_remove_grads(parameter)
 
     def set_update_count(self, updates: int) -> None:
         for master in self._zero.fp32_partitioned_groups_flat:

@@ -1,0 +1,117 @@
+"""One rank of one line of `bench train`. It does nothing until it is told to, so that lines can take turns."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from pretrain.bench.traffic import Traffic
+from pretrain.config.layout import Layout, layout_for
+from pretrain.config.load import load_config, with_overrides
+from pretrain.config.schema import RunConfig
+from pretrain.data.batches import Batch, batch_of
+from pretrain.parallel.device import Device
+from pretrain.parallel.groups import Groups
+from pretrain.train import state, toolchain
+from pretrain.train.distributed import join
+from pretrain.train.fitness import compute_dtype
+from pretrain.train.trainer import Trainer
+
+# With this exponent 16K tokens of a 32,000-piece vocabulary hold about 3,500 distinct IDs, as English text does.
+ZIPF_EXPONENT = 1.15
+
+
+def random_batch(config: RunConfig, layout: Layout, seed: list[int]) -> Batch:
+    chances = np.arange(1, config.model.vocab_size + 1) ** -ZIPF_EXPONENT
+    shape = (layout.accumulation, layout.micro_batch_size, config.data.seq_len + 1)
+    tokens = np.random.default_rng(seed).choice(len(chances), shape, p=chances / chances.sum())
+    return batch_of(tokens[..., :-1], tokens[..., 1:].copy(), None, len(chances), config.tokens_per_step)
+
+
+class Contestant:
+    def __init__(self, line: str, config: RunConfig, device: Device) -> None:
+        ours = line in ("ma", "standard")
+        changes = [f"model.attention={'standard' if line == 'standard' else 'memory'}"] if ours else ["parallel.tensor=1"]
+        self._config, self._device, self._steps = with_overrides(config, changes), device, 0
+        self._layout = layout_for(self._config, dist.get_world_size())
+        self._trainer, self._traffic = None, Traffic()
+        self._step: Callable[[Batch], Any] = lambda batch: None
+        device.prepare_for(compute_dtype(config))
+        if ours:
+            groups = Groups(self._layout.tensor, config.model.architecture.num_kv_heads)
+            self._trainer = trainer = Trainer(self._config, groups, device)
+            state.draw_weights(trainer.parts, config.seed)
+            self._step = lambda batch: trainer.step(batch, config.optimizer.lr).loss
+            self._traffic = Traffic(lambda: trainer.stopwatch.current)
+        elif line != "peak":
+            from pretrain.bench.baselines import StockLlama
+
+            memory, compiled = line == "stock_ma", line == "llama_compiled"
+            self._step = StockLlama(self._config, self._layout, device, memory=memory, compiled=compiled).step
+
+    def step(self) -> dict[str, Any]:
+        self._steps += 1
+        batch = random_batch(self._config, self._layout, [self._steps, dist.get_rank() // self._layout.tensor])
+        seconds, loss = self._timed(lambda: self._step(batch))
+        return {"seconds": seconds, "loss": loss, "phases": self._trainer and self._trainer.stopwatch.take()}
+
+    def multiply(self) -> dict[str, Any]:
+        """All ranks at once, as in a step."""
+        size, repeats = (8192, 20) if self._device.is_cuda else (2048, 3)
+        matrix = torch.randn(size, size, device=self._device.torch, dtype=compute_dtype(self._config))
+        seconds, _ = self._timed(lambda: [(matrix @ matrix.T).shape for _ in range(repeats)])
+        return {"flops": 2 * size**3 * repeats * dist.get_world_size() / seconds}
+
+    def count(self) -> dict[str, Any]:
+        """Peak memory so far, then the traffic of one more step, as sums over the ranks."""
+        peaks, traffic = self._device.peak_bytes(), self._traffic
+        batch = random_batch(self._config, self._layout, [0, dist.get_rank() // self._layout.tensor])
+        if self._trainer:
+            self._trainer.host_worker.submit(traffic.__enter__).result()  # a mode sees only its own thread
+        with torch.compiler.set_stance("force_eager"), traffic:
+            self._step(batch)
+        counts = {
+            "peak_device_bytes": peaks[0],
+            "peak_host_bytes": peaks[1],
+            "collective_bytes": sum(traffic.sent.values()),
+            "table_collective_bytes": traffic.sent["rows"],
+            "host_device_bytes": traffic.host_device,
+        }
+        totals = torch.tensor(list(counts.values()), device=self._device.torch)
+        dist.all_reduce(totals)
+        return dict(zip(counts, totals.tolist(), strict=True)) | {"distinct_ids": len(batch.distinct_ids)}
+
+    def _timed(self, work: Callable[[], Any]) -> tuple[float, Any]:
+        self._meet()
+        start = time.perf_counter()
+        result = work()
+        self._meet()
+        return time.perf_counter() - start, result
+
+    def _meet(self) -> None:
+        dist.barrier()
+        self._device.synchronize()
+
+
+def serve(line: str, folder: Path) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # DeepSpeed logs to standard output
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = Device(rank)
+    toolchain.build_host_adam()
+    join(dist.FileStore(str(folder / f"{line}.store"), ranks), rank, ranks, device)
+    contestant = Contestant(line, load_config(folder / "config.json"), device)
+    for request in sys.stdin:
+        print(json.dumps(getattr(contestant, request.strip())() | {"device": device.name}), file=answers, flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,50 @@
+"""`bench inference`'s tables and plot."""
+
+from typing import Any
+
+from pretrain.analysis.figures import Plot, panels
+from pretrain.analysis.table import Table
+
+SIZES = {
+    "device_weight_bytes": "device MiB",
+    "host_weight_bytes": "host MiB",
+    "cache_bytes": "cache MiB",
+    "peak_decode_bytes": "decode peak MiB",
+}
+
+
+def inference_table(point: dict[str, Any]) -> Table:
+    lines, rows = point["lines"], []
+    for name, line in lines.items():
+        against, cells = lines["MA" if name.startswith("MA-") else "Llama"], []
+        for phase in ("prefill", "decode"):
+            found = line[phase]
+            ratio = found and found["median"] / against[phase]["median"]
+            cells += [f"{1e3 * found['median']:,.1f}", f"{found['spread']:.0%}", f"{ratio:.2f}×"] if found else ["–"] * 3
+        rows.append([name, *cells, *(f"{line[key] / 2**20:,.1f}" for key in SIZES)])
+    timings = [title for phase in ("prefill", "decode") for title in (f"{phase} ms", "spread", "ratio")]
+    header = [f"batch {point['batch']}, context {point['context']}", *timings, *SIZES.values()]
+    return Table(header, rows, ["Ratios are to Llama's time; Offload's and Recall's are to MA's."])
+
+
+def inference_plot(result: dict[str, Any]) -> Plot:
+    points = result["points"]
+    batches = sorted({point["batch"] for point in points})
+    measures = {
+        "prefill, ms": lambda line: line["prefill"] and 1e3 * line["prefill"]["median"],
+        "decode, ms a token": lambda line: 1e3 * line["decode"]["median"],
+        "decode peak, MiB": lambda line: line["peak_decode_bytes"] / 2**20,
+    }
+    measures = {label: read for label, read in measures.items() if read(points[0]["lines"]["MA"]) is not None}
+    figure, all_axes = panels(len(measures), len(batches), size=(3.6, 3.0))
+    rows: list[Any] = [("batch", "measure", "line", "context", "value")]
+    for axes, (batch, label) in zip(all_axes, [(batch, label) for batch in batches for label in measures], strict=True):
+        own = sorted((point for point in points if point["batch"] == batch), key=lambda point: point["context"])
+        contexts = [point["context"] for point in own]
+        for name, marker in zip(own[0]["lines"], "os^vD", strict=True):
+            values = [measures[label](point["lines"][name]) for point in own]
+            axes.plot(contexts, values, marker=marker, markersize=4, linewidth=1, label=name)
+            rows += [(batch, label, name, *pair) for pair in zip(contexts, values, strict=True)]
+        axes.set(xlabel="context", ylabel=label, title=f"batch {batch}", xticks=contexts, ylim=(0, None))
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    return Plot(figure, rows)

@@ -1,0 +1,46 @@
+"""Counts the bytes that this rank sends to others, and moves between host and device."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Traffic(TorchDispatchMode):
+    """By `label()` at the time. A collective counts what a ring sends, whatever the backend makes of it."""
+
+    def __init__(self, label: Callable[[], str] = lambda: "all") -> None:
+        super().__init__()
+        self._label = label
+        self.calls: Counter[str] = Counter()
+        self.sent: Counter[str] = Counter()
+        self.host_device = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "c10d":
+            self.calls[self._label()] += 1
+            self.sent[self._label()] += round(_sent(func._opname, args))
+        elif func is torch.ops.aten.copy_.default and args[0].is_cpu != args[1].is_cpu:
+            self.host_device += args[0].nbytes
+        elif func is torch.ops.aten._to_copy.default and args[0].is_cpu != result.is_cpu:
+            self.host_device += result.nbytes
+        return result
+
+
+def _sent(name: str, args: Any) -> float:
+    place = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
+    group = dist.ProcessGroup.unbox(args[place])
+    # The inputs come just before the group.
+    size = sum(leaf.nbytes for leaf in tree_leaves(args[place - 1]) if isinstance(leaf, Tensor))
+    others = 1 - 1 / group.size()
+    if name == "alltoall_base_" and (counts := args[place + 2]):
+        return size * (1 - counts[group.rank()] / max(sum(counts), 1))
+    if "allgather" in name:
+        return size * (group.size() - 1)
+    return size * others * (2 if "allreduce" in name else 1)

@@ -1,0 +1,148 @@
+"""`bench train`: our trainer beside the stock ways, on one shape, batch and set of cores."""
+
+import json
+import logging
+import os
+import selectors
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from pretrain.analysis.flops import flops_per_token
+from pretrain.analysis.table import Table
+from pretrain.bench.timing import machine, summary
+from pretrain.config.layout import layout_for
+from pretrain.config.load import with_overrides
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.files import write_json
+from pretrain.train import toolchain
+from pretrain.train.launcher import local_gpus, package_environment
+from pretrain.train.place import rank_environment
+
+log = logging.getLogger(__name__)
+
+LINES = {
+    "ma": "our MA",
+    "standard": "our Standard",
+    "llama_eager": "Llama, ZeRO-1",
+    "llama_compiled": "Llama, ZeRO-1, compiled",
+    "stock_ma": "Llama with MA, ZeRO-3 offload",
+}
+
+
+class Team:
+    """One line's ranks, in processes of their own so that each line has its own peak memory."""
+
+    def __init__(self, line: str, ranks: int, folder: Path) -> None:
+        self._line, self._log = line, folder / f"{line}.log"
+        command = [sys.executable, "-P", "-m", "pretrain.bench.contestant", line, str(folder)]
+        shared = rank_environment(ranks) | dict(os.environ) | package_environment() | {"WORLD_SIZE": str(ranks)}
+        with self._log.open("a") as errors:
+            self._processes = [
+                subprocess.Popen(
+                    command,
+                    env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    bufsize=0,
+                )
+                for rank in range(ranks)
+            ]
+
+    def ask(self, request: str) -> dict[str, Any]:
+        answers = {}
+        with selectors.DefaultSelector() as selector:
+            for rank, process in enumerate(self._processes):
+                assert process.stdin and process.stdout
+                process.stdin.write(f"{request}\n".encode())
+                selector.register(process.stdout, selectors.EVENT_READ, (rank, process.stdout))
+            while len(answers) < len(self._processes):
+                for rank, stream in (key.data for key, _ in selector.select()):
+                    if not (answer := stream.readline()):
+                        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
+                        raise UserError(f"The line {self._line} failed. --lines can leave it out.\n{tail}")
+                    answers[rank] = json.loads(answer)
+        return dict(answers[0])
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+
+def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int, warmup: int) -> dict[str, Any]:
+    layout = layout_for(config, ranks)
+    if config.train.global_batch_size % (ranks * layout.micro_batch_size // layout.tensor):
+        raise UserError(f"The batch must divide into whole micro-batches on {ranks} ranks, so that all lines do the same work.")
+    toolchain.require_compiler(with_overrides(config, ["model.attention=memory", "parallel.offload_tables=true"]))
+    toolchain.use_node_local_caches()
+    # A GPU has no room for all lines at once.
+    heats = [[line] for line in lines] if local_gpus() else [list(lines)]
+    measured: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        write_json(Path(scratch, "config.json"), config.model_dump())
+        with closing(Team("peak", ranks, Path(scratch))) as products:
+            device = products.ask("multiply")["device"]
+            peaks = []
+            for heat in heats:
+                with ExitStack() as stack:
+                    teams = {line: stack.enter_context(closing(Team(line, ranks, Path(scratch)))) for line in heat}
+                    taken: dict[str, list[dict[str, Any]]] = {line: [] for line in heat}
+                    for turn in range(warmup + steps):
+                        log.info("%d ranks, step %d of %d: %s", ranks, turn + 1, warmup + steps, ", ".join(heat))
+                        for line, team in teams.items():
+                            taken[line].append(team.ask("step"))
+                        peaks.append(products.ask("multiply")["flops"])
+                    measured |= {line: _line(config, line, taken[line], warmup) | teams[line].ask("count") for line in heat}
+    for result in measured.values():
+        result["share_of_peak"] = result["flops_per_second"] / max(peaks)
+        result["ma_over_this"] = measured["ma"]["tokens_per_second"] / result["tokens_per_second"] if "ma" in measured else None
+    return {
+        "machine": machine(device),
+        "ranks": ranks,
+        "interleaved": len(heats) == 1,
+        "peak_flops": max(peaks),
+        "lines": measured,
+    }
+
+
+def _line(config: RunConfig, line: str, taken: list[dict[str, Any]], warmup: int) -> dict[str, Any]:
+    timed = taken[warmup:]
+    seconds = summary([step["seconds"] for step in timed])
+    speed = config.tokens_per_step / seconds["median"]
+    model = with_overrides(config, [f"model.attention={'memory' if line in ('ma', 'stock_ma') else 'standard'}"])
+    return {
+        "seconds": seconds,
+        "first_step_seconds": taken[0]["seconds"],
+        "phase_seconds": {name: statistics.median(step["phases"][name] for step in timed) for name in timed[0]["phases"] or {}},
+        "losses": [step["loss"] for step in taken],
+        "tokens_per_second": speed,
+        "flops_per_second": speed * flops_per_token(model),
+    }
+
+
+def train_table(result: dict[str, Any]) -> Table:
+    on_gpu = result["machine"]["device"] != "CPU"
+    sizes = {"peak_host_bytes": "host MiB", "collective_bytes": "sent MiB", "table_collective_bytes": "of it tables"}
+    sizes |= {"peak_device_bytes": "device MiB", "host_device_bytes": "host↔device MiB"} if on_gpu else {}
+    rows = [
+        [
+            LINES[name],
+            f"{line['tokens_per_second']:,.0f}",
+            f"{line['seconds']['spread']:.1%}",
+            f"{line['ma_over_this']:.2f}×" if line["ma_over_this"] else "–",
+            f"{line['share_of_peak']:.0%}",
+            *("–" if key.startswith("table") and name != "ma" else f"{line[key] / 2**20:,.1f}" for key in sizes),
+        ]
+        for name, line in result["lines"].items()
+    ]
+    header = [f"{result['ranks']} × {result['machine']['device']}", "tokens/s", "spread", "our MA is", "of peak", *sizes.values()]
+    notes = [f"Measured matrix-product peak: {result['peak_flops'] / 1e9:,.0f} GFLOP/s. Memory and bytes are sums over the ranks."]
+    return Table(header, rows, notes + ["Nothing moves between host and device: there is no device."] * (not on_gpu))
