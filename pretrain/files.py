@@ -48,7 +48,9 @@ def check_format_version(content: dict[str, Any], newest: int, path: Path) -> No
     if not isinstance(version, int):
         raise UserError(f"{path} has no format_version, so pretrain did not write it.")
     if version > newest:
-        raise UserError(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade pretrain.")
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade pretrain."
+        )
 
 
 def sync(path: Path) -> None:

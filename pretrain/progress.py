@@ -20,7 +20,9 @@ class Progress:
         self.is_bar = sys.stderr.isatty()
         self._bar = None
         if self.is_bar:
-            self._bar = tqdm(desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", dynamic_ncols=True)
+            self._bar = tqdm(
+                desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", dynamic_ncols=True
+            )
 
     def reach(self, done: int, status: str = "", always_log: bool = False) -> None:
         if self._bar is not None:

@@ -92,7 +92,9 @@ def _records(lines: list[str], file: Path) -> list[dict[str, Any]]:
 
 
 def _csv_points(lines: list[str], file: Path, metric: str) -> list[tuple[Any, ...]]:
-    numbered = [(n, line) for n, line in enumerate(lines, start=1) if line.strip(" \t,;") and not line.startswith("sep=")]
+    numbered = [
+        (n, line) for n, line in enumerate(lines, start=1) if line.strip(" \t,;") and not line.startswith("sep=")
+    ]
     delimiter = max(",;\t", key=numbered[0][1].count) if numbered else ","
     rows = [next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)) for _, line in numbered]
     header = [name.strip().lower() for name in rows[0]] if rows else []
@@ -106,7 +108,9 @@ def _csv_points(lines: list[str], file: Path, metric: str) -> list[tuple[Any, ..
         cells = dict(zip(header, row, strict=False))
         if cells.get(loss, "").strip():
             place = f"{file}, line {number}"
-            tokens = _number(re.sub(r"^\d{1,3}(,\d{3})+$", lambda m: m[0].replace(",", ""), cells.get("tokens", "")), place)
+            tokens = _number(
+                re.sub(r"^\d{1,3}(,\d{3})+$", lambda m: m[0].replace(",", ""), cells.get("tokens", "")), place
+            )
             seconds = _number(cells["seconds"], place) if cells.get("seconds", "").strip() else None
             points.append((tokens, _number(cells[loss], place), seconds))
     return points

@@ -32,7 +32,11 @@ class Monotone(NamedTuple):
         return math.exp(np.interp(-loss, -self.loss, self.log_tokens))
 
     def seconds_to(self, loss: float) -> float | None:
-        return None if self.run.seconds is None else float(np.interp(self.tokens_to(loss), self.run.tokens, self.run.seconds))
+        return (
+            None
+            if self.run.seconds is None
+            else float(np.interp(self.tokens_to(loss), self.run.tokens, self.run.seconds))
+        )
 
     def flops_to(self, loss: float) -> float | None:
         return self.run.flops_per_token and self.run.flops_per_token * self.tokens_to(loss)

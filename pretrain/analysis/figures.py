@@ -36,7 +36,11 @@ def panels(columns: int, rows: int = 1, size: tuple[float, float] = (5.0, 3.8)) 
 def _draw_losses(axes: Axes, groups: dict[str, Sequence[Curve]]) -> list[Any]:
     lines = []
     for index, curves in enumerate(groups.values()):
-        style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3], "linewidth": 1.2}
+        style: dict[str, Any] = {
+            "color": f"C{index % 10}",
+            "linestyle": ("-", "--", ":")[index // 10 % 3],
+            "linewidth": 1.2,
+        }
         lines.append([axes.plot(curve.tokens, curve.loss, **style)[0] for curve in curves][-1])
     # The first steps' fall would flatten all that follows.
     everyone = [curve for curves in groups.values() for curve in curves]
@@ -73,8 +77,8 @@ def efficiency_plot(result: dict[str, Any], sides: dict[str, Sequence[Curve]]) -
         if curve[-1][key] is not None:
             ratios.plot(levels, [point[key] for point in curve], style, color="k", label=label)
     if curve[0]["low"] is not None:
-        bounds = ([point[key] for point in curve] for key in ("low", "high"))
-        ratios.fill_between(levels, *bounds, color="C2", alpha=0.25, linewidth=0, label="95% interval, tokens")
+        low, high = ([point[key] for point in curve] for key in ("low", "high"))
+        ratios.fill_between(levels, low, high, color="C2", alpha=0.25, linewidth=0, label="95% interval, tokens")
     ratios.axhline(1, color="grey", linewidth=0.8)
     ratios.set(xlabel="loss reached", ylabel="baseline ÷ candidate", title="Above 1, the candidate needs less")
     ratios.invert_xaxis()

@@ -85,7 +85,9 @@ def _activations(config: RunConfig, layout: Layout, size: int) -> float:
     sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * arch.hidden_size * size
     kept = arch.hidden_size * size if config.train.activation_checkpointing else block
     logits = min(tokens, config.train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
-    return tokens * (arch.num_layers * kept + block + sources) + logits * (2 * size if config.train.compile else 12 + size)
+    return tokens * (arch.num_layers * kept + block + sources) + logits * (
+        2 * size if config.train.compile else 12 + size
+    )
 
 
 def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:

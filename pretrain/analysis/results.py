@@ -61,14 +61,18 @@ def average(results: dict[str, Any]) -> Score | None:
 def eval_table(result: dict[str, Any]) -> Table:
     results, rows = result["results"], []
     for task in sorted(results, key=lambda name: PAPER_SUITE.index(name) if name in PAPER_SUITE else len(PAPER_SUITE)):
-        for metric, _, filter_name in (key.partition(",") for key in results[task] if "," in key and "_stderr" not in key):
+        for metric, _, filter_name in (
+            key.partition(",") for key in results[task] if "," in key and "_stderr" not in key
+        ):
             if found := score(results, task, metric, filter_name):
                 label = metric + f" ({filter_name})" * (filter_name != "none") + " *" * (AVERAGED.get(task) == metric)
                 rows.append([task, label, str(found), str(result["examples"].get(task, ""))])
     mean = average(results)
     rows += [["average", "of the seven *", str(mean), ""]] if mean else []
     notes = ["Accuracies are in per cent; ± is one standard error; * counts toward the paper's average."]
-    return Table(["task", "metric", "score", "examples"], rows, notes + [f"PARTIAL: {why}" for why in result["partial"]])
+    return Table(
+        ["task", "metric", "score", "examples"], rows, notes + [f"PARTIAL: {why}" for why in result["partial"]]
+    )
 
 
 def niah_table(result: dict[str, Any]) -> Table:
@@ -97,7 +101,7 @@ def efficiency_text(result: dict[str, Any]) -> str:
             if result[key] is not None
         ),
         f"Over the shared range of loss, the ratio of tokens runs from {min(ratios):.2f} to {max(ratios):.2f}.",
-        "A point within a run has not had its learning rate decayed. To confirm the ratio with a run that has, train the "
+        "A point within a run is not fully decayed. To confirm the ratio with a run that is, train the "
         f"candidate anew with --set train.tokens={result['confirming_tokens']}",
     ]
     return "\n".join(lines)

@@ -45,7 +45,8 @@ class Table:
 
         body = "\n".join(row("td", cells) for cells in self.rows)
         notes = "".join(f'<p class="note">{html.escape(note)}</p>' for note in self.notes)
-        return f'<div class="wide"><table><thead>{row("th", self.header)}</thead><tbody>{body}</tbody></table></div>{notes}'
+        table = f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
+        return f'<div class="wide">{table}</div>{notes}'
 
     def as_latex(self) -> str:
         def row(cells: list[str]) -> str:

@@ -34,7 +34,10 @@ class MemoryValues(nn.Module):
 
     def __init__(self, arch: Architecture, seen: dict[str, Tensor]) -> None:
         super().__init__()
-        self.table, self.norm = nn.Embedding(arch.vocab_size, arch.kv_size), RMSNorm(arch.head_dim, arch.memory_norm_eps)
+        self.table, self.norm = (
+            nn.Embedding(arch.vocab_size, arch.kv_size),
+            RMSNorm(arch.head_dim, arch.memory_norm_eps),
+        )
         nn.init.normal_(self.table.weight, std=0.02)
         self._seen, self._head_dim = seen, arch.head_dim
 
@@ -62,7 +65,11 @@ class StockLlama:
                 add_memory(model, arch)
         options: dict[str, Any] = {"lr": settings.lr, "betas": (settings.beta1, settings.beta2), "eps": settings.eps}
         options["weight_decay"] = settings.weight_decay
-        adam = DeepSpeedCPUAdam(model.parameters(), **options) if memory else torch.optim.AdamW(model.parameters(), fused=True, **options)
+        adam = (
+            DeepSpeedCPUAdam(model.parameters(), **options)
+            if memory
+            else torch.optim.AdamW(model.parameters(), fused=True, **options)
+        )
         offload = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": device.is_cuda}}
         engine_config = {
             "train_micro_batch_size_per_gpu": layout.micro_batch_size,
@@ -72,7 +79,9 @@ class StockLlama:
             "timers": {"throughput": {"enabled": False}},
             "zero_optimization": offload if memory else {"stage": 1},
         }
-        self._engine = deepspeed.initialize(model=model, optimizer=adam, config=engine_config, dist_init_required=False)[0]
+        self._engine = deepspeed.initialize(
+            model=model, optimizer=adam, config=engine_config, dist_init_required=False
+        )[0]
         if compiled:
             model.compile(dynamic=False)
 

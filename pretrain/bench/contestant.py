@@ -38,7 +38,9 @@ def random_batch(config: RunConfig, layout: Layout, seed: list[int]) -> Batch:
 class Contestant:
     def __init__(self, line: str, config: RunConfig, device: Device) -> None:
         ours = line in ("ma", "standard")
-        changes = [f"model.attention={'standard' if line == 'standard' else 'memory'}"] if ours else ["parallel.tensor=1"]
+        changes = (
+            [f"model.attention={'standard' if line == 'standard' else 'memory'}"] if ours else ["parallel.tensor=1"]
+        )
         self._config, self._device, self._steps = with_overrides(config, changes), device, 0
         self._layout = layout_for(self._config, dist.get_world_size())
         self._trainer, self._traffic = None, Traffic()

@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The three MA lines share their tensors, and nothing is drawn twice."""
-    standard, memory = (with_overrides(config, [f"model.attention={kind}"]).model.architecture for kind in ("standard", "memory"))
+    standard, memory = (
+        with_overrides(config, [f"model.attention={kind}"]).model.architecture for kind in ("standard", "memory")
+    )
     settings = MemoryAttentionConfig(**config_keys(memory), folded=True)
     with torch.device("meta"):
         models = {
@@ -46,7 +48,9 @@ def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) ->
         model.eval()
     llama = models["Llama"].model
     llama.rotary_emb = type(llama.rotary_emb)(llama.config).to(device)
-    models["MA-Offload"].host_tables.tensors = {name: table.cpu() for name, table in weights.items() if "m_proj" in name}
+    models["MA-Offload"].host_tables.tensors = {
+        name: table.cpu() for name, table in weights.items() if "m_proj" in name
+    }
     return models
 
 
@@ -55,7 +59,9 @@ def filled_cache(model: Any, batch: int, tokens: int) -> Any:
     config, options = model.config, {"device": model.device, "dtype": model.dtype}
     recall = getattr(model, "recall", False)
     cache = RecallCache(config) if recall else DynamicCache(config=config)
-    keys = torch.randn(batch, config.num_key_value_heads, tokens, config.hidden_size // config.num_attention_heads, **options)
+    keys = torch.randn(
+        batch, config.num_key_value_heads, tokens, config.hidden_size // config.num_attention_heads, **options
+    )
     for layer in range(config.num_hidden_layers):
         cache.update(keys, keys[..., :0] if recall else keys, layer)
     if recall:
@@ -84,12 +90,16 @@ def bench_inference(
     for batch in batches:
         for context in contexts:
             log.info("Batch %d, context %d", batch, context)
-            points.append({"batch": batch, "context": context, "lines": _point(models, device, batch, context, rounds, prefills)})
+            points.append(
+                {"batch": batch, "context": context, "lines": _point(models, device, batch, context, rounds, prefills)}
+            )
     shape = config.model.model_dump()
     return {"format_version": 1, "machine": machine(device.name), "dtype": str(kind), "model": shape, "points": points}
 
 
-def _point(models: dict[str, Any], device: Device, batch: int, context: int, rounds: int, prefills: int) -> dict[str, Any]:
+def _point(
+    models: dict[str, Any], device: Device, batch: int, context: int, rounds: int, prefills: int
+) -> dict[str, Any]:
     def timed(model: Any, tokens: int, cache: Any) -> float:
         ids = _random_ids(model, batch, tokens)
         device.synchronize()

@@ -20,7 +20,9 @@ def inference_table(point: dict[str, Any]) -> Table:
         for phase in ("prefill", "decode"):
             found = line[phase]
             ratio = found and found["median"] / against[phase]["median"]
-            cells += [f"{1e3 * found['median']:,.1f}", f"{found['spread']:.0%}", f"{ratio:.2f}×"] if found else ["–"] * 3
+            cells += (
+                [f"{1e3 * found['median']:,.1f}", f"{found['spread']:.0%}", f"{ratio:.2f}×"] if found else ["–"] * 3
+            )
         rows.append([name, *cells, *(f"{line[key] / 2**20:,.1f}" for key in SIZES)])
     timings = [title for phase in ("prefill", "decode") for title in (f"{phase} ms", "spread", "ratio")]
     header = [f"batch {point['batch']}, context {point['context']}", *timings, *SIZES.values()]

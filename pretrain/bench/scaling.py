@@ -16,7 +16,9 @@ from pretrain.study.stages import is_trained
 
 def scaling_runs(config: RunConfig, site: Site, out: Path, nodes: Sequence[int], steps: int) -> dict[int, RunConfig]:
     short = [f"train.steps={steps}", "validation.every_steps=0", "checkpoint.keep=0", "wandb.mode=disabled"]
-    return {count: site.placed(with_overrides(config, [*short, f"run_dir={out / f'nodes-{count}'}"])) for count in nodes}
+    return {
+        count: site.placed(with_overrides(config, [*short, f"run_dir={out / f'nodes-{count}'}"])) for count in nodes
+    }
 
 
 def outstanding_jobs(runs: dict[int, RunConfig], site: Site) -> list[jobs.Job]:
@@ -31,11 +33,15 @@ def collect(runs: dict[int, RunConfig]) -> dict[str, Any]:
         if is_trained(run):
             steps = [json.loads(line) for line in (run.run_path / "metrics.jsonl").read_text().splitlines()]
             steps = steps[len(steps) // 2 :]
-            point = {key: steps[0][key] and statistics.median(s[key] for s in steps) for key in ("tokens_per_second", "mfu")}
+            point = {
+                key: steps[0][key] and statistics.median(s[key] for s in steps) for key in ("tokens_per_second", "mfu")
+            }
             seconds = {name: statistics.median(step["seconds"][name] for step in steps) for name in steps[0]["seconds"]}
             points.append({"nodes": count, **point, "seconds": seconds, "last_loss": steps[-1]["loss"]})
     for point in points:
-        point["efficiency"] = point["tokens_per_second"] / point["nodes"] / (points[0]["tokens_per_second"] / points[0]["nodes"])
+        point["efficiency"] = (
+            point["tokens_per_second"] / point["nodes"] / (points[0]["tokens_per_second"] / points[0]["nodes"])
+        )
     return {"format_version": 1, "points": points}
 
 

@@ -57,7 +57,7 @@ class Team:
             ]
 
     def ask(self, request: str) -> dict[str, Any]:
-        answers = {}
+        answers: dict[int, Any] = {}
         with selectors.DefaultSelector() as selector:
             for rank, process in enumerate(self._processes):
                 assert process.stdin and process.stdout
@@ -80,7 +80,9 @@ class Team:
 def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int, warmup: int) -> dict[str, Any]:
     layout = layout_for(config, ranks)
     if config.train.global_batch_size % (ranks * layout.micro_batch_size // layout.tensor):
-        raise UserError(f"The batch must divide into whole micro-batches on {ranks} ranks, so that all lines do the same work.")
+        raise UserError(
+            f"The batch must divide into whole micro-batches on {ranks} ranks, so that all lines do the same work."
+        )
     toolchain.require_compiler(with_overrides(config, ["model.attention=memory", "parallel.offload_tables=true"]))
     toolchain.use_node_local_caches()
     # A GPU has no room for all lines at once.
@@ -100,10 +102,14 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
                         for line, team in teams.items():
                             taken[line].append(team.ask("step"))
                         peaks.append(products.ask("multiply")["flops"])
-                    measured |= {line: _line(config, line, taken[line], warmup) | teams[line].ask("count") for line in heat}
+                    measured |= {
+                        line: _line(config, line, taken[line], warmup) | teams[line].ask("count") for line in heat
+                    }
     for result in measured.values():
         result["share_of_peak"] = result["flops_per_second"] / max(peaks)
-        result["ma_over_this"] = measured["ma"]["tokens_per_second"] / result["tokens_per_second"] if "ma" in measured else None
+        result["ma_over_this"] = (
+            measured["ma"]["tokens_per_second"] / result["tokens_per_second"] if "ma" in measured else None
+        )
     return {
         "machine": machine(device),
         "ranks": ranks,
@@ -121,7 +127,9 @@ def _line(config: RunConfig, line: str, taken: list[dict[str, Any]], warmup: int
     return {
         "seconds": seconds,
         "first_step_seconds": taken[0]["seconds"],
-        "phase_seconds": {name: statistics.median(step["phases"][name] for step in timed) for name in timed[0]["phases"] or {}},
+        "phase_seconds": {
+            name: statistics.median(step["phases"][name] for step in timed) for name in timed[0]["phases"] or {}
+        },
         "losses": [step["loss"] for step in taken],
         "tokens_per_second": speed,
         "flops_per_second": speed * flops_per_token(model),
@@ -143,6 +151,13 @@ def train_table(result: dict[str, Any]) -> Table:
         ]
         for name, line in result["lines"].items()
     ]
-    header = [f"{result['ranks']} × {result['machine']['device']}", "tokens/s", "spread", "our MA is", "of peak", *sizes.values()]
-    notes = [f"Measured matrix-product peak: {result['peak_flops'] / 1e9:,.0f} GFLOP/s. Memory and bytes are sums over the ranks."]
+    header = [
+        f"{result['ranks']} × {result['machine']['device']}",
+        "tokens/s",
+        "spread",
+        "our MA is",
+        "of peak",
+        *sizes.values(),
+    ]
+    notes = [f"Measured matrix-product peak: {result['peak_flops'] / 1e9:,.0f} GFLOP/s. Sizes are sums over the ranks."]
     return Table(header, rows, notes + ["Nothing moves between host and device: there is no device."] * (not on_gpu))

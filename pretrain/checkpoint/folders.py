@@ -48,7 +48,7 @@ def tensor_files(folder: Path) -> dict[str, Path]:
     names = ["model.safetensors"]
     if (folder / INDEX).is_file() and not (folder / names[0]).is_file():
         names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-    files = {}
+    files: dict[str, Path] = {}
     for path in (folder / name for name in names):
         if not path.is_file():
             raise UserError(f"{path} is missing. Copy or export the model again; its weights must be safetensors.")
@@ -69,7 +69,9 @@ class ModelFolder:
         self.folded = bool(self.settings.get("folded"))
         self._files = tensor_files(path)
         shapes = tensor_shapes(self.arch, self.folded)
-        self._stored_as = {name: llama_name(name) if self.settings["model_type"] == "llama" else name for name in shapes}
+        self._stored_as = {
+            name: llama_name(name) if self.settings["model_type"] == "llama" else name for name in shapes
+        }
         if self.settings.get("tie_word_embeddings") and "lm_head.weight" not in self._files:
             self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
         for name, stored in self._stored_as.items():

@@ -60,7 +60,7 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def damage(folder: Path) -> str | None:
@@ -82,7 +82,7 @@ def _listed_file(folder: Path, name: str, listed: dict[str, Any]) -> bool:
 
 def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
     """The newest checkpoint that matches its checksums, and the damaged ones after it."""
-    damaged = []
+    damaged: list[Path] = []
     for folder in checkpoints_in(run).values():
         if (problem := damage(folder)) is None:
             return folder, damaged

@@ -99,7 +99,9 @@ def scaling(
     if not dry_run:
         result = collect(runs)
         write_json(runs[nodes[0]].run_path.parent / "scaling.json", result)
-        click.echo(scaling_table(result).as_text() if result["points"] else "No job has finished yet. Run this again later.")
+        click.echo(
+            scaling_table(result).as_text() if result["points"] else "No job has finished yet. Run this again later."
+        )
 
 
 COMMANDS = [bench]

@@ -50,10 +50,14 @@ def prepare(
     from pretrain.config.load import load_config, with_data_flags
     from pretrain.data.prepare import prepare
 
-    given = {key: value for key, value in flags.items() if value is not None} | ({"source": [*sources]} if sources else {})
+    given = {key: value for key, value in flags.items() if value is not None} | (
+        {"source": [*sources]} if sources else {}
+    )
     if flags["tokenizer"] and flags["train_tokenizer"]:
         raise click.UsageError("Give --tokenizer or --train-tokenizer, not both.")
-    if name is None and (overrides or not (sources and flags["path"] and (flags["tokenizer"] or flags["train_tokenizer"]))):
+    if name is None and (
+        overrides or not (sources and flags["path"] and (flags["tokenizer"] or flags["train_tokenizer"]))
+    ):
         raise click.UsageError("Give --config, or else a SOURCE, --out, and --tokenizer or --train-tokenizer.")
     data = with_data_flags(load_config(name, overrides).data if name else None, given)
     manifest = prepare(data, workers=workers, part=part)
@@ -62,7 +66,9 @@ def prepare(
         return
     click.echo(f"{data.path}: a tokenizer of {manifest['tokenizer']['vocab_size']:,} pieces")
     for split in ("train", "validation"):
-        click.echo(f"  {split:<10} {manifest[split]['documents']:>13,} documents {manifest[split]['tokens']:>16,} tokens")
+        click.echo(
+            f"  {split:<10} {manifest[split]['documents']:>13,} documents {manifest[split]['tokens']:>16,} tokens"
+        )
     click.echo(f"  {'skipped':<10} {manifest['skipped_empty']:>13,} empty or null texts")
     if data.validation_fraction and not manifest["validation"]["documents"]:
         click.echo(

@@ -68,7 +68,13 @@ def generate(
 @click.option("--batch-size", type=options.COUNT, default=8)
 @dtype_option
 def evaluate(
-    model: str, out: Path, tasks: list[str] | None, data: Path | None, limit: int | None, batch_size: int, dtype: str | None
+    model: str,
+    out: Path,
+    tasks: list[str] | None,
+    data: Path | None,
+    limit: int | None,
+    batch_size: int,
+    dtype: str | None,
 ) -> None:
     """Score a model with lm-eval. MODEL is an export, a hub name or a run."""
     from pretrain.analysis.results import eval_table

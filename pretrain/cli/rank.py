@@ -32,7 +32,9 @@ def main() -> None:
         if usage and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
             time.sleep(2)  # the launcher kills rank 0, which says it for all, as soon as another rank exits
         else:
-            click.echo(f"Error: {error.format_message() if isinstance(error, click.ClickException) else error}", err=True)
+            click.echo(
+                f"Error: {error.format_message() if isinstance(error, click.ClickException) else error}", err=True
+            )
         sys.exit(2)
 
 

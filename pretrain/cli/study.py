@@ -19,7 +19,9 @@ def demo(out: Path, overrides: tuple[str, ...]) -> None:
     outcome = run_demo(out, overrides)
     for name, text in outcome.continuations.items():
         click.echo(f"\n{name}: {PROMPT}{text}")
-    click.echo(f"\nStandard is the baseline and MA the candidate, with one seed each.\n{efficiency_text(outcome.efficiency)}")
+    click.echo(
+        f"\nStandard is the baseline and MA the candidate, with one seed each.\n{efficiency_text(outcome.efficiency)}"
+    )
     click.echo(f"\nLoss curves: {out / 'efficiency' / 'efficiency.png'}\nReport: {outcome.report}")
 
 
@@ -38,12 +40,18 @@ class SeveralRunsAnOption(click.Command):
 
 
 @click.command(cls=SeveralRunsAnOption)
-@click.option("--baseline", type=options.PATH, multiple=True, required=True, metavar="RUN...", help="One for each seed.")
-@click.option("--candidate", type=options.PATH, multiple=True, required=True, metavar="RUN...", help="One for each seed.")
+@click.option(
+    "--baseline", type=options.PATH, multiple=True, required=True, metavar="RUN...", help="One for each seed."
+)
+@click.option(
+    "--candidate", type=options.PATH, multiple=True, required=True, metavar="RUN...", help="One for each seed."
+)
 @options.out
 @click.option("--loss", type=float, help="The loss to match.  [default: the worst of the final ones]")
 @click.option("--metric", type=click.Choice(["validation", "training"]), help="[default: validation, if all have it]")
-def efficiency(baseline: tuple[Path, ...], candidate: tuple[Path, ...], out: Path, loss: float | None, metric: str | None) -> None:
+def efficiency(
+    baseline: tuple[Path, ...], candidate: tuple[Path, ...], out: Path, loss: float | None, metric: str | None
+) -> None:
     """Compare the tokens that runs need to reach one loss. A RUN is a run folder, or a CSV of tokens and loss."""
     from pretrain.analysis.efficiency import analyse
     from pretrain.analysis.results import efficiency_text
@@ -96,7 +104,11 @@ def sweep(
             click.echo("".join(f"\n{job.script}" for job in chain), nl=False)
     elif cluster and nodes:
         numbers = work.submit(cluster, nodes)
-        click.echo(f"Submitted jobs {', '.join(numbers)}. The last writes {out / 'report'}." if numbers else "Nothing to submit.")
+        click.echo(
+            f"Submitted jobs {', '.join(numbers)}. The last writes {out / 'report'}."
+            if numbers
+            else "Nothing to submit."
+        )
     elif failed := work.run_here(ranks, parallel):
         click.echo(f"Not finished: {', '.join(failed)}. The same command goes on with them.", err=True)
         sys.exit(1)
@@ -107,7 +119,9 @@ def sweep(
 @click.command()
 @click.argument("folders", type=options.PATH, nargs=-1, required=True, metavar="SWEEP_OR_RUN...")
 @options.out
-@click.option("--baseline", metavar="NAME", help="The variant to compare with.  [default: the sweep's, or the first run]")
+@click.option(
+    "--baseline", metavar="NAME", help="The variant to compare with.  [default: the sweep's, or the first run]"
+)
 def report(folders: tuple[Path, ...], out: Path, baseline: str | None) -> None:
     """Gather results into one page, with each figure as PDF and CSV and each table as LaTeX."""
     from pretrain.study.report import write_report

@@ -84,7 +84,9 @@ def submit(
     config = cluster.placed(load_config(name, overrides))
     if not (prepare or dry_run):
         jobs.require_data(config, name)
-    chain = jobs.preparation(config, cluster, nodes) if prepare else [jobs.training(config, cluster, nodes, allow_changes)]
+    chain = (
+        jobs.preparation(config, cluster, nodes) if prepare else [jobs.training(config, cluster, nodes, allow_changes)]
+    )
     if dry_run:
         click.echo("\n".join(job.script for job in chain), nl=False)
         return

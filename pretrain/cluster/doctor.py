@@ -56,7 +56,9 @@ def _versions() -> str:
             except importlib.metadata.PackageNotFoundError:
                 raise UserError(f"{requirement.name} is not installed. Run: pip install '{requirement}'") from None
             if not requirement.specifier.contains(found, prereleases=True):
-                raise UserError(f"{requirement.name} is {found}, outside the tested range. Run: pip install '{requirement}'")
+                raise UserError(
+                    f"{requirement.name} is {found}, outside the tested range. Run: pip install '{requirement}'"
+                )
     return ", ".join(f"{name} {version}" for name, version in versions().items())
 
 
@@ -75,7 +77,7 @@ def _devices() -> str:
     host = f"{torch.get_num_threads()} cores and {host_memory_bytes() / 2**30:.0f} GiB of host memory"
     if not torch.cuda.is_available():
         if has_gpu_driver():
-            raise UserError(f"This node has GPUs that torch {torch.__version__} cannot use. Install a CUDA build that fits its driver.")
+            raise UserError(f"torch {torch.__version__} cannot use this node's GPUs. Install a build for their driver.")
         return f"no GPU; {host}"
     obstacle = flash_obstacle(torch.device("cuda"), torch.bfloat16, 64)
     kernel = f"SDPA (flash-attn: {obstacle})" if obstacle else "flash-attn"

@@ -136,7 +136,9 @@ def _parts(site: Site, folder: Path, own: Mapping[str, Any], **variables: object
         options.pop("gpus-per-node", None)  # Slurm refuses the two together
     variables = {"JOB": folder, "PYTHON": site.python, **variables}
     return {
-        "options": "\n".join(_directive(n, value) for n, value in options.items() if value is not None and value is not False),
+        "options": "\n".join(
+            _directive(n, value) for n, value in options.items() if value is not None and value is not False
+        ),
         "setup": "\n".join(site.setup) or "# The site file's set-up lines go here.",
         "variables": "\n".join(f"{name}={shlex.quote(str(value))}" for name, value in variables.items()),
     }

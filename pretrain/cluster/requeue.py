@@ -56,5 +56,7 @@ def _progress(job: Path) -> tuple[object, int]:
 
 
 def _give_up(idle: int) -> int:
-    log.error("Not requeued: %d starts in a row saved no new checkpoint. Find the cause above, then submit again.", idle)
+    log.error(
+        "Not requeued: %d starts in a row saved no new checkpoint. Find the cause above, then submit again.", idle
+    )
     return 1

@@ -39,7 +39,9 @@ class Site(Section):
         """With its relative paths put under the site's roots."""
         data = config.data
         paths: dict[str, Any] = {"path": data.path and under(self.data_root, data.path)}
-        paths["blend"] = data.blend and [s.model_copy(update={"path": under(self.data_root, s.path)}) for s in data.blend]
+        paths["blend"] = data.blend and [
+            s.model_copy(update={"path": under(self.data_root, s.path)}) for s in data.blend
+        ]
         return config.model_copy(
             update={"run_dir": under(self.run_root, config.run_dir), "data": data.model_copy(update=paths)}
         )

@@ -89,7 +89,7 @@ class ModelConfig(Section):
     @property
     def architecture(self) -> Architecture:
         layers = tuple(sorted(self.memory_layers)) if self.memory_layers else None
-        resolved = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
+        resolved: dict[str, Any] = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
         return Architecture(**self.model_dump() | resolved)
 
 

@@ -27,7 +27,9 @@ class Batch:
     global_tokens: int
 
 
-def batch_of(ids: np.ndarray, targets: np.ndarray, starts: np.ndarray | None, vocab_size: int, global_tokens: int) -> Batch:
+def batch_of(
+    ids: np.ndarray, targets: np.ndarray, starts: np.ndarray | None, vocab_size: int, global_tokens: int
+) -> Batch:
     # Marking IDs takes one pass where np.unique would sort.
     seen = np.zeros(vocab_size, bool)
     seen[ids] = True

@@ -84,7 +84,7 @@ def open_corpus(path: Path, validation_fraction: float = 0.0) -> Corpus:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     if (path / MANIFEST).is_file():
         return _open_prepared(path)
-    if (path / UNFINISHED).is_dir() or (path / "tokenizer").is_dir() and (path / "train").is_dir():
+    if (path / UNFINISHED).is_dir() or ((path / "tokenizer").is_dir() and (path / "train").is_dir()):
         raise MissingData(f"{path} is only partly prepared or partly copied: it has no {MANIFEST}.")
     return _open_foreign(path, validation_fraction)
 

@@ -71,16 +71,14 @@ def read(segment: Segment, data: DataConfig) -> Iterator[Document]:
 
 
 def _parquet_documents(segment: Segment, field: str) -> Iterator[Document]:
-    import datasets
+    from datasets.packaged_modules.parquet.parquet import Parquet
 
     path, groups = segment.file.path, segment.row_groups
     assert groups is not None
     metadata = pq.read_metadata(path)
     _require_field(field, metadata.schema.to_arrow_schema().names, str(path))
     # One file a stream, since FineWeb's files differ in column type. Not `load_dataset`, which reports each call.
-    builder = datasets.packaged_modules.parquet.parquet.Parquet(
-        data_files=glob.escape(str(path.absolute())), columns=[field], batch_size=PARQUET_BATCH_ROWS
-    )
+    builder = Parquet(data_files=glob.escape(str(path.absolute())), columns=[field], batch_size=PARQUET_BATCH_ROWS)
     by_group = builder.as_streaming_dataset("train").reshard()
     first_row = sum(metadata.row_group(group).num_rows for group in range(groups.start))
     rows = sum(metadata.row_group(group).num_rows for group in groups)

@@ -13,7 +13,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from tqdm import tqdm
+from huggingface_hub.utils import validate_repo_id
 
 from pretrain.errors import UserError
 from pretrain.files import read_json, write_json
@@ -26,7 +26,7 @@ MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "model*.safetensors*"
 def is_hub_name(name: str) -> bool:
     """Whether a name that is no local path could be a repository."""
     try:
-        huggingface_hub.utils.validate_repo_id(name)
+        validate_repo_id(name)
     except HFValidationError:
         return False
     looks_like_a_file = Path(name).suffix.lower() in (".json", ".jsonl", ".model", ".txt", ".parquet", ".gz", ".zst")
@@ -60,8 +60,8 @@ def require_network(missing: str, cure: str = "pretrain fetch --config CONFIG") 
 
 def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrain fetch --config CONFIG") -> Path:
     """The folder of a model repository's files, downloaded if this is the first time."""
-    record = _record_path("model", name, *patterns)
-    if (known := _recorded(record)) is None:
+    record = record_path("model", name, *patterns)
+    if (known := recorded(record)) is None:
         require_network(f"The {what} {name}", cure)
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
@@ -70,8 +70,8 @@ def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrai
         files = sorted(file for file in folder.rglob("*") if file.is_file())
         if not files:
             raise UserError(f"The hub repository {name} has no {what} files.")
-        known = _record(record, folder.name, files)
-    return _cache() / f"models--{name.replace('/', '--')}" / "snapshots" / known["commit"]
+        known = write_record(record, folder.name, files)
+    return cache_folder() / f"models--{name.replace('/', '--')}" / "snapshots" / known["commit"]
 
 
 def model_folder(name: str) -> Path:
@@ -83,63 +83,28 @@ def model_folder(name: str) -> Path:
     return snapshot(name, MODEL_FILES, "model", "this same command, once")
 
 
-def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[list[Path], str]:
-    """A hub data set's training files and their commit. The first fetch pins the commit for all later commands."""
-    record = _record_path("dataset", name, subset, revision)
-    if (known := _recorded(record)) is None:
-        require_network(f"The data set {name}")
-        pin = record.with_suffix(".pin")
-        # An interrupted fetch goes on at the commit it began with.
-        urls = listed_files(name, subset, read_json(pin)["commit"] if pin.exists() else revision)
-        remote = [huggingface_hub.HfFileSystem().resolve_path(url) for url in urls]
-        commit = remote[0].revision
-        write_json(pin, {"commit": commit})
-        try:
-            files = [
-                Path(huggingface_hub.hf_hub_download(name, file.path_in_repo, repo_type="dataset", revision=commit))
-                for file in tqdm(remote, desc=f"fetching {name}", unit="file", disable=None)
-            ]
-        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-            raise UserError(refusal("data set", name, error)) from None
-        known = _record(record, commit, files)
-    return [_cache() / file for file in known["files"]], known["commit"]
-
-
-def listed_files(name: str, subset: str | None, revision: str | None) -> list[str]:
-    """The training files that a data set's card names, for a hub name or a folder laid out like one."""
-    import datasets
-
-    try:
-        splits = datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(refusal("data set", name, error)) from None
-    if "train" not in splits:
-        raise UserError(f"The data set {name} has no train split, only {', '.join(map(str, splits))}.")
-    return list(splits["train"])
-
-
 def refusal(what: str, name: str, error: Exception) -> str:
     reason = " ".join(str(error).split())[:400]
     return f"Could not get the {what} {name}: {reason}\nCheck the path or name. Running the command again resumes."
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def _record_path(*key: str | None) -> Path:
+def record_path(*key: str | None) -> Path:
     folder = Path(constants.HF_HOME) / "pretrain"
     return folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
 
 
-def _recorded(record: Path) -> dict[str, Any] | None:
+def recorded(record: Path) -> dict[str, Any] | None:
     """What a complete fetch left, if it is all still there."""
     record.parent.mkdir(parents=True, exist_ok=True)
     known = read_json(record) if record.exists() else None
-    return known if known and all((_cache() / file).exists() for file in known["files"]) else None
+    return known if known and all((cache_folder() / file).exists() for file in known["files"]) else None
 
 
-def _record(record: Path, commit: str, files: Sequence[Path]) -> dict[str, Any]:
-    known = {"format_version": 1, "commit": commit, "files": [str(file.relative_to(_cache())) for file in files]}
+def write_record(record: Path, commit: str, files: Sequence[Path]) -> dict[str, Any]:
+    known = {"format_version": 1, "commit": commit, "files": [str(file.relative_to(cache_folder())) for file in files]}
     write_json(record, known)
     return known

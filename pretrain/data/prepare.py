@@ -101,7 +101,9 @@ class _Job:
         """Finished shards whose text is still what the source says. It may have been mended since."""
         shards: list[Receipt] = []
         hashes = (chunk.text_hash for chunk in self._chunks(unit) if chunk.text_hash)
-        while (receipt := self._workspace.receipt(unit.shard_name(len(shards)))) and receipt["text"] == next(hashes, ""):
+        while (receipt := self._workspace.receipt(unit.shard_name(len(shards)))) and receipt["text"] == next(
+            hashes, ""
+        ):
             shards.append(receipt)
         return shards
 
@@ -152,7 +154,9 @@ def _reuse(folder: Path, settings: dict[str, Any], units: Sequence[Unit], data: 
     log.info("%s is already prepared. Checking that the sources still hold the same text.", folder)
     chunks = (chunk for unit in units for chunk in chunks_of(unit, data, settings["shard_bytes"]))
     if _digest([chunk.text_hash for chunk in chunks if chunk.text_hash]) != manifest["text_sha256"]:
-        raise UserError(f"{folder} was made from other text than these files hold. Choose another folder, or delete it.")
+        raise UserError(
+            f"{folder} was made from other text than these files hold. Choose another folder, or delete it."
+        )
     shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
     return manifest
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from tokenizers import Tokenizer, processors
+from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
 from pretrain.data import hub, sentencepiece_models
 from pretrain.errors import UserError
@@ -61,7 +62,11 @@ def _own_files(folder: Path) -> TokenizerFiles | None:
     if "format_version" not in settings or not (folder / DEFINITION).is_file():
         return None
     check_format_version(settings, TOKENIZER_FORMAT_VERSION, folder / SETTINGS)
-    return {name: (folder / name).read_bytes() for name in (DEFINITION, SETTINGS, SENTENCEPIECE) if (folder / name).is_file()}
+    return {
+        name: (folder / name).read_bytes()
+        for name in (DEFINITION, SETTINGS, SENTENCEPIECE)
+        if (folder / name).is_file()
+    }
 
 
 def _from_folder(folder: Path) -> TokenizerFiles:
@@ -96,6 +101,7 @@ def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) 
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.add_special_tokens([token for token in (bos, eos) if token])
+    _keep_as_text(tokenizer, [token for token in (bos, eos) if token])
     prefix = [bos] if bos else []
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[*prefix, "$A"],
@@ -114,6 +120,18 @@ def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) 
         "model_input_names": ["input_ids", "attention_mask"],
     }
     return {DEFINITION: tokenizer.to_str().encode(), SETTINGS: json.dumps(settings, indent=2).encode()}
+
+
+def _keep_as_text(tokenizer: Tokenizer, specials: list[str]) -> None:
+    """A unigram model would find a literal </s> in its vocabulary, so such text is cut after its first character."""
+    for token in dict.fromkeys(specials):
+        if len(token) > 1 and tokenizer.token_to_id(token) in {piece.id for piece in tokenizer.model.tokenize(token)}:
+            cut = pre_tokenizers.Split(
+                Regex(f"{re.escape(token[0])}(?={re.escape(token[1:])})"), "merged_with_previous"
+            )
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+                [step for step in (tokenizer.pre_tokenizer, cut) if step is not None]
+            )
 
 
 def write_files(files: TokenizerFiles, folder: Path) -> None:

@@ -96,4 +96,6 @@ class Workspace:
 
 def stamps(unit: Unit) -> list[list[Any]]:
     stats = [(segment, segment.file.path.stat()) for segment in unit.segments]
-    return [[segment.file.path.name, str(segment.row_groups), stat.st_size, stat.st_mtime_ns] for segment, stat in stats]
+    return [
+        [segment.file.path.name, str(segment.row_groups), stat.st_size, stat.st_mtime_ns] for segment, stat in stats
+    ]

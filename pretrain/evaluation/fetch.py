@@ -33,7 +33,9 @@ def fetch_evaluation_data(folder: Path, tasks: Sequence[str] = PAPER_SUITE) -> N
     if not (folder / SPLITTER_FOLDER).is_dir():
         with published_folder(folder / SPLITTER_FOLDER) as staging:
             if not nltk.download("punkt_tab", download_dir=str(staging), quiet=True):
-                raise UserError("NLTK's sentence splitter, punkt_tab, could not be downloaded. Run this again to retry.")
+                raise UserError(
+                    "NLTK's sentence splitter, punkt_tab, could not be downloaded. Run this again to retry."
+                )
 
 
 def fetch_split(name: str, subset: str | None, split: str, file: Path) -> None:

@@ -18,7 +18,11 @@ from pretrain.evaluation.fetch import ESSAYS_FILE, SPLITTER_FOLDER
 GENERATED_TOKENS = 128
 MAX_HAYSTACK_WORDS = 2_000_000
 # Each task's kind of haystack and of value.
-TASKS = {"niah_single_1": ("repeat", "numbers"), "niah_single_2": ("essay", "numbers"), "niah_single_3": ("essay", "uuids")}
+TASKS = {
+    "niah_single_1": ("repeat", "numbers"),
+    "niah_single_2": ("essay", "numbers"),
+    "niah_single_3": ("essay", "uuids"),
+}
 
 
 class Needles(NamedTuple):
@@ -30,8 +34,14 @@ class Needles(NamedTuple):
 
 def find_splitter(data: Path | None, haystack: Path | None) -> None:
     """Before RULER's code is imported, which would try to download it with no time limit."""
-    near = [*([data, data.parent] if data else []), *(haystack.resolve().parents[:2] if haystack else []), Path("data/eval")]
-    nltk.data.path += [str((folder / SPLITTER_FOLDER).resolve()) for folder in near if (folder / SPLITTER_FOLDER).is_dir()]
+    near = [
+        *([data, data.parent] if data else []),
+        *(haystack.resolve().parents[:2] if haystack else []),
+        Path("data/eval"),
+    ]
+    nltk.data.path += [
+        str((folder / SPLITTER_FOLDER).resolve()) for folder in near if (folder / SPLITTER_FOLDER).is_dir()
+    ]
     try:
         nltk.data.find("tokenizers/punkt_tab")
     except LookupError:
@@ -49,7 +59,9 @@ def haystack_words(haystack: Path | None, data: Path | None) -> list[str]:
         try:
             return list(get_haystack("essay"))
         except (OSError, RuntimeError, ValueError) as error:
-            raise UserError(f"RULER's essays could not be downloaded ({str(error)[:200]}). Use --haystack FILE.") from None
+            raise UserError(
+                f"RULER's essays could not be downloaded ({str(error)[:200]}). Use --haystack FILE."
+            ) from None
     path = haystack or Path(data or "", ESSAYS_FILE)
     if not path.exists():
         raise UserError(f"There is no haystack at {path}. `pretrain fetch` gets RULER's, and --haystack names another.")
@@ -81,7 +93,9 @@ def prompts(task: str, length: int, needles: Needles, words: list[str], tokenize
                     haystack, tokenizer, max_seq_length=length, num_samples=needles.samples, **options
                 )
     except ValueError:
-        raise UserError(f"{length} tokens leave no room for a needle, the question and {GENERATED_TOKENS} more.") from None
+        raise UserError(
+            f"{length} tokens leave no room for a needle, the question and {GENERATED_TOKENS} more."
+        ) from None
     return [doc | {"tokens": _tokens(doc, tokenizer), "depth": _depth(doc)} for doc in docs]
 
 
@@ -111,5 +125,7 @@ def _tokens(doc: dict[str, Any], tokenizer: Any) -> int:
 def _depth(doc: dict[str, Any]) -> float:
     """The share of the haystack's characters that come before the needle."""
     context = doc["input"].split("\n", 1)[1].rsplit("\n", 1)[0]
-    before, after = re.split(rf"One of the special magic \w+ for [^:]*: {re.escape(doc['outputs'][0])}\.", context, maxsplit=1)
+    before, after = re.split(
+        rf"One of the special magic \w+ for [^:]*: {re.escape(doc['outputs'][0])}\.", context, maxsplit=1
+    )
     return len(before) / max(len(before) + len(after), 1)

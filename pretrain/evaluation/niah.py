@@ -47,7 +47,8 @@ def run_niah(
     loaded.require_room(room)
     scores = _scores(harness_model(loaded, batch_size, room), docs)
     cells = {
-        task: [_cell(task, length, docs[task], scores[task], loaded.context) for length in needles.lengths] for task in TASKS
+        task: [_cell(task, length, docs[task], scores[task], loaded.context) for length in needles.lengths]
+        for task in TASKS
     }
     partial = [f"{needles.samples} samples a cell, not {PAPER_SAMPLES}."] * (needles.samples < PAPER_SAMPLES)
     partial += ["prompts are filled exactly."] * (needles.fill == "exact")
@@ -74,22 +75,30 @@ def _scores(model: Any, docs: dict[str, list[dict[str, Any]]]) -> dict[str, list
         splits = {"test": datasets.Dataset.from_list(docs[task])}
         return dict(load_yaml(folder / f"{task}.yaml")) | {
             "custom_dataset": lambda **_: splits,
-            "process_results": lambda doc, texts: {"found": common_utils.process_results(doc, texts)[str(doc["max_length"])]},
+            "process_results": lambda doc, texts: {
+                "found": common_utils.process_results(doc, texts)[str(doc["max_length"])]
+            },
             "metric_list": [{"metric": "found", "aggregation": "mean", "higher_is_better": True}],
         }
 
     with redirect_stdout(sys.stderr):
-        found = lm_eval.simple_evaluate(model, tasks=list(map(with_prompts, docs)), task_manager=manager, bootstrap_iters=0)
+        found = lm_eval.simple_evaluate(
+            model, tasks=list(map(with_prompts, docs)), task_manager=manager, bootstrap_iters=0
+        )
     return {task: [s["found"] for s in sorted(found["samples"][task], key=lambda s: s["doc_id"])] for task in docs}
 
 
-def _cell(task: str, length: int, docs: list[dict[str, Any]], scores: list[float], context: int | None) -> dict[str, Any]:
+def _cell(
+    task: str, length: int, docs: list[dict[str, Any]], scores: list[float], context: int | None
+) -> dict[str, Any]:
     own = [(doc, score) for doc, score in zip(docs, scores, strict=True) if doc["max_length"] == length]
     tokens = [doc["tokens"] for doc, _ in own]
     bins = [[s for d, s in own if min(int(d["depth"] * DEPTH_BINS), DEPTH_BINS - 1) == n] for n in range(DEPTH_BINS)]
     short = statistics.fmean(tokens) + GENERATED_TOKENS < SHORT * length
     if short:
-        log.warning("%s at %d has prompts of only %.0f tokens. --fill exact fills them.", task, length, statistics.fmean(tokens))
+        log.warning(
+            "%s at %d has prompts of only %.0f tokens. --fill exact fills them.", task, length, statistics.fmean(tokens)
+        )
     return {
         "length": length,
         "score": statistics.fmean(score for _, score in own),

@@ -31,7 +31,9 @@ def harness_model(loaded: Loaded, batch_size: int, max_length: int) -> Any:
     from lm_eval.models.huggingface import HFLM
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    return HFLM(loaded.model, tokenizer=loaded.tokenizer, backend="causal", batch_size=batch_size, max_length=max_length)
+    return HFLM(
+        loaded.model, tokenizer=loaded.tokenizer, backend="causal", batch_size=batch_size, max_length=max_length
+    )
 
 
 def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any]) -> dict[str, Any]:

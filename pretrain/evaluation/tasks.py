@@ -37,7 +37,9 @@ def load_tasks(manager: TaskManager, names: Sequence[str], data: Path | None) ->
             loaded = manager.load(list(names))
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"The tasks' data could not be downloaded ({str(error)[:200]}). Use --data DIR.") from None
-        return [loaded["groups"][name] if name in loaded["groups"] else loaded["tasks"].get(name, name) for name in names]
+        return [
+            loaded["groups"][name] if name in loaded["groups"] else loaded["tasks"].get(name, name) for name in names
+        ]
     return [_local_task(manager, name, data) for name in names]
 
 

@@ -49,5 +49,6 @@ class MemoryAttentionConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
 
     def architecture(self) -> Architecture:
-        fields = architecture_fields(vars(self))
-        return Architecture(**fields | {"memory_layers": tuple(fields.get("memory_layers") or ()) or None})
+        fields = architecture_fields(dict(vars(self)))
+        fields["memory_layers"] = tuple(fields.get("memory_layers") or ()) or None
+        return Architecture(**fields)

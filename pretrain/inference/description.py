@@ -68,8 +68,8 @@ def _card(source: Source, folded: bool, dtype: object) -> str:
     tables = (
         f"\n{count.tables:,} of the parameters are per-layer token tables ([Memory Attention]"
         f"(https://arxiv.org/abs/2609.28399)), stored {'with their norm folded in' if folded else 'unfolded'}.\n"
-        '`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU, and `recall=True` for a cache\n'
-        "that holds no values.\n"
+        '`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU, and `recall=True` for a\n'
+        "cache that holds no values.\n"
     )
     return f"""---
 library_name: transformers

@@ -79,7 +79,7 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
             shards.append([])
         shards[-1].append(name)
     stored_as = llama_name if description.is_llama(source.arch) else str
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     with Progress("exporting", sum(sizes.values()), "B") as progress:
         for number, names in enumerate(shards, start=1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -126,4 +126,6 @@ def _looked_up(source: Source, layer: int) -> Tensor:
     names = [name for name, _ in attention.named_parameters() if name.startswith(("m_proj", "m_norm"))]
     weights = {name: source.tensor(f"model.layers.{layer}.attn.{name}").float() for name in names}
     attention.load_state_dict(weights, strict=False, assign=True)
-    return torch.cat([attention.look_up(ids).flatten(1) for ids in torch.arange(source.arch.vocab_size).split(ROWS_AT_A_TIME)])
+    return torch.cat(
+        [attention.look_up(ids).flatten(1) for ids in torch.arange(source.arch.vocab_size).split(ROWS_AT_A_TIME)]
+    )

@@ -36,8 +36,14 @@ def mapped_tensors(path: Path, names: Sequence[str], *, sparse_reads: bool) -> d
     start = 8 + int.from_bytes(mapping[:8], "little")
     header, tensors = json.loads(mapping[8:start]), {}
     for name in header.keys() & set(names):
-        dtype, shape, offset = STORED_DTYPES[header[name]["dtype"]], header[name]["shape"], header[name]["data_offsets"][0]
-        tensors[name] = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=start + offset).view(shape)
+        dtype, shape, offset = (
+            STORED_DTYPES[header[name]["dtype"]],
+            header[name]["shape"],
+            header[name]["data_offsets"][0],
+        )
+        tensors[name] = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=start + offset).view(
+            shape
+        )
     return tensors
 
 
@@ -90,7 +96,9 @@ class HostTables:
         top_up()
         return arrivals()
 
-    def _bring(self, names: list[str], token_ids: Tensor, device: torch.device) -> tuple[Tensor, torch.cuda.Event | None]:
+    def _bring(
+        self, names: list[str], token_ids: Tensor, device: torch.device
+    ) -> tuple[Tensor, torch.cuda.Event | None]:
         is_cuda, tables = device.type == "cuda", [self.tensors[name] for name in names]
         with torch.cuda.stream(_copy_stream(device)) if is_cuda else nullcontext():
             # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.

@@ -72,7 +72,9 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> Any:
         arch = self.model.arch
         if input_ids is None and (arch.has_tables or inputs_embeds is None):
-            raise ValueError("Memory Attention looks its values up by token, so inputs_embeds needs input_ids beside it.")
+            raise ValueError(
+                "Memory Attention looks its values up by token, so inputs_embeds needs input_ids beside it."
+            )
         if kwargs.get("output_attentions"):
             raise ValueError("The fused attention kernels give no attention weights.")
         embedded = self.model.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
@@ -103,7 +105,9 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
             for block in self.model.blocks if output_hidden_states or self.config.output_hidden_states else ():
                 hooks.enter_context(block.attn_res.register_forward_hook(lambda _, __, seen: states.append(seen)))
             hidden = self.model(embedded, memory, positions, visible, histories)
-        logits = self.lm_head(hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep])
+        logits = self.lm_head(
+            hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+        )
         loss = None if labels is None else self.loss_function(logits, labels, arch.vocab_size, **kwargs)
         hidden_states = (*states, hidden) if states else None
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=hidden_states)
@@ -173,7 +177,9 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         else:
             super()._init_weights(module)
 
-    def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: dict[str, Any], *a: Any, **k: Any) -> None:
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *a: Any, **k: Any
+    ) -> None:
         if self.recall and generation_config.use_cache and model_kwargs.get("cache") is None:
             model_kwargs["cache"] = RecallCache(self.config)
             if generation_config.is_assistant:
@@ -181,7 +187,9 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *a, **k)
 
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *a: Any, **k: Any) -> Any:
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *a: Any, **k: Any
+    ) -> Any:
         if model.host_tables:
             model.host_tables.load(checkpoint_files or [], load_config.dtype)
         return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *a, **k)

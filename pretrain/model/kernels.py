@@ -89,7 +89,9 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> Tensor:
     if visible.boundaries is None:
         return flash_attn.flash_attn_func(q, k, v, **options)
     flat, longest = [x.flatten(0, 1) for x in (q, k, v)], q.shape[1]
-    mixed = flash_attn.flash_attn_varlen_func(*flat, visible.boundaries, visible.boundaries, longest, longest, **options)
+    mixed = flash_attn.flash_attn_varlen_func(
+        *flat, visible.boundaries, visible.boundaries, longest, longest, **options
+    )
     return mixed.view(q.shape)
 
 

@@ -16,7 +16,9 @@ from pretrain.study.sweep import Sweep
 log = logging.getLogger(__name__)
 
 PROMPT = "The state of the Union is"
-SPEC = Spec(variants=[Variant(name="standard", config="std_tiny"), Variant(name="ma", config="ma_tiny")], baseline="standard")
+SPEC = Spec(
+    variants=[Variant(name="standard", config="std_tiny"), Variant(name="ma", config="ma_tiny")], baseline="standard"
+)
 
 
 class Outcome(NamedTuple):

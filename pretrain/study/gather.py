@@ -40,7 +40,9 @@ def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], 
     variants: dict[str, tuple[str | None, list[Path]]] = {}
     for folder in folders:
         if (folder / INDEX).is_file():
-            found = {name: (v["baseline"], [folder / run for run in v["runs"]]) for name, v in read_index(folder).items()}
+            found = {
+                name: (v["baseline"], [folder / run for run in v["runs"]]) for name, v in read_index(folder).items()
+            }
         elif (folder / "metrics.jsonl").is_file():
             found = {folder.resolve().name: (next(iter(variants), None), [folder])}
         else:
@@ -55,7 +57,13 @@ def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], 
     if not curves:
         raise UserError(f"There is nothing to report yet. {notes[0]}")
     groups = [
-        Group(name, baseline or own, [curves[run] for run in kept], _results(kept, curves, "eval"), _results(kept, curves, "niah"))
+        Group(
+            name,
+            baseline or own,
+            [curves[run] for run in kept],
+            _results(kept, curves, "eval"),
+            _results(kept, curves, "niah"),
+        )
         for name, (own, runs) in variants.items()
         if (kept := [run for run in runs if run in curves])
     ]
@@ -71,7 +79,8 @@ def _curves(runs: list[Path], metric: str) -> tuple[dict[Path, Curve], list[str]
         try:
             curves[run] = read_curve(run, metric)
         except UserError as error:
-            notes.append(f"{run.name} is left out: {'it has too few validation points.' if isinstance(error, NoValidation) else error}")
+            reason = "it has too few validation points." if isinstance(error, NoValidation) else error
+            notes.append(f"{run.name} is left out: {reason}")
     return curves, notes
 
 

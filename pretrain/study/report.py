@@ -55,8 +55,8 @@ class Page:
         image = base64.b64encode((self._folder / "figures" / f"{stem}.png").read_bytes()).decode()
         title = html.escape(title)
         self.parts.append(
-            f'<details{" open" * shown}><summary>{title}</summary><img alt="{title}" src="data:image/png;base64,{image}">'
-            "</details>"
+            f"<details{' open' * shown}><summary>{title}</summary>"
+            f'<img alt="{title}" src="data:image/png;base64,{image}"></details>'
         )
 
 

@@ -23,7 +23,9 @@ def is_trained(config: RunConfig) -> bool:
     """With other settings it is not, and `train` then says whether the run can go on."""
     if read_status(config.run_path).get("state") != "finished":
         return False
-    return load_config(config.run_path / "config.json").model_dump(exclude=INCIDENTAL) == config.model_dump(exclude=INCIDENTAL)
+    return load_config(config.run_path / "config.json").model_dump(exclude=INCIDENTAL) == config.model_dump(
+        exclude=INCIDENTAL
+    )
 
 
 def after_training(config: RunConfig, spec: Spec, files: EvaluationFiles) -> list[list[str]]:
@@ -35,7 +37,9 @@ def after_training(config: RunConfig, spec: Spec, files: EvaluationFiles) -> lis
         same_weights = step is not None and (result.get("training_state") or {}).get("step") == step
         return same_weights and all(result["settings"][key] == value for key, value in settings.items())
 
-    commands = [] if is_current(run / "export" / "config.json") else [["export", str(run), "--out", export, "--overwrite"]]
+    commands = (
+        [] if is_current(run / "export" / "config.json") else [["export", str(run), "--out", export, "--overwrite"]]
+    )
     if spec.eval:
         tasks, limit = spec.eval.tasks or PAPER_SUITE, spec.eval.limit
         if not is_current(run / "eval" / "eval.json", tasks=tasks, limit=limit):

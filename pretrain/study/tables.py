@@ -29,10 +29,16 @@ def runs_table(groups: Sequence[Group]) -> Table:
     rows = []
     for group in groups:
         count = count_parameters(group.config.model.architecture)
-        sizes = [f"{n:,.0f}" for n in (len(group.curves), count.total, count.tables, min(c.tokens[-1] for c in group.curves))]
+        sizes = [
+            f"{n:,.0f}" for n in (len(group.curves), count.total, count.tables, min(c.tokens[-1] for c in group.curves))
+        ]
         loss = _over_seeds([curve.loss[-1] for curve in group.curves], 3)
         rows.append([group.name + " (unfinished)" * (not group.finished), *sizes, loss])
-    return Table(["variant", "seeds", "parameters", "in tables", "tokens", f"final {groups[0].curves[0].metric} loss"], rows, [SPREAD])
+    return Table(
+        ["variant", "seeds", "parameters", "in tables", "tokens", f"final {groups[0].curves[0].metric} loss"],
+        rows,
+        [SPREAD],
+    )
 
 
 def efficiency_table(compared: Sequence[tuple[Group, dict[str, Any]]]) -> Table:
@@ -80,7 +86,9 @@ def tasks_table(groups: Sequence[Group]) -> Table | None:
             rows.append([f"the paper's {preset}", *cells, *[_figure(reported.average)] * has_average])
     partial = dict.fromkeys(why for group in scored for result in group.evals for why in result["partial"])
     notes = [f"Accuracies are in per cent. {SPREAD}", *(f"Partial: {why}" for why in partial)]
-    return Table(["variant", *(f"{task} {metric}" for task, metric in columns), *["average"] * has_average], rows, notes)
+    return Table(
+        ["variant", *(f"{task} {metric}" for task, metric in columns), *["average"] * has_average], rows, notes
+    )
 
 
 def needles_table(groups: Sequence[Group]) -> Table | None:

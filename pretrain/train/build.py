@@ -117,7 +117,7 @@ def _join_shared_gradients(weights: list[Weight], arch: Architecture, groups: Gr
 
 
 def _compile(decoder: Decoder, whole_blocks: bool) -> None:
-    """Megatron's collectives break a graph, and AttnRes gives each block another, so those compile the parts between."""
+    """Collectives break a graph, and AttnRes gives each block its own, so with those only the parts are compiled."""
     decoder.norm.compile(dynamic=False)
     for block in decoder.blocks:
         if whole_blocks:

@@ -78,6 +78,7 @@ class Engine:
             for parameter in parameters if self._groups.data.size() > 1 else ():
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(self.zero.reduce_now))
             yield
+        self.zero.reduce_waiting()
 
     def squared_gradient_norm(self) -> Tensor:
         """This rank's term of a sum over all ranks in which every value counts once."""

@@ -13,7 +13,9 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
         return None
     folder = ModelFolder(hub.model_folder(config.train.init_from))
     if folder.folded:
-        raise UserError(f"{folder.path} is folded, and training needs the tables before their norm. Export with --unfolded.")
+        raise UserError(
+            f"{folder.path} is folded, and training needs the tables before their norm. Export with --unfolded."
+        )
     ours = vars(config.model.architecture)
     if differing := {key: value for key, value in vars(folder.arch).items() if ours[key] != value}:
         spelt = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in differing.items()}

@@ -21,7 +21,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def has_gpu_driver() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def local_gpus() -> int:

@@ -22,7 +22,9 @@ class Place:
         elif "SLURM_STEP_NUM_TASKS" in environment:
             rank, ranks, local = (environment[f"SLURM_{name}"] for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
             if int(environment["SLURM_STEP_NUM_NODES"]) > 1 and "MASTER_ADDR" not in environment:
-                raise UserError("A job over several nodes needs MASTER_ADDR, the first node. `pretrain submit` sets it.")
+                raise UserError(
+                    "A job over several nodes needs MASTER_ADDR, the first node. `pretrain submit` sets it."
+                )
         else:
             return cls()
         # torchrun's agent listens on MASTER_PORT itself.
@@ -35,7 +37,7 @@ class Place:
 
 
 def rank_environment(ranks_on_host: int) -> dict[str, str]:
-    """Defaults that must be set before torch is imported. The host's Adam pass uses these threads, on a GPU node too."""
+    """Defaults to set before torch is imported. The host's Adam pass uses these threads, on a GPU node too."""
     cores = len(os.sched_getaffinity(0))
     threads = max(cores // ranks_on_host, 1)
     if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:

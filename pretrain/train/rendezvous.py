@@ -48,7 +48,9 @@ class Channel:
         try:
             data = self._connection.recv(65536)
             *lines, self._unread = (self._unread + data).split(b"\n")
-            return [dict(json.loads(line)) for line in lines] if data and len(self._unread) < MAX_MESSAGE_BYTES else None
+            return (
+                [dict(json.loads(line)) for line in lines] if data and len(self._unread) < MAX_MESSAGE_BYTES else None
+            )
         except (OSError, ValueError, TypeError):
             return None
 

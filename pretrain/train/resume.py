@@ -30,7 +30,9 @@ def _recipe(config: RunConfig) -> dict[str, Any]:
 
 def _differences(saved: dict[str, Any], now: dict[str, Any]) -> str:
     changed = [key for key in now if saved[key] != now[key]]
-    return "".join(f"\n  {key}: {json.dumps(saved[key])} in the checkpoint, {json.dumps(now[key])} now" for key in changed)
+    return "".join(
+        f"\n  {key}: {json.dumps(saved[key])} in the checkpoint, {json.dumps(now[key])} now" for key in changed
+    )
 
 
 def check_continuation(saved: Description, config: RunConfig, data_fingerprint: str, allow_changes: bool) -> None:

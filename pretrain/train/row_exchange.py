@@ -101,7 +101,9 @@ class RowExchange:
         vocabulary_shard, share = np.divmod(token_ids // rows, data)
         owners = (share - turn) % data * tensor + vocabulary_shard
         by_owner = np.argsort(owners, kind="stable")
-        served_counts, owner_counts = (np.bincount(ranks, minlength=tensor * data).tolist() for ranks in (reader, owners))
+        served_counts, owner_counts = (
+            np.bincount(ranks, minlength=tensor * data).tolist() for ranks in (reader, owners)
+        )
         by_id = np.argsort(by_owner)
         return Route(put(served), served_counts, touched, put(places), put(by_owner), put(by_id), owner_counts)
 

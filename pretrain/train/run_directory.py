@@ -57,7 +57,7 @@ class RunDirectory:
         checkpoint, damaged = store.newest_usable(self.path)
         if checkpoint is None and (damaged or status.get("checkpoint_step")):
             raise UserError(
-                f"{self.path} has been trained but has no usable checkpoint. Restore one to {self.path / 'checkpoints'}, "
+                f"{self.path} has been trained but has no usable checkpoint. Restore one to its checkpoints folder, "
                 "or start again in another run_dir."
             )
         position = Position()

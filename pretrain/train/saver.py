@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, run: Path, directory: RunDirectory | None, tokenizer: Path | None, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, run: Path, directory: RunDirectory | None, tokenizer: Path | None, group: dist.ProcessGroup
+    ) -> None:
         """`directory` is None except on rank 0."""
         self._run, self._directory, self._tokenizer, self._group = run, directory, tokenizer, group
         self._thread = ThreadPoolExecutor(1)
@@ -49,13 +51,17 @@ class Saver:
             gathered: list[dict[str, str]] = [{}] * self._group.size()
             dist.all_gather_object(gathered, own, group=self._group)
             if self._directory:
-                self._publish(self._directory, staging, description, {k: v for part in gathered for k, v in part.items()})
+                self._publish(
+                    self._directory, staging, description, {k: v for part in gathered for k, v in part.items()}
+                )
         except (CheckpointException, OSError) as error:
             if self._directory is None and isinstance(error, CheckpointException):
                 return  # rank 0 has the same exception, and ends the job once it has cleaned up
             raise self._explained(error, staging) from None
 
-    def _publish(self, directory: RunDirectory, staging: Path, description: Description, checksums: dict[str, str]) -> None:
+    def _publish(
+        self, directory: RunDirectory, staging: Path, description: Description, checksums: dict[str, str]
+    ) -> None:
         directory.lock.require_held()
         if self._tokenizer:
             (staging / "tokenizer").mkdir()
@@ -69,7 +75,9 @@ class Saver:
             store.prune(self._run, description.config.checkpoint)
 
     def _explained(self, error: BaseException, staging: Path) -> UserError:
-        causes = [failure for failure, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
+        causes = (
+            [failure for failure, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
+        )
         free = shutil.disk_usage(self._run).free
         if self._directory:
             shutil.rmtree(staging, ignore_errors=True)

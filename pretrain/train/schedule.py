@@ -19,5 +19,7 @@ class Schedule:
         settings, place = self._settings, min(step + self._shift, self._length)
         if place <= settings.warmup_steps:
             return settings.lr * place / settings.warmup_steps
-        remaining = (1 + math.cos(math.pi * (place - settings.warmup_steps) / (self._length - settings.warmup_steps))) / 2
+        remaining = (
+            1 + math.cos(math.pi * (place - settings.warmup_steps) / (self._length - settings.warmup_steps))
+        ) / 2
         return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * remaining)

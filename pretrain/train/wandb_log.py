@@ -53,7 +53,7 @@ class WandbLog:
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, list):
             flat |= {f"{key}/layer_{layer:02d}": item for layer, item in enumerate(value)}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 OPTIMIZER_NAMES = (
     "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition",
+    "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
     "_deferred_grad_scale",
     "_fill_missing_grad_partitions",
     "_get_norm_groups",
@@ -21,6 +22,7 @@ OPTIMIZER_NAMES = (
     "grad_partitions_flat_buffer",
     "grad_partitions_flat_buffers",
     "grad_position",
+    "ipg_buckets",
     "offload_optimizer",
     "optimizer",
     "persistent_parameters",
@@ -73,6 +75,11 @@ class Zero3:
     def reduce_now(self, parameter: Tensor) -> None:
         """Inside `coalesce_grad_reduction`, for a gradient that is complete. The block's end reduces the rest."""
         self._zero.reduce_independent_p_g_buckets_and_remove_grads(parameter)
+
+    def reduce_waiting(self) -> None:
+        """What `reduce_now` has left in a bucket that is not full. The block's end would add it a second time."""
+        for dtype in self._zero.ipg_buckets:
+            self._zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
 
     def set_update_count(self, updates: int) -> None:
         for master in self._zero.fp32_partitioned_groups_flat:
@@ -127,5 +134,7 @@ class Zero3:
 def squared_norm(flat: Tensor, run: int = 4096) -> Tensor:
     """Short runs in fp32 and their sum in fp64: one long fp32 sum drifts on a CPU, and all in fp64 is slow."""
     whole_runs = len(flat) // run * run
-    norms = [torch.linalg.vector_norm(part, dim=1) for part in (flat[:whole_runs].view(-1, run), flat[None, whole_runs:])]
+    norms = [
+        torch.linalg.vector_norm(part, dim=1) for part in (flat[:whole_runs].view(-1, run), flat[None, whole_runs:])
+    ]
     return torch.cat(norms).double().square().sum()

@@ -55,7 +55,9 @@ def plain_run(*overrides):
             group["lr"] = rate(config, step) * group["scale"]
         adam.step()
     state = {f"weights/{name}": values.detach() for name, values in weights.items()}
-    state |= {f"{kind}/{name}": adam.state[p][kind] for name, p in weights.items() for kind in ("exp_avg", "exp_avg_sq")}
+    state |= {
+        f"{kind}/{name}": adam.state[p][kind] for name, p in weights.items() for kind in ("exp_avg", "exp_avg_sq")
+    }
     validation = batch_loss(weights, config, feed.validation, 0, feed.validation_sequences).item()
     return {"losses": losses, "norms": norms, "val_loss": validation, "state": state, "start": start}
 
@@ -71,6 +73,9 @@ def deviations(result, expected):
     for key, wanted in expected["state"].items():
         kind, name = key.split("/")
         origin = expected["start"][name] if kind == "weights" else 0
-        error = ((result["state"][key] - wanted).norm() / (wanted - origin).norm().clamp(min=1e-30)).item()
+        # An fp32 weight holds an update only to its own last bit, and a norm weight near 1 moves by little.
+        last_bit = torch.finfo(torch.float32).eps * wanted.norm() if kind == "weights" else 0
+        excess = ((result["state"][key] - wanted).norm() - last_bit).clamp(min=0)
+        error = (excess / (wanted - origin).norm().clamp(min=1e-30)).item()
         worst[kind] = max(worst.get(kind, 0.0), error if math.isfinite(error) else math.inf)
     return worst

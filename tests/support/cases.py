@@ -10,8 +10,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from pretrain.bench.traffic import Traffic
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,34 +40,35 @@ def run_cases(ranks, cases, folder, timeout=1500):
     return torch.load(folder / "results.pt")
 
 
-class Watcher(TorchDispatchMode):
-    """Counts collectives and notes what is allocated, by the phase of the step."""
+class Watcher(Traffic):
+    """Also notes what is allocated, and which collectives run inside a backward pass."""
 
-    def __init__(self):
-        super().__init__()
-        self.place = "building"
-        self.collectives, self.elements, self.shapes = Counter(), Counter(), Counter()
+    def __init__(self, stopwatch):
+        super().__init__(lambda: stopwatch.current)
+        self.shapes, self.in_backward = Counter(), Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.namespace == "c10d":
-            self.collectives[self.place] += 1
-            self.elements[self.place] += max((x.numel() for x in inputs), default=0)
+            self.in_backward[func._opname] += torch._C._current_graph_task_id() != -1
         elif not any(value.alias_info for value in func._schema.returns):
             for x in tree_leaves(result):
-                if isinstance(x, torch.Tensor) and not x.is_meta:
-                    self.shapes[f"{self.place} {x.dtype} {list(x.shape)}"] += 1
+                if isinstance(x, torch.Tensor):
+                    self.shapes[(self._label(), str(x.dtype), tuple(x.shape))] += 1
         return result
 
-    def follow(self, trainer):
-        phase = trainer.stopwatch.phase
 
-        def noted(name):
-            self.place = name
-            return phase(name)
+def without_syncs(function):
+    """Makes any wait for the GPU inside `function` an error."""
 
-        trainer.stopwatch.phase = noted
+    def guarded(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return function(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return guarded
 
 
 def run_case(case, device, folder):
@@ -78,6 +80,7 @@ def run_case(case, device, folder):
     from pretrain.data.feed import Feed
     from pretrain.parallel.groups import Groups
     from pretrain.train import state
+    from pretrain.train.init_from import initial_model
     from pretrain.train.schedule import Schedule
     from pretrain.train.trainer import Trainer
     from pretrain.train.validation import validate
@@ -89,13 +92,16 @@ def run_case(case, device, folder):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     trainer = Trainer(config, groups, device)
+    if case.get("forbid_syncs"):
+        trainer._accumulate = without_syncs(trainer._accumulate)
     first = case.get("resume_after", 0)
     if first:
         state.load_checkpoint(trainer.parts, Path(case["resume_from"]), first)
+    elif folder_of_weights := initial_model(config):
+        state.import_weights(trainer.parts, folder_of_weights)
     else:
         state.draw_weights(trainer.parts, config.seed)
-    watcher, schedule, steps = Watcher(), Schedule(config, Position()), []
-    watcher.follow(trainer)
+    watcher, schedule, steps = Watcher(trainer.stopwatch), Schedule(config, Position()), []
     for step in range(first + 1, schedule.stop_step + 1):
         batch = feed.train.batch((step - 1) * size, size, layout, groups.data.rank())
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
@@ -108,9 +114,15 @@ def run_case(case, device, folder):
             validation = validate(trainer, batches, lambda: None)
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
     result["table_norms"] = [s.table_grad_norm for s in steps]
-    result |= {name: dict(getattr(watcher, name)) for name in ("collectives", "elements", "shapes")}
+    result |= {name: dict(getattr(watcher, name)) for name in ("calls", "shapes", "in_backward")}
+    sent = torch.tensor([watcher.sent["rows"]])
+    everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, sent, group=groups.host)
+    result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.distinct_ids)}
+    result["state_on_host"] = [all(p.values.is_cpu for p in e.pieces("exp_avg")) for e in trainer.parts.engines]
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
+    result["folder"] = str(folder)
     if case.get("save", True):
         write_pieces(state.host_copy(trainer.parts), folder, groups.saving)
         reader = TensorReader(folder)
@@ -141,6 +153,8 @@ def main(folder):
         with pytest.MonkeyPatch.context() as patch:
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
+            if "reduce_bucket" in case:
+                patch.setattr("pretrain.train.engine.REDUCE_BUCKET", case["reduce_bucket"])
             results[name] = run_case(case, device, folder / name)
     if rank == 0:
         torch.save(results, folder / "results.pt")

@@ -58,7 +58,11 @@ def attention(w, arch, x, ids, allowed, target):
         if arch.qk_norm:
             q, scoring = rms(q, w("q_norm"), arch.norm_eps), rms(scoring, w("k_norm"), arch.norm_eps)
         q, scoring = rope(q, arch.rope_theta), rope(scoring, arch.rope_theta)
-        v = x @ w("v_proj")[shared].T if source == "projection" else {"key": k, "rotated_key": scoring, "none": 0}[source]
+        v = (
+            x @ w("v_proj")[shared].T
+            if source == "projection"
+            else {"key": k, "rotated_key": scoring, "none": 0}[source]
+        )
         v = mixed(arch, w, v, memory) if target == "value" else v
         out = torch.softmax((q @ scoring.T / math.sqrt(width)).masked_fill(~allowed, -math.inf), dim=1) @ v
         heads.append(mixed(arch, w, out, memory) if target == "output" else out)

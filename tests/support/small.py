@@ -1,13 +1,15 @@
 """Small configs, data and weights that many tests share."""
 
+import json
+
 import numpy as np
 import torch
 
 from pretrain.checkpoint.pieces import Piece
 from pretrain.config.load import _merge, _parse_override, validate
 from pretrain.data.indexed import ShardWriter
-from pretrain.model.decoder import LanguageModel
-from pretrain.model.layers import Layers
+from pretrain.files import bundled
+from pretrain.model.decoder import tensor_shapes
 from pretrain.train.initial import draw
 
 # A vocabulary that no tensor size divides, and a batch that neither two nor three data ranks divide.
@@ -25,9 +27,31 @@ SETTINGS = {
     },
     "data": {"path": "unused", "seq_len": 16},
     "train": {"steps": 6, "global_batch_size": 7, "micro_batch_size": 2, "precision": "fp32", "compile": False},
-    "optimizer": {"lr": 2e-2, "warmup_steps": 2, "eps": 1e-4, "clip": 0.5},
+    "optimizer": {"lr": 1e-2, "warmup_steps": 2, "eps": 1e-4, "clip": 0.5},
     "validation": {"every_steps": 3, "tokens": 160},
     "wandb": {"mode": "disabled"},
+}
+
+# Every ablation of the paper, the two related designs, and the options of the plain model.
+VARIANTS = {
+    "ma": [],
+    "mha": ["model.num_kv_heads=4"],
+    "one_kv_head": ["model.num_kv_heads=1"],
+    "gate_qk_norm_window": ["model.gate=true", "model.qk_norm=true", "model.window=5"],
+    "standard": ["model.attention=standard"],
+    "standard_gate_qk_norm_window": [
+        "model.attention=standard",
+        "model.gate=true",
+        "model.qk_norm=true",
+        "model.window=5",
+    ],
+    "attnres_blocks": ["model.residual=attnres", "model.attnres_block_size=3"],
+} | {
+    path.stem: [
+        f"model.{key}={json.dumps([1] if key == 'memory_layers' else value)}"
+        for key, value in json.loads(path.read_text())["model"].items()
+    ]
+    for path in sorted((bundled("configs") / "ablations").glob("*.json"))
 }
 
 
@@ -49,33 +73,28 @@ def write_megatron(prefix, documents, dtype=np.uint16):
     writer.publish()
 
 
-def write_random_corpus(folder, vocab_size=301, documents=600, seed=0):
+def write_random_corpus(folder, vocab_size=301, documents=600, seed=0, shuffled=True):
     """Zipf-like IDs, so that a batch repeats some and leaves others out."""
     rng = np.random.default_rng(seed)
     chances = 1 / np.arange(1, vocab_size + 1)
-    ids = rng.permutation(vocab_size)
+    ids = rng.permutation(vocab_size) if shuffled else np.arange(vocab_size)
     for split, count in (("train", documents), ("validation", 30)):
         texts = [rng.choice(ids, rng.integers(3, 30), p=chances / chances.sum()) for _ in range(count)]
         write_megatron(folder / split / "random", texts)
     return folder
 
 
-def shapes(arch):
-    with torch.device("meta"):
-        return {name: tuple(p.shape) for name, p in LanguageModel(arch, Layers()).named_parameters()}
-
-
 def seeded_weights(arch, seed):
-    weights = {name: torch.empty(shape) for name, shape in shapes(arch).items()}
+    weights = {name: torch.empty(shape) for name, shape in tensor_shapes(arch).items()}
     for name, values in weights.items():
         draw(Piece(name, tuple(values.shape), (0,) * values.dim(), values), arch, seed)
     return weights
 
 
 def lively_weights(arch, dtype=torch.float64, seed=0):
-    """Large enough that attention is far from uniform, with norm weights that are not all one."""
+    """Large enough that attention is far from uniform, with vectors that have left their starting values."""
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: (len(shape) == 1) + 0.25 * torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
-        for name, shape in shapes(arch).items()
+        name: (len(shape) == 1) * arch.starting_value(name) + 0.25 * torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+        for name, shape in tensor_shapes(arch).items()
     }

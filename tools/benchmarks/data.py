@@ -42,13 +42,16 @@ ready, peak = time.perf_counter(), {PEAK}
 for step in range(30_001, 30_051):
     feed.train.batch(step * 256, 256, layout, 0)
 speed = 50 * config.tokens_per_step / (time.perf_counter() - ready)
-print(json.dumps(dict(tokens=len(feed.corpora[0].train), start_seconds=ready - started, start_mib=peak, tokens_per_second=speed)))
+size = len(feed.corpora[0].train)
+print(json.dumps(dict(tokens=size, start_seconds=ready - started, start_mib=peak, tokens_per_second=speed)))
 """
 
 
 def child(code: str, *arguments: object) -> tuple[float, str]:
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
+    )
     return time.perf_counter() - start, done.stdout.splitlines()[-1]
 
 

@@ -1,0 +1,45 @@
+# `make TARGET PYTHON=python` uses an environment of your own, and installs nothing.
+ifndef PYTHON
+PYTHON := .venv/bin/python
+INSTALLED := .venv/.installed
+endif
+PRETRAIN := $(PYTHON) -m pretrain
+
+.PHONY: demo test test-slow lint install gpu-check
+
+demo: $(INSTALLED)
+	$(PRETRAIN) demo
+
+test: $(INSTALLED)
+	$(PYTHON) -m pytest -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTHON) -m pytest -m slow
+
+lint: $(INSTALLED)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(shell command -v $(PYTHON)))lint-imports
+
+install: $(INSTALLED)
+
+# torch goes first and alone, so that no other package's range chooses its build.
+.venv/.installed: requirements.txt pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet $$(grep '^torch==' requirements.txt)
+	.venv/bin/pip install --quiet -r requirements.txt
+	.venv/bin/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+ONE_GPU := --ranks 1 --steps 3 --warmup 1 --set parallel.tensor=1 --set train.global_batch_size=16 \
+	--set train.micro_batch_size=4
+PAPERS_POINT := --batches 8 --contexts 2048
+
+gpu-check: $(INSTALLED)
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU that torch can use.')"
+	PRETRAIN_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu
+	$(PRETRAIN) bench train --config ma_1024_mha_10B $(ONE_GPU) --out runs/gpu-check/1024
+	$(PRETRAIN) bench train --config ma_2048_20B $(ONE_GPU) --lines ma,standard,llama_eager --out runs/gpu-check/2048
+	$(PRETRAIN) bench inference --config ma_1024_mha_10B $(PAPERS_POINT) --out runs/gpu-check/1024
+	$(PRETRAIN) bench inference --config ma_2048_20B $(PAPERS_POINT) --out runs/gpu-check/2048

@@ -1,0 +1,102 @@
+import json
+import math
+
+import pytest
+
+from tests.support.runs import TOKENS, law, write_run
+
+
+@pytest.fixture
+def efficiency(cli, tmp_path):
+    def run(baseline, candidate, *options):
+        outcome = cli(
+            "efficiency", "--baseline", *baseline, "--candidate", *candidate, "--out", tmp_path / "out", *options
+        )
+        return outcome, json.loads((tmp_path / "out" / "efficiency.json").read_text()) if outcome.code == 0 else None
+
+    return run
+
+
+def test_a_known_ratio_comes_back(efficiency, tmp_path):
+    outcome, result = efficiency(
+        [write_run(tmp_path / "a")], [write_run(tmp_path / "b", 1.42, preset="ma_tiny", seconds_a_step=2)]
+    )
+    assert "1.42× (29.6% saved)" in outcome.out
+    assert f"train.tokens={result['confirming_tokens']}" in outcome.out
+    assert result["loss"] == pytest.approx(law(TOKENS[-1]))
+    assert result["confirming_tokens"] == pytest.approx(TOKENS[-1] / 1.42, rel=1e-3)
+    assert result["seconds_ratio"] == pytest.approx(0.71, rel=1e-3)
+    assert result["flops_ratio"] == pytest.approx(1.42 * 8_749_056 / 8_355_840, rel=1e-3)
+    assert [point["ratio"] for point in result["curve"]] == pytest.approx([1.42] * 50, rel=0.02)
+    assert result["low"] is None
+    assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".json", ".png", ".pdf", ".csv"}
+
+
+def test_a_noisy_training_loss_is_smoothed(efficiency, tmp_path):
+    runs = [[write_run(tmp_path / str(speed), speed, noise=0.02)] for speed in (1, 1.42)]
+    assert efficiency(*runs, "--metric", "training")[1]["ratio"] == pytest.approx(1.42, rel=0.05)
+
+
+def test_seeds_give_welchs_interval(efficiency, tmp_path):
+    spread = [math.exp(offset) for offset in (-0.02, 0, 0.02)]
+    sides = [
+        [write_run(tmp_path / f"{speed}-{n}", speed * factor) for n, factor in enumerate(spread)] for speed in (1, 1.42)
+    ]
+    _, result = efficiency(*sides, "--loss", 3.1)
+    reach = math.exp(2.776 * 0.02 * math.sqrt(2 / 3))
+    assert (result["low"], result["high"]) == pytest.approx((1.42 / reach, 1.42 * reach), rel=2e-3)
+
+
+def test_nothing_is_extrapolated(efficiency, tmp_path):
+    slow, fast = write_run(tmp_path / "a"), write_run(tmp_path / "b", 1.42)
+    efficiency([slow], [fast], "--loss", 2.95)[0].refused("Choose --loss from 2.9972")
+    efficiency([slow], [fast], "--loss", "nan")[0].refused("Choose --loss")
+    efficiency([slow], [write_run(tmp_path / "c", 100)])[0].refused("share no range")
+
+
+def test_a_run_still_being_written_with_gaps(efficiency, tmp_path):
+    run = write_run(tmp_path / "b", 1.42, "train.global_batch_size=8", state="running", data="b")
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    lines[99] = json.dumps({"step": 100, "tokens": 204_800, "loss": None, "val_loss": None})
+    (run / "metrics.jsonl").write_text("\n".join(lines)[:-20])
+    outcome, result = efficiency([write_run(tmp_path / "a")], [run])
+    assert result["ratio"] == pytest.approx(1.42, rel=1e-3)
+    for warning in ("has not finished", "not finite", "differ in data", "differ in batch"):
+        assert warning in outcome.err
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda text: text,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n") + ",\r\n\r\n",
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace("tokens,loss", '"Tokens", Loss ') + "900000,nan\n901000,\n",
+        lambda text: text.replace("819200,", '"819,200",'),
+    ],
+)
+def test_another_trainers_csv(efficiency, tmp_path, form):
+    for name, speed in (("a", 1), ("b", 1.42)):
+        text = "tokens,loss\n" + "".join(f"{tokens},{law(tokens, speed)}\n" for tokens in TOKENS)
+        (tmp_path / f"{name}.csv").write_text(form(text), encoding="utf-8", newline="")
+    _, result = efficiency([tmp_path / "a.csv"], [tmp_path / "b.csv"])
+    assert (result["ratio"], result["baseline_tokens"], result["flops_ratio"]) == (
+        pytest.approx(1.42, rel=1e-4),
+        pytest.approx(819_200),
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("step,loss\n1,2\n", "It has: step, loss"),
+        ("tokens;loss\n1;2,5\n", "line 2"),
+        ("tokens,loss\n1,000,2.5\n", "comma inside"),
+        ("", "column"),
+    ],
+)
+def test_a_bad_csv(efficiency, tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    efficiency([tmp_path / "a.csv"], [tmp_path / "a.csv"])[0].refused(message)

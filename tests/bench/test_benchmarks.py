@@ -1,0 +1,62 @@
+"""That the benchmarks run and count rightly. Nothing here depends on how long anything takes."""
+
+import json
+import math
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+
+from pretrain.analysis.counts import count_parameters
+from pretrain.bench.baselines import add_memory, llama_config
+from pretrain.checkpoint.folders import llama_name
+from tests.support import reference
+from tests.support.commands import PRETRAIN, Job, run
+from tests.support.models import relative_error
+from tests.support.small import lively_weights, small_config
+
+
+def test_the_stock_baseline_computes_memory_attention():
+    arch, ids = small_config().model.architecture, torch.arange(9)
+    llama, weights = LlamaForCausalLM(llama_config(arch, 16)), lively_weights(arch)
+    add_memory(llama, arch)
+    llama.load_state_dict(
+        {
+            llama_name(n).replace("m_proj", "v_proj.table").replace("m_norm", "v_proj.norm"): w
+            for n, w in weights.items()
+        }
+    )
+    assert relative_error(llama(ids[None]).logits[0], reference.logits(weights, arch, ids)) < 1e-5
+
+
+def test_bench_inference(cli, tmp_path):
+    options = ["--config", "ma_tiny", "--batches", "1,2", "--contexts", "16,32", "--rounds", 1, "--prefills", 1]
+    assert cli("bench", "inference", *options, "--out", tmp_path).ok().out.count("MA-Recall") == 4
+    lines = json.loads((tmp_path / "inference.json").read_text())["points"][-1]["lines"]
+    assert lines["MA"]["cache_bytes"] == lines["Llama"]["cache_bytes"] == 4 * 2 * 2 * 32 * 128 * 4
+    assert lines["MA-Recall"]["cache_bytes"] == lines["MA"]["cache_bytes"] / 2 + 2 * 32 * 8
+    assert lines["MA-Offload"]["host_weight_bytes"] == 4 * 4096 * 128 * 4
+    assert (
+        lines["MA"]["device_weight_bytes"]
+        == lines["MA-Offload"]["device_weight_bytes"] + lines["MA-Offload"]["host_weight_bytes"]
+    )
+    assert (tmp_path / "inference.png").exists()
+
+
+@pytest.mark.slow
+def test_bench_train(tmp_path):
+    arguments = Job(tmp_path, "unused", "train.global_batch_size=8").arguments()
+    run([*PRETRAIN, "bench", "train", *arguments, "--ranks", 2, "--steps", 3, "--out", tmp_path]).ok()
+    lines = json.loads((tmp_path / "train.json").read_text())["runs"][0]["lines"]
+    assert len(lines) == 5
+    for line in lines.values():
+        assert line["losses"][-1] < line["losses"][0] == pytest.approx(math.log(301), rel=0.03)
+    # Each of two ranks sends half of the gradients, and half of the weights.
+    dense = count_parameters(small_config("model.attention=standard").model.architecture).dense
+    assert lines["standard"]["collective_bytes"] == pytest.approx(2 * 4 * dense, rel=0.02)
+    assert (
+        0
+        < lines["ma"]["table_collective_bytes"]
+        < lines["ma"]["collective_bytes"]
+        < lines["stock_ma"]["collective_bytes"]
+    )

@@ -1,0 +1,131 @@
+import json
+import re
+
+import pytest
+
+from pretrain.config.schema import DataConfig
+from pretrain.data.prepare import prepare
+from tests.support.commands import Job, fingerprint_of, wait_for
+from tests.support.slurm import slurm_cluster
+from tests.support.tasks import write_tasks
+from tests.support.texts import json_lines, paragraphs
+
+pytestmark = pytest.mark.slow
+LONG = ["train.steps=400", "validation.every_steps=100", "checkpoint.every_steps=0"]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with slurm_cluster() as cluster:
+        site = {"gpus_per_node": 1, "cpus_per_task": 1, "time": "30", "max_idle_starts": 2, "setup": ["echo set up"]}
+        (cluster.folder / "site.json").write_text(json.dumps(site))
+        yield cluster
+
+
+def submit(slurm, job, *options):
+    outcome = slurm.pretrain("submit", *job.arguments(), "--nodes", 2, "--site", "site.json", *options).ok()
+    return re.search(r"job (\d+)", outcome.out)[1]
+
+
+def log_of(job):
+    return "".join(path.read_text() for path in job.path.glob("slurm/*/log-*.txt"))
+
+
+def test_a_job_survives_its_time_limit_and_preemption(slurm, tmp_path, corpus):
+    calm, job = Job(tmp_path / "calm", corpus, *LONG), Job(tmp_path / "it's 100% $odd", corpus, *LONG)
+    calm.run(ranks=2).ok()
+    comment = """a "b" 'c' $(d) \\ #e"""
+    number = submit(slurm, job, "--sbatch", f"comment={comment}")
+    assert slurm.run("squeue", "-h", "-j", number, "-o", "%k").out == f"{comment}\n"
+    job.config.write_text("an edit after submitting")
+
+    wait_for(lambda: job.step() > 5)
+    slurm.run("scancel", "--signal=USR1", number).ok()
+    wait_for(lambda: "Resuming from" in log_of(job), pause=0.1)
+    resumed = job.step()
+    wait_for(lambda: job.step() > resumed + 5)
+    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--wrap=true").ok()
+    slurm.drain()
+
+    log = log_of(job)
+    assert (slurm.field(number, "JobState"), slurm.field(number, "Restarts")) == ("COMPLETED", "2"), log
+    assert (log.count("set up"), log.count("on SIGUSR1"), log.count("on SIGTERM"), log.count("deepspeed 0.")) == (
+        3,
+        1,
+        1,
+        3,
+    ), log
+    assert "were not saved" not in log
+    job.assert_same_as(calm)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus, *LONG)
+    number = submit(slurm, job)
+    wait_for(lambda: job.step() > 5)
+    slurm.run("scancel", number).ok()
+    slurm.drain()
+    assert (slurm.field(number, "JobState"), list(job.checkpoints())) == ("CANCELLED", [job.step()])
+
+
+def test_a_users_mistake_is_not_requeued(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus, "train.attention_kernel=flash")
+    number = submit(slurm, job)
+    slurm.drain()
+    assert (slurm.field(number, "JobState"), slurm.field(number, "Restarts")) == ("FAILED", "0")
+    assert log_of(job).count("needs a CUDA device") == 1
+
+
+def test_starts_without_progress_run_out(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus)
+    held = submit(slurm, job, "--sbatch", "hold")
+    # The job runs its snapshot, so breaking that breaks every start.
+    next(job.path.glob("slurm/*/code/pretrain/train/loop.py")).write_text("raise RuntimeError('broken snapshot')")
+    slurm.run("scontrol", "release", held).ok()
+    slurm.drain()
+    assert (slurm.field(held, "JobState"), log_of(job).count("RuntimeError: broken snapshot")) == ("FAILED", 2)
+    assert "2 starts in a row" in log_of(job)
+
+
+def test_prepare_as_an_array(slurm, tmp_path, prepared):
+    (tmp_path / "a.jsonl").write_bytes(json_lines(paragraphs(200)))
+    settings = {"source": [str(tmp_path / "a.jsonl")], "tokenizer": str(prepared)}
+    job = Job(tmp_path, tmp_path / "data", f"data={json.dumps(settings)}")
+    submit(slurm, job, "--prepare")
+    slurm.drain()
+    prepare(DataConfig(path=str(tmp_path / "here"), **settings))
+    assert fingerprint_of(tmp_path / "data") == fingerprint_of(tmp_path / "here"), log_of(job)
+
+
+def test_a_sweep_as_dependent_jobs(slurm, tmp_path, prepared):
+    job = Job(tmp_path, prepared, "model.vocab_size=400")
+    (tmp_path / "sweep.json").write_text(
+        json.dumps({"variants": [{"name": "a", "config": job.config.name}], "eval": {"tasks": ["piqa"]}})
+    )
+    command = [
+        "sweep",
+        tmp_path / "sweep.json",
+        "--out",
+        tmp_path / "out",
+        "--nodes",
+        2,
+        "--site",
+        "site.json",
+        "--data",
+        write_tasks(tmp_path / "tasks"),
+    ]
+    assert "Submitted jobs" in slurm.pretrain(*command).ok().out
+    assert "Nothing to submit" in slurm.pretrain(*command).ok().out
+    slurm.drain()
+    assert "piqa acc" in (tmp_path / "out" / "report" / "report.html").read_text()
+    assert "Nothing to submit" in slurm.pretrain(*command).ok().out
+
+
+def test_the_scaling_benchmark(slurm, tmp_path, corpus):
+    options = ["--nodes", "1,2", "--steps", 4, "--site", "site.json", "--out", tmp_path / "out"]
+    command = ["bench", "scaling", *Job(tmp_path, corpus).arguments(), *options]
+    assert slurm.pretrain(*command).ok().out.count("Submitted") == 2
+    slurm.drain()
+    assert "Submitted" not in slurm.pretrain(*command).ok().out
+    one, two = json.loads((tmp_path / "out" / "scaling.json").read_text())["points"]
+    assert (one["nodes"], two["nodes"], two["last_loss"]) == (1, 2, pytest.approx(one["last_loss"], rel=1e-5))

@@ -1,0 +1,64 @@
+import pytest
+
+from tests.support.commands import PRETRAIN, ROOT, run
+
+SUBMIT = ["submit", "--config", "ma_2048_20B", "--nodes", 4, "--dry-run"]
+
+
+def test_a_dry_run_prints_the_job_and_writes_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("USER", "me")
+    monkeypatch.setenv("PRETRAIN_SITE", str(ROOT / "launch" / "site.example.json"))
+    script = cli(*SUBMIT, "--account", "a; b {{setup}}", "--time", "2-0", "--sbatch", "--mail-type=END").ok().out
+    wanted = [
+        "nodes=4",
+        "ntasks-per-node=8",
+        "gpus-per-node=8",
+        "time=2-0",
+        "partition=h800",
+        "exclusive",
+        "mail-type=END",
+    ]
+    assert {f"#SBATCH --{option}" for option in [*wanted, 'account="a; b {{setup}}"', "signal=USR1@600"]} <= set(
+        script.splitlines()
+    )
+    assert "\nmodule load cuda gcc\n" in script
+    assert "JOB=/scratch/me/runs/ma_2048_20B/slurm/" in script
+    assert not any(tmp_path.iterdir())
+    run(["bash", "-n"], input=script).ok()
+
+
+def test_a_short_limit_shortens_the_lead(cli):
+    assert "--signal=USR1@150\n" in cli(*SUBMIT, "--time", "10:00").ok().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--partition", "a\nrm x"], "line break"),
+        (["--sbatch", "nodes=3"], "follows from --nodes"),
+        (["--sbatch", "-p x"], "long name"),
+        (["--gpus-per-node", 3], "must divide a node's 3 tasks"),
+        (["--site", "nowhere.json"], "nowhere.json"),
+    ],
+)
+def test_bad_options(cli, options, message):
+    cli(*SUBMIT, *options).refused(message)
+
+
+def test_missing_data_is_found_before_the_queue(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli(*SUBMIT[:-1]).refused("pretrain prepare --config ma_2048_20B")
+
+
+def test_the_doctor_names_what_is_missing():
+    outcome = run([*PRETRAIN, "doctor"], env={"CXX": "no-such-compiler"})
+    assert (outcome.code, [line.split()[:2] for line in outcome.out.splitlines()]) == (
+        1,
+        [["ok", "versions"], ["FAILED", "compiler"]],
+    )
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_this_machine():
+    assert "TP2 × DP1 gives the losses of one rank\nThis node is ready." in run([*PRETRAIN, "doctor"]).ok().out

@@ -1,0 +1,86 @@
+import re
+
+import pytest
+
+from pretrain.config.explain import known_keys
+from pretrain.config.layout import layout_for
+from pretrain.config.load import load_config
+from pretrain.errors import UserError
+from tests.support.commands import ROOT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "é x.json").write_text('{"extends": "ma_tiny",\r\n"train": {"tokens": 2e10}}', encoding=encoding)
+    config = load_config(tmp_path / "é x.json")
+    assert (config.train.tokens, config.train.steps, config.run_dir) == (20_000_000_000, None, "runs/é x")
+
+
+def test_the_command_line_wins_and_one_budget_replaces_the_other():
+    config = load_config(
+        "configs/ma_2048_20B.json", ["train.steps=10_000", "optimizer.lr=.5", "run_dir=2026", "train.compile=False"]
+    )
+    assert (config.total_steps, config.train.tokens, config.optimizer.lr) == (10_000, None, 0.5)
+    assert (config.run_dir, config.train.compile) == ("2026", False)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.hiden_size=8", "Did you mean model.hidden_size?"),
+        ("lr=1", "Did you mean optimizer.lr?"),
+        ("optimiser.lr=1", "Did you mean optimizer?"),
+        ('data.blend=[{"path": "a", "wieght": 1}]', "Did you mean data.blend.weight?"),
+        ("train.steps=many", 'train.steps should be a valid integer, not "many"'),
+        ("train.steps=1.5", "train.steps should be a valid integer"),
+        ("train.steps=true", "train.steps should be a valid integer"),
+        ("optimizer.lr=NaN", "finite"),
+        ("train.precision=fp16", "'bf16' or 'fp32'"),
+        ("model.num_kv_heads=3", "these do: 1, 2, 4"),
+        ("model.memory_mix=blend", "not one of add, lerp, scale"),
+        ("model.memory_layers=[4]", "from 0 to 3"),
+        ('model={"attention": "standard", "memory_norm": false}', "standard attention has no tables"),
+        ("seed", "--set takes KEY=VALUE"),
+    ],
+)
+def test_a_bad_setting_names_its_cure(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config("ma_tiny", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"seed": 1,\n"a" 2}', r"a\.json, line 3"),
+        ('{"extends": "b.json"}', r"loop: .*a\.json -> .*b\.json -> .*a\.json"),
+        ('{"seed": 1, "seed": 2}', "'seed' twice"),
+        ('{"extends": "ma_tinny"}', "Did you mean ma_tiny"),
+        ('{"format_version": 2}', "Upgrade pretrain"),
+        ("[]", "one JSON object"),
+    ],
+)
+def test_a_bad_file(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    (tmp_path / "b.json").write_text('{"extends": "a.json"}')
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "a.json")
+
+
+def test_layouts():
+    assert vars(layout_for(load_config("ma_1024_mha_10B"), 3)) == {
+        "tensor": 1,
+        "data": 3,
+        "micro_batch_size": 8,
+        "accumulation": 11,
+    }
+    with pytest.raises(UserError, match="Values that work: 1, 2 or 4"):
+        layout_for(load_config("ma_tiny", ["parallel.tensor=3"]), 3)
+    with pytest.raises(UserError, match=r"Start 2, 4 or another multiple, or set parallel\.tensor to 1"):
+        layout_for(load_config("ma_2048_20B"), 3)
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs" / "config.md").read_text()
+    keys = known_keys()
+    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys) and ".blend." not in key]
+    assert [key for key in leaves if f"`{key}`" not in page] == []

@@ -1,0 +1,83 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.commands import ROOT, Outcome
+from tests.support.small import write_random_corpus
+
+# The suite gives the same results on a node with GPUs. `make gpu-check` lets tests/gpu see them.
+if not os.environ.get("PRETRAIN_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+for name in ("PRETRAIN_SITE", "RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_random_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("PRETRAIN_TEST_DATA") or ROOT.parent / "shared" / "data"
+    if not os.path.isdir(folder):  # noqa: PTH112
+        pytest.skip("the public check data is absent (see docs/development.md)")
+    return ROOT / folder
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    from pretrain.data import hub
+    from pretrain.errors import UserError
+
+    def folder(name):
+        try:
+            return hub.model_folder(name)
+        except UserError as error:
+            pytest.skip(f"{name} cannot be downloaded here: {error}")
+
+    return folder
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a `pretrain` command in this process."""
+    from pretrain.cli.main import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return Outcome(ended.value.code or 0, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory):
+    """Real text under a tokenizer small enough for the tests' model."""
+    from pretrain.config.schema import DataConfig
+    from pretrain.data.prepare import prepare
+    from tests.support.texts import speeches
+
+    folder = tmp_path_factory.mktemp("prepared")
+    (folder / "text.txt").write_text("\n\n".join(speeches(12)), encoding="utf-8")
+    settings = {"split_text": "paragraph", "train_tokenizer": 400, "validation_fraction": 0.1}
+    prepare(DataConfig(path=str(folder / "data"), source=[str(folder / "text.txt")], **settings))
+    return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, prepared):
+    """A finished MA run on real text, made at TP2."""
+    from tests.support.commands import Job
+
+    job = Job(
+        tmp_path_factory.mktemp("trained"), prepared, "model.vocab_size=401", "train.steps=12", "parallel.tensor=2"
+    )
+    job.run(ranks=2).ok()
+    return job.path

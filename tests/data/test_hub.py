@@ -1,0 +1,108 @@
+"""`fetch` through the real hub clients, against a small hub on loopback, and then with that hub gone."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.commands import PRETRAIN, fingerprint_of, run
+from tests.support.texts import paragraphs
+
+COMMIT = "c0ffee" + "0" * 34
+CARD = "---\nconfigs:\n- config_name: sample-10BT\n  data_files:\n  - split: train\n    path: sample/10BT/*\n---\n"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        name = next((name for name in self.server.repositories if f"/{name}" in path), None)
+        if name is None:
+            return self.answer(b"", 200 if path == "/" else 404, {"X-Error-Code": "RepoNotFound"})
+        files, (action, _, rest) = self.server.repositories[name], path.split(name)[1].strip("/").partition("/")
+        inner = rest.partition("/")[2]
+        if action == "resolve":
+            if inner not in files:
+                return self.answer(b"", 404, {"X-Error-Code": "EntryNotFound"})
+            self.server.downloads += [inner] * (self.command == "GET")
+            return self.answer(files[inner], 200, {"ETag": hashlib.sha1(files[inner]).hexdigest()})
+        entries = {file: {"type": "file", "size": len(content)} for file, content in files.items()}
+        entries |= {file[:i]: {"type": "directory"} for file in files for i, char in enumerate(file) if char == "/"}
+        listed = [entry | {"path": file, "oid": "0" * 40} for file, entry in entries.items()]
+        if action == "tree":
+            recursive = "recursive=true" in self.path.lower()
+            found = [
+                e
+                for e in listed
+                if e["path"].rpartition("/")[0] == inner
+                or (recursive and e["path"].startswith(inner) and e["path"] != inner)
+            ]
+        elif action == "paths-info":
+            asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            found = [entry for entry in listed if f"paths={entry['path']}&" in f"{asked}&"]
+        else:
+            found = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+        return self.answer(json.dumps(found).encode(), 200, {"Content-Type": "application/json"})
+
+    do_HEAD = do_POST = do_GET
+
+    def answer(self, body, code, headers):
+        self.send_response(code)
+        for key, value in (headers | {"Content-Length": len(body), "X-Repo-Commit": COMMIT}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+
+@pytest.fixture
+def hub(prepared):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"text": paragraphs(50)}), sink)
+    shards = {
+        f"sample/{size}/00{n}_00000.parquet": sink.getvalue().to_pybytes() for size in ("10BT", "100BT") for n in (0, 1)
+    }
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.downloads = []
+    server.repositories = {
+        "HuggingFaceFW/fineweb": shards | {"README.md": CARD.encode()},
+        "fla-hub/transformer-1.3B-100B": fingerprint_of(prepared / "tokenizer") | {"model.safetensors": b"large"},
+    }
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_after_fetch_the_network_is_not_needed(hub, tmp_path):
+    def pretrain(*words, home="home"):
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path / home),
+            "HF_HUB_CACHE": str(tmp_path / home / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "no_proxy": "127.0.0.1",
+        }
+        return run([*PRETRAIN, *words], env=environment, cwd=tmp_path, timeout=120)
+
+    assert (
+        f"2 files, HuggingFaceFW/fineweb at {COMMIT}"
+        in pretrain("fetch", "--config", "ma_2048_20B", "--no-eval").ok().out
+    )
+    assert [name for name in hub.downloads if "100BT" in name or "safetensors" in name] == []
+    pretrain("fetch", "--config", "ma_2048_20B", "--no-eval", "--set", "data.source=no/such").refused("no/such")
+    hub.shutdown()
+    hub.server_close()
+    pretrain("prepare", "--config", "std_1024_mha_10B").ok()
+    manifest = json.loads((tmp_path / "data" / "fineweb-10BT" / "manifest.json").read_text())
+    assert manifest["settings"]["commits"] == {"HuggingFaceFW/fineweb": COMMIT}
+    assert manifest["train"]["documents"] + manifest["validation"]["documents"] == 100
+    pretrain("prepare", "--config", "ma_2048_20B", home="empty").refused("pretrain fetch")

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from pretrain.analysis.results import AVERAGED
+from pretrain.evaluation.fetch import fetch_split
+from tests.support.commands import BIN, PRETRAIN, run
+from tests.support.models import load
+from tests.support.tasks import write_tasks
+
+
+def test_the_papers_suite_on_a_run(cli, trained, tmp_path):
+    printed = (
+        cli("eval", trained, "--out", tmp_path / "out", "--data", write_tasks(tmp_path / "data"), "--limit", 2).ok().out
+    )
+    result = json.loads((tmp_path / "out" / "eval.json").read_text())
+    mean = sum(result["results"][task][f"{metric},none"] for task, metric in AVERAGED.items()) / 7
+    assert result["average"]["acc"] == pytest.approx(mean)
+    assert f"{100 * mean:.2f}" in next(line for line in printed.splitlines() if line.startswith("average"))
+    assert "PARTIAL: hellaswag used 2 of its 10,042 examples." in printed
+
+    # The harness must see BOS, as training did.
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out" / "export")
+    ids, start = (
+        torch.tensor(tokenizer("The state of the union").input_ids),
+        len(tokenizer("The state of the").input_ids),
+    )
+    logits = load(tmp_path / "out" / "export")(ids[None]).logits[0]
+    by_hand = torch.nn.functional.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="sum").exp().item()
+    assert ids[0] == tokenizer.bos_token_id
+    assert result["results"]["lambada_openai"]["perplexity,none"] == pytest.approx(by_hand, rel=1e-4)
+
+
+def test_bad_tasks_and_data(cli, untrained, tmp_path):
+    command = ["eval", untrained, "--out", tmp_path / "out", "--data", write_tasks(tmp_path / "data"), "--tasks"]
+    cli(*command, "winograde").refused("Did you mean winogrande?")
+    cli(*command, "sciq").refused("sciq/test.jsonl", "pretrain fetch")
+    (tmp_path / "data" / "piqa" / "validation.jsonl").write_text('{"other": 1}\n')
+    cli(*command, "piqa").refused("validation.jsonl does not have the fields")
+    (tmp_path / "data" / "piqa" / "validation.jsonl").write_text("{}\n{")
+    cli(*command, "piqa").refused("line 2")
+
+
+def test_without_data_or_network_it_says_to_fetch(untrained, tmp_path):
+    run([*PRETRAIN, "eval", untrained, "--out", tmp_path], env={"HF_HUB_OFFLINE": "1"}).refused("pretrain fetch")
+
+
+def test_a_fetched_split_has_the_rows_of_the_data_set(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "test.jsonl").write_text('{"text": "é", "choices": {"label": ["A"]}}\n', encoding="utf-8")
+    fetch_split(str(tmp_path / "set"), None, "test", tmp_path / "task" / "test.jsonl")
+    assert json.loads((tmp_path / "task" / "test.jsonl").read_text()) == {"text": "é", "choices": {"label": ["A"]}}
+
+
+@pytest.mark.slow
+def test_the_stock_command_agrees(cli, untrained, tmp_path):
+    import lm_eval.tasks
+
+    data = write_tasks(tmp_path / "data")
+    task = {
+        "include": f"{lm_eval.tasks.__path__[0]}/lambada/lambada_openai.yaml",
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data / "lambada_openai" / "test.jsonl")}},
+    }
+    (data / "local.yaml").write_text(json.dumps(task))
+    options = ["--tasks", "local", "--include_path", data, "--device", "cpu", "--output_path", tmp_path / "stock"]
+    environment = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
+    run(
+        [BIN / "lm_eval", "--model", "hf", "--model_args", f"pretrained={untrained},trust_remote_code=True", *options],
+        env=environment,
+    ).ok()
+    cli("eval", untrained, "--out", tmp_path, "--data", data, "--tasks", "lambada_openai").ok()
+    stock = json.loads(next((tmp_path / "stock").rglob("results*.json")).read_text())["results"]["local"]
+    ours = json.loads((tmp_path / "eval.json").read_text())["results"]["lambada_openai"]
+    assert ours["perplexity,none"] == pytest.approx(stock["perplexity,none"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_gpt2_gets_its_published_winogrande_score(cli, shared, hub_model, tmp_path):
+    cli(
+        "eval",
+        hub_model("openai-community/gpt2"),
+        "--out",
+        tmp_path,
+        "--data",
+        shared / "eval",
+        "--tasks",
+        "winogrande",
+    ).ok()
+    assert round(json.loads((tmp_path / "eval.json").read_text())["results"]["winogrande"]["acc,none"], 4) == 0.5162

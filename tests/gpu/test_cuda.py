@@ -1,0 +1,94 @@
+"""The CUDA path on one GPU. `make gpu-check` runs these."""
+
+import pytest
+import torch
+
+from pretrain.model import kernels
+from tests.support.adamw import deviations, plain_run
+from tests.support.cases import run_cases
+from tests.support.commands import Job
+from tests.support.models import generated, lively_export, load, relative_error
+from tests.support.small import VARIANTS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu-check`")
+BF16 = "train.precision=bf16"
+CASES = {
+    "fp32": [],
+    "fp32-on_device": ["parallel.offload_tables=false"],
+    "fp32-whole_tables": ["parallel.table_exchange=whole"],
+    "bf16": [BF16],
+    "bf16-compiled": [BF16, "train.compile=true"],
+    "bf16-masked": [BF16, "data.mask_documents=true", "model.window=5"],
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, corpus):
+    cases = {name: {"set": [f"data.path={corpus}", *settings]} for name, settings in CASES.items()}
+    cases["bf16"]["forbid_syncs"] = True
+    return run_cases(1, cases, tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpu_matches_plain_adamw(results, corpus, name):
+    found = deviations(results[name], plain_run(f"data.path={corpus}", *CASES[name]))
+    assert found["losses"] < (1e-3 if BF16 in CASES[name] else 1e-5)
+    assert max(found.values()) < (0.1 if BF16 in CASES[name] else 1e-4), found
+
+
+def test_only_the_tables_optimizer_states_are_on_the_host(results):
+    assert results["bf16"]["state_on_host"] == [False, True]
+    assert results["fp32-on_device"]["state_on_host"] == [False, False]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_match_plain_adamw(tmp_path, corpus):
+    cases = {f"tp{n}": {"set": [f"data.path={corpus}", f"parallel.tensor={n}"], "reduce_bucket": 2000} for n in (1, 2)}
+    for result in run_cases(2, cases, tmp_path).values():
+        assert max(deviations(result, plain_run(f"data.path={corpus}")).values()) < 1e-4
+
+
+def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus):
+    calm, job = (Job(tmp_path / name, corpus, BF16, "train.deterministic=true") for name in "ab")
+    with calm.start(ranks=1) as running:
+        job.run("train.stop_at_step=4").ok()
+        job.run().ok()
+        running.finish().ok()
+    job.assert_same_as(calm)
+
+
+@pytest.mark.parametrize("variant", ["ma", "gate_qk_norm_window"])
+def test_host_tables_and_recall(tmp_path, prepared, variant):
+    folder, _, _ = lively_export(tmp_path, prepared, "model.num_layers=6", *VARIANTS[variant])
+    text, logits = generated(load(folder).cuda())
+    for place in ("host", "mapped"):
+        model = load(folder, tables=place, device_map="cuda")
+        assert all(table.is_cpu for table in model.host_tables.tensors.values())
+        # A slow layer lets the copy stream run ahead, and overwrite any rows that it wrongly takes for free.
+        model.model.layers[0].register_forward_pre_hook(lambda *_: torch.cuda._sleep(5_000_000))
+        assert torch.equal(generated(model)[1], logits)
+    recalled_text, recalled = generated(load(folder, recall=True).cuda())
+    assert torch.equal(recalled_text, text)
+    assert relative_error(recalled, logits) < 1e-5
+    first_steps = [
+        generated(load(folder, recall=recall, dtype=torch.bfloat16).cuda())[1][:2] for recall in (True, False)
+    ]
+    assert relative_error(*first_steps) < 0.05
+
+
+@pytest.mark.skipif(kernels.flash_attn is None, reason="flash-attn is not installed")
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("case", ["whole", "decode", "documents"])
+def test_flash_attn_matches_sdpa(case, window):
+    queries, device = 1 if case == "decode" else 64, torch.device("cuda")
+    shapes = [(2, queries, 8, 64), (2, 64, 2, 64), (2, 64, 2, 64)]
+    inputs = [torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    boundaries, found = torch.tensor([0, 20, 64, 65, 128], dtype=torch.int32, device=device), []
+    for flash in (True, False):
+        if case == "documents":
+            visible = kernels.within_documents(boundaries, 2, 64, flash=flash, window=window)
+        else:
+            visible = kernels.visibility(queries, 64, device, flash=flash, window=window)
+        mixed = kernels.attend(*inputs, visible)
+        found.append([mixed, *torch.autograd.grad(mixed.square().sum(), inputs)])
+    assert max(map(relative_error, *found)) < 0.03

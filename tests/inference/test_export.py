@@ -1,0 +1,175 @@
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import LlamaForCausalLM
+
+from pretrain.checkpoint import store
+from pretrain.checkpoint.folders import ModelFolder
+from pretrain.checkpoint.tensors import TensorReader
+from pretrain.errors import UserError
+from pretrain.inference import export as exporter
+from pretrain.model.norm import rms_norm
+from tests.support import reference
+from tests.support.commands import Job, fingerprint_of, run
+from tests.support.models import lively_export, load, relative_error
+from tests.support.small import VARIANTS
+
+IDS = torch.tensor([[1, 50, 60, 50, 399, 7, 8, 9, 400]])
+# A program that has torch and transformers, and cannot import this package.
+WITHOUT_US = """
+import sys
+for name in ("pretrain", "deepspeed", "megatron", "pydantic", "sentencepiece", "accelerate", "scipy"):
+    sys.modules[name] = None
+from transformers import AutoModelForCausalLM, AutoTokenizer
+folder = sys.argv[1]
+for options in ({}, {"tables": "mapped", "recall": True}):
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+    prompt = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("The state", return_tensors="pt")
+    print(model.generate(**prompt, max_new_tokens=5)[0].tolist())
+    folder += "-again"
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True).save_pretrained(folder)
+"""
+
+
+@pytest.mark.parametrize("fold", [True, False])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
+    folder, arch, weights = lively_export(tmp_path, prepared, *VARIANTS[variant], fold=fold, shard_bytes=60_000)
+    model = load(folder)
+    assert isinstance(model, LlamaForCausalLM) == (variant == "standard")
+    assert relative_error(model(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
+    assert any("m_norm" in name for name in model.state_dict()) == (arch.has_tables and arch.memory_norm and not fold)
+    assert len(list(folder.glob("*.safetensors"))) > 1
+
+
+def test_a_tp2_run_exports_and_generates(cli, trained, tmp_path):
+    cli("export", trained, "--out", tmp_path / "out", "--dtype", "bf16").ok()
+    reader, name = TensorReader(store.checkpoints_in(trained)[12]), "model.layers.1.attn.m_proj.weight"
+    table, weight = reader.whole(f"weights/{name}"), reader.whole(f"weights/{name.replace('proj', 'norm')}")
+    folded_then_cast = rms_norm(table.view(401, 2, 8), weight, 1e-5).flatten(1).bfloat16()
+    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")[name], folded_then_cast)
+    texts = {
+        cli("generate", tmp_path / "out", "--prompt", "The", "--max-new-tokens", 8, *options).ok().out
+        for options in ([], ["--tables", "host"], ["--tables", "mapped", "--cache", "recall"])
+    }
+    assert len(texts) == 1
+    assert texts.pop().strip("\n")
+
+
+def test_an_export_runs_without_this_package(tmp_path, prepared):
+    folder, _, _ = lively_export(tmp_path, prepared)
+    from transformers import AutoTokenizer
+
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+    model.save_pretrained(tmp_path / "saved")
+    tokenizer.save_pretrained(tmp_path / "saved")
+    wanted = str(model.generate(**tokenizer("The state", return_tensors="pt"), max_new_tokens=5)[0].tolist())
+    for source in (folder, tmp_path / "saved"):
+        outcome = run(
+            [sys.executable, "-c", WITHOUT_US, source], cwd=tmp_path, env={"HF_MODULES_CACHE": str(tmp_path / "code")}
+        )
+        assert outcome.ok().out.splitlines() == [wanted] * 2
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import pretrain; from transformers import AutoModelForCausalLM",
+        "from transformers import AutoModelForCausalLM; import pretrain",
+    ],
+)
+def test_importing_the_package_spares_the_remote_code(tmp_path, prepared, imports):
+    folder, _, _ = lively_export(tmp_path, prepared)
+    for file in folder.glob("*.py"):
+        file.unlink()
+    code = f"{imports}; print(type(AutoModelForCausalLM.from_pretrained({str(folder)!r})).__module__)"
+    assert run([sys.executable, "-c", code]).ok().out.startswith("pretrain.")
+
+
+def test_the_authors_layout_is_folded(cli, tmp_path, prepared):
+    settings = [
+        "model.intermediate_size=256",
+        "model.num_kv_heads=4",
+        "model.gate=true",
+        "model.qk_norm=true",
+        "model.window=4",
+    ]
+    folder, arch, weights = lively_export(tmp_path, prepared, *settings, fold=False)
+    theirs = {"model_type": "memory", "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4, "num_kv_heads": None}
+    theirs |= {"intermediate_size": None, "hidden_ratio": 4, "vocab_size": 401, "qk_norm": True, "use_gate": True}
+    (folder / "config.json").write_text(json.dumps(theirs | {"window_size": 4, "rope_theta": 10000, "norm_eps": 1e-6}))
+    cli("generate", folder, "--prompt", "a").refused("pretrain export")
+    cli("export", folder, "--out", tmp_path / "ours").ok()
+    assert ModelFolder(tmp_path / "ours").folded
+    assert relative_error(load(tmp_path / "ours")(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
+
+
+def test_a_run_starts_from_an_unfolded_export(tmp_path, prepared):
+    folder, _, weights = lively_export(tmp_path, prepared, fold=False)
+    job = Job(tmp_path / "job", prepared, f"train.init_from={folder}", "train.steps=1", "optimizer.lr=1e-30")
+    job.run("model.vocab_size=402").refused("--set model.vocab_size=401")
+    job.run("model.vocab_size=401", ranks=2).ok()
+    state = job.state()
+    assert all(torch.equal(state[f"weights/{name}"], values.float()) for name, values in weights.items())
+
+
+def test_nothing_is_overwritten_unasked(cli, trained, tmp_path):
+    cli("export", trained, "--out", tmp_path / "out").ok()
+    before = fingerprint_of(tmp_path / "out")
+    cli("export", trained, "--out", tmp_path / "out", "--unfolded").refused("--overwrite")
+    cli("export", tmp_path / "out", "--out", tmp_path / "out", "--overwrite").refused("source itself")
+    cli("export", tmp_path / "out", "--out", tmp_path / "other", "--unfolded").refused("cannot be undone")
+    cli("export", trained, "--out", tmp_path, "--overwrite").refused("not an earlier export")
+    cli("export", trained, "--out", trained, "--overwrite").refused("not an earlier export")
+    assert fingerprint_of(tmp_path / "out") == before
+    cli("export", trained, "--out", tmp_path / "out", "--unfolded", "--overwrite").ok()
+    assert not ModelFolder(tmp_path / "out").folded
+
+
+def test_a_wrong_fold_is_never_published(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "rms_norm", lambda x, weight, eps: rms_norm(x, weight, 1e-6))
+    with pytest.raises(UserError, match=r"m_proj\.weight did not read back"):
+        exporter.export(str(trained), tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def first_shard(folder):
+    return min(folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "not a model folder"),
+        (shutil.rmtree, "no model folder"),
+        (lambda folder: first_shard(folder).unlink(), "safetensors is missing"),
+        (lambda folder: first_shard(folder).write_bytes(first_shard(folder).read_bytes()[:-9]), "cut off"),
+        (lambda folder: save_file({}, first_shard(folder)), "is missing, where"),
+        (lambda folder: edit_config(folder, format_version=2), "Upgrade pretrain"),
+        (lambda folder: edit_config(folder, memory_mix="of_a_fork"), "of_a_fork"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer"),
+    ],
+)
+def test_a_broken_model_folder(cli, tmp_path, prepared, harm, message):
+    folder, _, _ = lively_export(tmp_path, prepared, shard_bytes=60_000)
+    harm(folder)
+    cli("generate", folder, "--prompt", "a").refused(message)
+
+
+def test_what_generate_refuses(cli, tmp_path, prepared, trained):
+    standard, _, _ = lively_export(tmp_path / "a", prepared, *VARIANTS["standard"])
+    projected, _, _ = lively_export(tmp_path / "b", prepared, *VARIANTS["projection_plus_memory"])
+    cli("generate", standard, "--prompt", "").refused("prompt is empty")
+    cli("generate", standard, "--prompt", "a", "--tables", "host").refused("has no tables")
+    cli("generate", standard, "--prompt", "a", "--cache", "recall").refused("has no tables")
+    cli("generate", projected, "--prompt", "a", "--cache", "recall").refused("need the hidden state")
+    cli("generate", trained, "--prompt", "a").refused("pretrain export")

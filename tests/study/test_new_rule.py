@@ -1,0 +1,50 @@
+"""The example of docs/variants.md, added to a copy of the package as a researcher would add it."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+
+from tests.support.commands import ROOT, Job, run
+from tests.support.tasks import write_tasks
+
+
+@pytest.mark.slow
+def test_a_new_value_rule_goes_through_tp2_export_and_evaluation(tmp_path, prepared):
+    (example,) = re.findall(r"```python\n(MIXES.*?)```", (ROOT / "docs" / "variants.md").read_text(), re.S)
+    for folder in ("pretrain", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    with (tmp_path / "pretrain" / "model" / "mixes.py").open("a") as file:
+        file.write(example)
+    alone, split = (
+        Job(tmp_path / f"tp{n}", prepared, "model.vocab_size=400", "model.memory_mix=gated", f"parallel.tensor={n}")
+        for n in (1, 2)
+    )
+    alone.run(cwd=tmp_path).ok()
+    split.run(ranks=2, cwd=tmp_path).ok()
+    learned, wanted = (job.state()["weights/model.layers.1.attn.m_mix.weight"] for job in (split, alone))
+    assert 0 < (learned - wanted).norm() / wanted.norm() < 1e-4
+
+    pretrain = [sys.executable, "-m", "pretrain"]
+    run(
+        [
+            *pretrain,
+            "eval",
+            split.path,
+            "--out",
+            "out",
+            "--tasks",
+            "wikitext",
+            "--data",
+            write_tasks(tmp_path / "tasks"),
+        ],
+        cwd=tmp_path,
+    ).ok()
+    assert json.loads((tmp_path / "out" / "eval.json").read_text())["results"]["wikitext"]["bits_per_byte,none"] < 8
+    texts = [
+        run([*pretrain, "generate", "out/export", "--prompt", "The", "--cache", kind], cwd=tmp_path).ok().out
+        for kind in ("kv", "recall")
+    ]
+    assert texts[0] == texts[1]

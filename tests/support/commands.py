@@ -1,0 +1,152 @@
+"""Real `pretrain` processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from pretrain.checkpoint import store
+from pretrain.checkpoint.tensors import TensorReader
+from tests.support.small import small_settings
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+PRETRAIN = [sys.executable, "-m", "pretrain"]
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def refused(self, *phrases):
+        """A user's mistake: exit 2, one message and no traceback."""
+        assert (self.code, self.err.count("Error:")) == (2, 1), self.err
+        assert "Traceback" not in self.err
+        for phrase in phrases:
+            assert str(phrase) in self.err, self.err
+        return self
+
+
+def run(command, timeout=600, env=None, **options):
+    words, environment = [str(word) for word in command], os.environ | (env or {})
+    done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, env=environment, **options)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def wait_for(condition, seconds=240, pause=0.005):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(pause)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Running:
+    """Processes in the background, with one log. Whatever is left of them is killed on the way out."""
+
+    def __init__(self, commands, log):
+        self._log = log
+        with log.open("w") as output:
+            self.processes = [
+                subprocess.Popen([str(w) for w in words], env=os.environ | env, stdout=output, stderr=output, cwd=ROOT)
+                for words, env in commands
+            ]
+
+    def children(self):
+        return sorted(psutil.Process(self.processes[0].pid).children(), key=lambda child: int(child.environ()["RANK"]))
+
+    def until(self, condition):
+        def met():
+            alive = any(process.poll() is None for process in self.processes)
+            found = condition()
+            assert found or alive, self._log.read_text()
+            return found
+
+        wait_for(met, pause=0.001)
+
+    def finish(self, timeout=300):
+        codes = [process.wait(timeout) for process in self.processes]
+        return Outcome(max(codes, key=abs), "", self._log.read_text())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+class Job:
+    def __init__(self, folder, data, *overrides):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.path, self.config = folder, folder / "run", folder / "small.json"
+        self.config.write_text(json.dumps(small_settings(f"run_dir={self.path}", f"data.path={data}", *overrides)))
+
+    def arguments(self, *overrides):
+        return ["--config", self.config, *(word for o in overrides for word in ([o] if o[0] == "-" else ["--set", o]))]
+
+    def run(self, *overrides, ranks=1, **options):
+        return run([*PRETRAIN, "train", *self.arguments(*overrides), "--ranks", ranks], **options)
+
+    def start(self, *overrides, ranks=2):
+        command = [*PRETRAIN, "train", *self.arguments(*overrides), "--ranks", ranks]
+        return Running([(command, {})], self.folder / "log")
+
+    def start_ranks(self, *overrides, ranks=2, program=("launch/pretrain.py",), env=None):
+        """With no launcher to clean up after them."""
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())} | (env or {})
+        command = [sys.executable, *program, *self.arguments(*overrides)]
+        return Running([(command, shared | {"RANK": str(rank)}) for rank in range(ranks)], self.folder / "log")
+
+    def step(self):
+        path = self.path / "metrics.jsonl"
+        return path.read_bytes().count(b"\n") if path.exists() else 0
+
+    def metrics(self):
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+
+    def status(self):
+        return json.loads((self.path / "status.json").read_text())
+
+    def checkpoints(self):
+        return store.checkpoints_in(self.path)
+
+    def state(self, step=None):
+        reader = TensorReader(self.checkpoints()[step or max(self.checkpoints())])
+        return {key: reader.whole(key) for key in reader.shapes()}
+
+    def assert_same_as(self, other):
+        """Bit for bit, with each step logged once."""
+        keys = ("step", "tokens", "loss", "grad_norm", "lr", "val_loss")
+        ours, theirs = ([[record.get(key) for key in keys] for record in job.metrics()] for job in (self, other))
+        assert ours == theirs
+        torch.testing.assert_close(self.state(), other.state(), rtol=0, atol=0)
+
+
+def fingerprint_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}

@@ -1,0 +1,52 @@
+"""Checkpoints and exports with lively weights, made without training."""
+
+import shutil
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from pretrain.checkpoint import store
+from pretrain.inference.export import export
+from tests.support.small import lively_weights, small_config
+
+
+def write_checkpoint(folder, config, weights, tokenizer):
+    staging = store.staging_folder(folder, 1)
+    state = {f"weights/{name}": values for name, values in weights.items()}
+    torch.distributed.checkpoint.save(state, checkpoint_id=staging, no_dist=True)
+    shutil.copytree(tokenizer, staging / "tokenizer")
+    return store.publish(staging, folder, store.Description(store.Position(1, 112), config, "none"), {})
+
+
+def lively_export(folder, prepared, *overrides, **options):
+    """Returns the export, its architecture and its weights."""
+    config = small_config("model.vocab_size=401", *overrides)
+    weights = lively_weights(config.model.architecture, torch.float32)
+    checkpoint = write_checkpoint(folder / "run", config, weights, prepared / "tokenizer")
+    export(str(checkpoint), folder / "export", **options)
+    return folder / "export", config.model.architecture, {name: values.double() for name, values in weights.items()}
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def padded_prompts(device="cpu"):
+    ids = torch.randint(3, 400, (3, 9), generator=torch.Generator().manual_seed(1))
+    mask = (torch.arange(9) >= torch.tensor([[0], [4], [7]])).long()
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def generated(model, **options):
+    options = {
+        "max_new_tokens": 14,
+        "min_new_tokens": 14,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    } | options
+    result = model.generate(**padded_prompts(model.device), **options)
+    return result.sequences, torch.stack(result.logits)
+
+
+def relative_error(found, wanted):
+    return ((found - wanted).abs().max() / wanted.abs().max()).item()

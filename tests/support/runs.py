@@ -1,0 +1,36 @@
+"""Run folders with loss curves whose answer is known."""
+
+import json
+
+import numpy as np
+
+from pretrain.config.load import load_config
+
+TOKENS = np.arange(1, 401) * 2048
+
+
+def law(tokens, speed=1.0):
+    return 2 + 30 * (tokens * speed) ** -0.25
+
+
+def write_run(
+    folder, speed=1.0, *overrides, preset="std_tiny", noise=0.0, seconds_a_step=1.0, state="finished", data="a"
+):
+    folder.mkdir(parents=True)
+    wobble = np.random.default_rng(int(speed * 1000)).normal(0, noise, len(TOKENS))
+    records = [
+        {
+            "step": step,
+            "tokens": int(tokens),
+            "loss": law(tokens, speed) + error,
+            "train_seconds": step * seconds_a_step,
+        }
+        | ({"val_loss": law(tokens, speed)} if step % 10 == 0 else {})
+        for step, (tokens, error) in enumerate(zip(TOKENS, wobble, strict=True), start=1)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (folder / "config.json").write_text(load_config(preset, overrides).model_dump_json())
+    (folder / "status.json").write_text(
+        json.dumps({"format_version": 1, "state": state, "data_fingerprint": data, "checkpoint_step": 400})
+    )
+    return folder

@@ -1,0 +1,131 @@
+"""Real processes, really killed, stopped and starved."""
+
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+
+from pretrain.checkpoint import store
+from tests.support.commands import Job, is_gone, run, wait_for
+
+FAULTY = ("-m", "tests.support.faulty_rank")
+
+
+def kill_repeatedly(job, kills, stride):
+    """Returns how many kills left a save unfinished."""
+    rng, mid_save = random.Random(7), 0
+    for number in range(kills):
+        with job.start_ranks() as running:
+            starts = job.path / "starts.jsonl"
+            running.until(lambda: starts.exists() and starts.read_text().count("\n") > number)  # noqa: B023
+            target = job.step() + rng.randint(1, stride)
+            running.until(lambda: job.step() >= target)  # noqa: B023
+            if number % 2:
+                time.sleep(rng.uniform(0, 0.05))
+            else:
+                running.until(lambda: any((job.path / "checkpoints").glob(".*.partial")))
+                time.sleep(rng.uniform(0, 0.01))
+            for process in rng.sample(running.processes, rng.randint(1, 2)):
+                process.kill()
+            assert running.finish(60).code != 0
+        mid_save += any((job.path / "checkpoints").glob(".*.partial"))
+    return mid_save
+
+
+def test_kill_9_loses_nothing_but_steps(job, undisturbed):
+    assert kill_repeatedly(job, 4, stride=8) > 0
+    job.run(ranks=2).ok()
+    job.assert_same_as(undisturbed)
+
+
+@pytest.mark.skipif(not os.environ.get("PRETRAIN_KILLS"), reason="set PRETRAIN_KILLS=50 for the long soak")
+def test_many_kills(tmp_path, corpus):
+    kills = int(os.environ["PRETRAIN_KILLS"])
+    calm, job = (Job(tmp_path / name, corpus, f"train.steps={14 * kills}", "checkpoint.every_steps=5") for name in "ab")
+    calm.run(ranks=2).ok()
+    print(f"{kill_repeatedly(job, kills, stride=8)} of {kills} kills fell inside a save")
+    job.run(ranks=2).ok()
+    job.assert_same_as(calm)
+
+
+def test_signals_save_and_stop_every_rank_at_one_step(job, undisturbed):
+    for number, to_one_rank in ((signal.SIGTERM, False), (signal.SIGUSR1, True), (signal.SIGINT, False)):
+        target = job.step() + 3
+        with job.start("checkpoint.every_steps=0") as running:
+            running.until(lambda: job.step() >= target)  # noqa: B023
+            receiver = running.children()[1] if to_one_rank else running.processes[0]
+            receiver.send_signal(number)
+            receiver.send_signal(number)
+            assert f"on {number.name}" in running.finish().ok().err
+        assert (job.status()["state"], max(job.checkpoints())) == ("interrupted", job.step())
+    job.run(ranks=2).ok()
+    job.assert_same_as(undisturbed)
+
+
+def test_one_ranks_error_ends_the_job_with_that_error(job):
+    with job.start_ranks(ranks=3, program=FAULTY, env={"FAULT": "raise", "FAULT_STEPS": "[3]"}) as running:
+        running.until(lambda: job.step() >= 2)
+        outcome = running.finish(60)
+    assert (outcome.code, outcome.err.count("Traceback"), job.status()["state"]) == (1, 1, "failed")
+    assert "Rank 1 on" in outcome.err
+    assert "the planted fault" in outcome.err
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "does not respond")])
+def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, number, message):
+    with job.start("train.steps=5000", "train.stall_minutes=0.1", "wandb.mode=offline") as running:
+        running.until(lambda: job.step() >= 2 and any(job.path.glob("wandb/*/*.wandb")))
+        ranks = running.children()
+        everyone = [*ranks, *(child for rank in ranks for child in rank.children(recursive=True))]
+        ranks[victim].send_signal(number)
+        outcome = running.finish(60)
+    assert outcome.code == 1
+    assert f"Rank {victim} {message}" in outcome.err
+    wait_for(lambda: all(map(is_gone, everyone)), 30)
+
+
+def test_a_gradient_that_is_not_finite_skips_both_engines(job):
+    settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9", "train.stop_at_step=3"]
+    with job.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
+        assert "Step 3 was skipped" in running.finish().ok().err
+    torch.testing.assert_close(job.state(3), job.state(2), rtol=0, atol=0)
+    job.run(*settings[:-1], ranks=2).ok()
+    assert [record["skipped"] for record in job.metrics()] == [False, False, True, False, False]
+    assert store.describe(job.checkpoints()[5]).position.updates == 4
+
+    unbroken = Job(
+        job.folder / "unbroken", store.describe(job.checkpoints()[5]).config.data.path, "validation.every_steps=20"
+    )
+    with unbroken.start_ranks(*settings[:-1], program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
+        running.finish().ok()
+    job.assert_same_as(unbroken)
+
+
+def test_many_skipped_steps_stop_the_run_without_saving(job):
+    environment = {"FAULT": "nan", "FAULT_STEPS": str(list(range(7, 60)))}
+    with job.start_ranks("checkpoint.keep=1", program=FAULTY, env=environment) as running:
+        running.finish().refused("10 steps in a row")
+    assert list(job.checkpoints()) == [5]
+
+
+@pytest.fixture
+def small_disk(job):
+    job.path.mkdir()
+    if not shutil.which("mount") or run(["mount", "-t", "tmpfs", "-o", "size=1500k", "tmpfs", job.path]).code:
+        pytest.skip("mounting a small disk needs root")
+    yield job.path
+    run(["umount", job.path])
+
+
+def test_a_full_disk_leaves_earlier_checkpoints_whole(job, undisturbed, small_disk):
+    job.run("checkpoint.keep=9", ranks=2).refused("Could not write", "room")
+    assert job.checkpoints()
+    assert [store.damage(folder) for folder in job.checkpoints().values()] == [None] * len(job.checkpoints())
+    run(["mount", "-o", "remount,size=20m", small_disk]).ok()
+    job.run(ranks=2).ok()
+    job.assert_same_as(undisturbed)

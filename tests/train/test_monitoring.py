@@ -1,0 +1,60 @@
+import json
+import struct
+import zlib
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from pretrain.analysis.flops import flops_per_token
+from tests.support.small import small_config
+
+
+def wandb_steps(path):
+    """The history in an offline run's file: LevelDB blocks of 32 KiB, after a header of 7 bytes."""
+    data, place, record, rows = path.read_bytes(), 7, b"", []
+    while place + 7 <= len(data):
+        if 32768 - place % 32768 < 7:
+            place += 32768 - place % 32768
+            continue
+        checksum, length, kind = struct.unpack_from("<IHB", data, place)
+        part, place = data[place + 7 : place + 7 + length], place + 7 + length
+        assert checksum == zlib.crc32(bytes([kind]) + part)
+        record += part
+        if kind in (1, 4):
+            items, record = Record.FromString(record).history.item, b""
+            rows += (
+                [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}]
+                if items
+                else []
+            )
+    return rows
+
+
+def test_what_a_run_records(job):
+    settings = ["train.steps=4", "wandb.mode=offline", "monitor.peak_tflops=0.001", "monitor.profile_steps=[2]"]
+    job.run(*settings, "train.stop_at_step=2").ok()
+    job.run(*settings, "checkpoint.every_minutes=1e-9", "checkpoint.keep=9").ok()
+    assert list(job.checkpoints()) == [4, 3, 2]
+
+    last = job.metrics()[-1]
+    assert last["mfu"] == pytest.approx(last["tokens_per_second"] * flops_per_token(small_config()) / 1e9, abs=1e-3)
+    assert last["seconds"].keys() == {"data", "rows", "backbone", "table_update", "saving"}
+    assert last["tokens_per_second"] == pytest.approx(7 * 16 / sum(last["seconds"].values()), rel=0.02)
+    assert 0 < last["table_grad_norm"] < last["grad_norm"]
+    assert (len(last["key_norm"]), len(last["memory_norm"]), last["seconds_left"]) == (2, 2, 0)
+    trace = json.loads((job.path / "profiles" / "step-00000002.json").read_text())
+    assert {"rows", "backbone"} <= {event.get("name") for event in trace["traceEvents"]}
+
+    files = sorted(job.path.glob("wandb/offline-run-*/*.wandb"))
+    assert [file.name for file in files] == [f"run-{job.status()['id']}.wandb"] * 2
+    logged = [row for file in files for row in wandb_steps(file)]
+    assert [(row["_step"], row["loss"]) for row in logged] == [
+        (record["step"], record["loss"]) for record in job.metrics()
+    ]
+    assert logged[-1]["key_norm/layer_01"] == last["key_norm"][1]
+
+
+def test_a_wandb_failure_does_not_stop_training(job):
+    outcome = job.run("train.steps=3", "wandb.mode=offline", "wandb.project=not/a#name").ok()
+    assert "W&B failed" in outcome.err
+    assert job.step() == 3

@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import pytest
+
+from pretrain.checkpoint.store import Description, Position
+from pretrain.errors import UserError
+from pretrain.train.resume import check_continuation
+from pretrain.train.schedule import Schedule
+from tests.support.commands import fingerprint_of
+from tests.support.small import small_config
+
+
+def copy_of(undisturbed, job):
+    shutil.copytree(undisturbed.path, job.path)
+    return job.checkpoints()
+
+
+def test_three_resumes_end_as_a_run_that_never_stopped(job, undisturbed):
+    for step in (5, 10, 23):
+        job.run(f"train.stop_at_step={step}", ranks=2).ok()
+        assert (job.step(), job.status()["state"]) == (step, "stopped")
+    job.run(ranks=2).ok()
+    job.assert_same_as(undisturbed)
+    assert "Nothing to do" in job.run(ranks=2).ok().err
+    assert [json.loads(line)["step"] for line in (job.path / "starts.jsonl").read_text().splitlines()] == [0, 5, 10, 23]
+
+
+def test_pruning_keeps_the_newest_and_the_milestones(undisturbed):
+    assert list(undisturbed.checkpoints()) == [60, 55, 50, 25]
+
+
+def test_damaged_checkpoints_are_passed_over(job, undisturbed):
+    checkpoints = copy_of(undisturbed, job)
+    flipped = bytearray((checkpoints[60] / "__1_0.distcp").read_bytes())
+    flipped[len(flipped) // 2] ^= 1
+    (checkpoints[60] / "__1_0.distcp").write_bytes(flipped)
+    with (checkpoints[55] / "__0_0.distcp").open("r+b") as file:
+        file.truncate(1000)
+    messages = job.run(ranks=2).ok().err
+    assert f"{checkpoints[60]} is damaged" in messages
+    assert f"{checkpoints[55]} is damaged" in messages
+    assert "Resuming from step 50" in messages
+    job.assert_same_as(undisturbed)
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, lambda folder: (folder / ".metadata").unlink()])
+def test_a_run_without_a_usable_checkpoint_never_starts_afresh(job, undisturbed, lose):
+    for folder in copy_of(undisturbed, job).values():
+        lose(folder)
+    before = fingerprint_of(job.path)
+    job.run().refused("no usable checkpoint")
+    assert fingerprint_of(job.path) == before
+
+
+def test_a_changed_run_is_refused_once_and_left_alone(job, undisturbed):
+    copy_of(undisturbed, job)
+    before = fingerprint_of(job.path)
+    job.run("optimizer.lr=0.5", "train.steps=70", ranks=2).refused(
+        "optimizer.lr: 0.01 in the checkpoint, 0.5 now", "--allow-changes"
+    )
+    assert fingerprint_of(job.path) == before
+    messages = job.run("train.global_batch_size=3", "train.steps=62", "--allow-changes").ok().err
+    assert "ends at step 62, not 60" in messages
+    assert job.metrics()[-1]["tokens"] == (60 * 7 + 2 * 3) * 16
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fingerprint", "message"),
+    [
+        (["model.hidden_size=64"], "a", "model.hidden_size: 32 in the checkpoint, 64 now"),
+        (["model.memory_target=key"], "a", "model.memory_target"),
+        (["seed=4"], "a", "seed: 3 in the checkpoint, 4 now"),
+        ([], "b", "data fingerprint"),
+        (["train.steps=2"], "a", "past this budget"),
+    ],
+)
+def test_what_no_flag_allows(overrides, fingerprint, message):
+    with pytest.raises(UserError, match=message):
+        check_continuation(
+            Description(Position(3, 336), small_config(), "a"), small_config(*overrides), fingerprint, True
+        )
+
+
+@pytest.mark.parametrize("override", ["optimizer.eps=1", "train.global_batch_size=8", "data.seq_len=8"])
+def test_what_needs_the_flag(override):
+    saved = Description(Position(3, 336), small_config(), "a")
+    check_continuation(saved, small_config(override), "a", True)
+    with pytest.raises(UserError, match="--allow-changes"):
+        check_continuation(saved, small_config(override), "a", False)
+
+
+def test_the_schedule():
+    schedule = Schedule(small_config("train.steps=12", "train.stop_at_step=4"), Position())
+    assert [schedule.rate(step) for step in (1, 2, 7, 12)] == pytest.approx([0.005, 0.01, 0.0055, 0.001])
+    assert (schedule.stop_step, schedule.last_step) == (4, 12)
+
+
+def test_a_budget_in_tokens_survives_a_change_of_batch():
+    doubled = Schedule(small_config("train.tokens=2240", "train.global_batch_size=14"), Position(step=10, tokens=1120))
+    assert doubled.last_step == 15
+    assert doubled.rate(15) == pytest.approx(0.001)
