@@ -67,6 +67,8 @@ def need(config: RunConfig, layout: Layout, on_gpu: bool) -> Need:
     }
     host = {
         "table optimizer": table_states if config.parallel.offload_tables else 0,
+        # torch rounds each pinned buffer up to a power of two. Half of the states are pinned: the worst case.
+        "pinned rounding": table_states / 2 * (on_gpu and config.parallel.offload_tables),
         "checkpoint copy": 12 * (dense_share + table_share),
         "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
     }

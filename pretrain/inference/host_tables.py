@@ -7,7 +7,6 @@ import mmap
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -100,10 +99,12 @@ class HostTables:
         self, names: list[str], token_ids: Tensor, device: torch.device
     ) -> tuple[Tensor, torch.cuda.Event | None]:
         is_cuda, tables = device.type == "cuda", [self.tensors[name] for name in names]
-        with torch.cuda.stream(_copy_stream(device)) if is_cuda else nullcontext():
-            # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.
-            staging = torch.empty(len(names), len(token_ids), self._shape[1], dtype=tables[0].dtype, pin_memory=is_cuda)
-            for table, out in zip(tables, staging, strict=True):
-                torch.index_select(table, 0, token_ids, out=out)
-            rows = staging.to(device, non_blocking=is_cuda)
-            return rows, _copy_stream(device).record_event() if is_cuda else None
+        if is_cuda:
+            torch.cuda.set_device(device)  # both are for this thread alone
+            torch.cuda.set_stream(_copy_stream(device))
+        # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.
+        staging = torch.empty(len(names), len(token_ids), self._shape[1], dtype=tables[0].dtype, pin_memory=is_cuda)
+        for table, out in zip(tables, staging, strict=True):
+            torch.index_select(table, 0, token_ids, out=out)
+        rows = staging.to(device, non_blocking=is_cuda)
+        return rows, _copy_stream(device).record_event() if is_cuda else None

@@ -1,6 +1,7 @@
 """MA-Recall: a cache of keys and token IDs, from which values are rebuilt."""
 
 import copy
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from pretrain.model.rope import Rotation
 
 # A decode step goes through a CPU's cache in pieces of about this many key elements.
 CPU_PIECE = 2**19
+# Rows are summed in bags of this many tokens, so that a long history gives a GPU many short sums and not a few long.
+BAG_TOKENS = 128
 
 
 def recall_obstacle(arch: Architecture) -> str | None:
@@ -67,18 +70,26 @@ def _decode(
     attention: Attention, q: Tensor, keys: Tensor, memory: TableRows, rotation: Rotation, visible: Visibility
 ) -> Tensor:
     """O = A·K + A·Ē[ids], with no values built."""
-    batch, kv_heads, tokens, head_dim = keys.shape
+    batch, kv_heads, _, head_dim = keys.shape
     queries = q.view(batch, kv_heads, -1, head_dim) * head_dim**-0.5
     scores = _scores(attention, queries, keys, rotation).float()
     if visible.mask is not None:
         scores = scores.masked_fill(~visible.mask, -torch.inf)
     shares = scores.softmax(-1).to(keys.dtype)
-    heads = torch.arange(kv_heads, device=keys.device, dtype=memory.places.dtype)[:, None, None]
-    slots = (memory.places[:, None, None, :] * kv_heads + heads).expand_as(shares).reshape(-1, tokens)
-    table = memory.rows.reshape(-1, head_dim)
-    recalled = embedding_bag(slots, table, per_sample_weights=shares.view(-1, tokens), mode="sum").view(q.shape)
+    recalled = _weighted_rows(memory, shares, head_dim).view(q.shape)
     context = (shares @ keys).view(q.shape) if attention.value_source == "key" else torch.zeros_like(q)
     return attention.m_mix(context, across_query_groups(recalled, q.shape[2]))
+
+
+def _weighted_rows(memory: TableRows, shares: Tensor, head_dim: int) -> Tensor:
+    """A·Ē[ids] for `shares` [batch, kv_heads, group, tokens], read straight from the table."""
+    _, kv_heads, _, tokens = shares.shape
+    arange = functools.partial(torch.arange, device=shares.device, dtype=memory.places.dtype)
+    slots = (memory.places[:, None, None, :] * kv_heads + arange(kv_heads)[:, None, None]).expand_as(shares).flatten()
+    starts = arange(0, len(slots), tokens)[:, None] + arange(0, tokens, BAG_TOKENS)
+    table = memory.rows.reshape(-1, head_dim)
+    sums = embedding_bag(slots, table, starts.flatten(), per_sample_weights=shares.flatten(), mode="sum")
+    return sums.view(*starts.shape, head_dim).sum(1)
 
 
 def _scores(attention: Attention, queries: Tensor, keys: Tensor, rotation: Rotation) -> Tensor:

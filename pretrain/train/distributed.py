@@ -36,5 +36,8 @@ def join(store: dist.Store, rank: int, ranks: int, device: Device) -> None:
     )
     # DeepSpeed calls collectives by names that torch 2.13 deprecates, with a warning on every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    skip_shared_memory_collectives()
+    # It takes the cores that ranks share for one rank's, and so warns of too few threads.
+    deepspeed.utils.logger.addFilter(lambda record: "DeepSpeedCPUAdam steps on" not in record.getMessage())
+    if not device.is_cuda:
+        skip_shared_memory_collectives()
     deepspeed.init_distributed(device.backend, auto_mpi_discovery=False, verbose=False)

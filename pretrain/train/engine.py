@@ -72,6 +72,14 @@ class Engine:
                 yield from pieces_of(f"{kind}/{name}", flat, start, place.local, place.offset, place.whole)
 
     @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Gradients add up in place, and are reduced at the end. Not after an error: that collective would hang."""
+        self._open_block = self.deepspeed.coalesce_grad_reduction()
+        self._open_block.__enter__()
+        yield
+        self._open_block.__exit__(None, None, None)
+
+    @contextmanager
     def reducing_as_ready(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
         """Around a step's last backward pass, so that gradients travel while earlier layers still compute."""
         with ExitStack() as hooks:

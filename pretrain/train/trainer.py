@@ -51,7 +51,7 @@ class Trainer:
             embeddings = parts.decoder.embeddings(self.device.put(batch.distinct_ids))
             embedded, memory = Rows(embeddings), parts.tables.look_up(batch.distinct_ids) if parts.tables else {}
 
-        with timed("backbone"), parts.backbone.deepspeed.coalesce_grad_reduction():
+        with timed("backbone"), parts.backbone.accumulating():
             # 2. The micro-batches read those rows, and add their gradients into the rows' buffers.
             loss = self._accumulate(batch, embedded, memory)
             embeddings.backward(embedded.gradient)

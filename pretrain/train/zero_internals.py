@@ -26,6 +26,7 @@ OPTIMIZER_NAMES = (
     "offload_optimizer",
     "optimizer",
     "persistent_parameters",
+    "reduce_and_partition_stream",
     "reduce_independent_p_g_buckets_and_remove_grads",
 )
 
@@ -65,6 +66,8 @@ class Zero3:
         zero._fill_missing_grad_partitions = lambda: None
         zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition.clear()
         zero.grad_partitions_flat_buffer, zero.grad_partitions_flat_buffers = None, {}
+        if self._on_host and torch.cuda.is_available():
+            torch._C._host_emptyCache()  # that buffer was pinned, and torch would keep it for reuse
         masters = zero.fp32_partitioned_groups_flat
         self._direct_gradients = [master.grad if self._on_host else torch.zeros_like(master) for master in masters]
 
@@ -74,6 +77,9 @@ class Zero3:
 
     def reduce_now(self, parameter: Tensor) -> None:
         """Inside `coalesce_grad_reduction`, for a gradient that is complete. The block's end reduces the rest."""
+        if parameter.is_cuda and parameter.grad is not None:
+            # DeepSpeed leaves this out on a rank whose shard is all padding, and frees a gradient still being read.
+            parameter.grad.record_stream(self._zero.reduce_and_partition_stream)
         self._zero.reduce_independent_p_g_buckets_and_remove_grads(parameter)
 
     def reduce_waiting(self) -> None:

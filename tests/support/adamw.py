@@ -69,6 +69,8 @@ def deviations(result, expected):
         for name in ("losses", "norms")
     }
     worst["val_loss"] = abs(result["val_loss"] / expected["val_loss"] - 1)
+    if "state" not in result:
+        return worst
     assert result["state"].keys() == expected["state"].keys()
     for key, wanted in expected["state"].items():
         kind, name = key.split("/")

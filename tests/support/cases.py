@@ -1,5 +1,6 @@
 """Runs many training cases in one launch of N ranks, since starting the ranks costs more than the cases do."""
 
+import functools
 import json
 import os
 import subprocess
@@ -71,6 +72,14 @@ def without_syncs(function):
     return guarded
 
 
+@functools.cache
+def groups_for(tensor, kv_heads):
+    """Every group has threads of its own, which would pile up over the cases."""
+    from pretrain.parallel.groups import Groups
+
+    return Groups(tensor, kv_heads)
+
+
 def run_case(case, device, folder):
     import torch.distributed as dist
 
@@ -78,7 +87,6 @@ def run_case(case, device, folder):
     from pretrain.checkpoint.tensors import TensorReader, write_pieces
     from pretrain.config.layout import layout_for
     from pretrain.data.feed import Feed
-    from pretrain.parallel.groups import Groups
     from pretrain.train import state
     from pretrain.train.init_from import initial_model
     from pretrain.train.schedule import Schedule
@@ -88,7 +96,7 @@ def run_case(case, device, folder):
 
     config = small_config(*case["set"])
     layout, feed, size = layout_for(config, dist.get_world_size()), Feed(config), config.train.global_batch_size
-    groups = Groups(layout.tensor, config.model.architecture.num_kv_heads)
+    groups = groups_for(layout.tensor, min(config.model.architecture.num_kv_heads, layout.tensor))
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     trainer = Trainer(config, groups, device)
@@ -131,6 +139,7 @@ def run_case(case, device, folder):
 
 
 def main(folder):
+    import cpuinfo
     import pytest
     import torch.distributed as dist
 
@@ -147,6 +156,8 @@ def main(folder):
     from tests.support import mistakes
 
     toolchain.build_host_adam()
+    # DeepSpeed asks for this for every optimizer, and it takes a second.
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
     join(dist.FileStore(str(folder / "store"), ranks), rank, ranks, device)
     results = {}
     for name, case in json.loads((folder / "cases.json").read_text()).items():

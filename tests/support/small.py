@@ -95,6 +95,7 @@ def lively_weights(arch, dtype=torch.float64, seed=0):
     """Large enough that attention is far from uniform, with vectors that have left their starting values."""
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: (len(shape) == 1) * arch.starting_value(name) + 0.25 * torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+        name: (len(shape) == 1) * arch.starting_value(name)
+        + 0.25 * torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
         for name, shape in tensor_shapes(arch).items()
     }

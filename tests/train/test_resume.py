@@ -22,8 +22,9 @@ def test_three_resumes_end_as_a_run_that_never_stopped(job, undisturbed):
         assert (job.step(), job.status()["state"]) == (step, "stopped")
     job.run(ranks=2).ok()
     job.assert_same_as(undisturbed)
-    assert "Nothing to do" in job.run(ranks=2).ok().err
+
     assert [json.loads(line)["step"] for line in (job.path / "starts.jsonl").read_text().splitlines()] == [0, 5, 10, 23]
+    assert "Nothing to do" in job.run().ok().err
 
 
 def test_pruning_keeps_the_newest_and_the_milestones(undisturbed):

@@ -47,6 +47,8 @@ MISTAKES = {
     "each_engine_clips_alone": (1, [WHOLE]),
     "clip_is_left_at_deepspeeds_default": (1, []),
 }
+# Its shards no longer cover the tensors, so the checkpoint writer would refuse them too.
+UNSAVABLE = "tables_are_sharded_over_the_whole_world"
 # One rank reads about a tenth of this vocabulary in a step.
 WIDE = ["model.vocab_size=2000", "model.num_layers=4", "data.seq_len=64", "train.global_batch_size=28", "train.steps=2"]
 WATCHED = {
@@ -61,7 +63,10 @@ BF16 = ["train.precision=bf16"]
 def results(tmp_path_factory, corpus):
     wide_corpus = write_random_corpus(tmp_path_factory.mktemp("wide"), vocab_size=2000, shuffled=False)
     cases = {name: (ranks, {"set": settings}) for name, (ranks, settings) in PARITY.items()}
-    cases |= {name: (ranks, {"set": settings, "mistake": name}) for name, (ranks, settings) in MISTAKES.items()}
+    cases |= {
+        name: (ranks, {"set": settings, "mistake": name, "save": name != UNSAVABLE})
+        for name, (ranks, settings) in MISTAKES.items()
+    }
     cases |= {
         name: (r, {"set": [*settings, f"data.path={wide_corpus}"], "watch": True})
         for name, (r, settings) in WATCHED.items()
@@ -75,12 +80,20 @@ def results(tmp_path_factory, corpus):
     @functools.cache
     def launch(ranks):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        stopped = str(folder / "stopped") if ranks == 4 else launch(4)["stopped"]["folder"]
+        stopped = str(folder / "stopped") if ranks == 4 else result("stopped")["folder"]
         own = {name: case for name, (count, case) in cases.items() if count == ranks}
         own = {n: c | {"set": [f"data.path={corpus}", *c["set"]], "resume_from": stopped} for n, c in own.items()}
-        return run_cases(ranks, own, folder)
+        try:
+            return run_cases(ranks, own, folder)
+        except AssertionError as error:
+            return error  # kept, so that the other tests of this launch fail without repeating it
 
-    return lambda name: launch(cases[name][0])[name]
+    def result(name):
+        if isinstance(launched := launch(cases[name][0]), AssertionError):
+            pytest.fail(f"the launch failed: {launched}", pytrace=False)
+        return launched[name]
+
+    return result
 
 
 def expected(corpus, settings):
