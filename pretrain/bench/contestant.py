@@ -77,8 +77,9 @@ class Contestant:
         batch = random_batch(self._config, self._layout, [0, dist.get_rank() // self._layout.tensor])
         if self._trainer:
             self._trainer.host_worker.submit(traffic.__enter__).result()  # a mode sees only its own thread
-        with torch.compiler.set_stance("force_eager"), traffic:
-            self._step(batch)
+        if self._device.is_cuda or dist.get_world_size() > 1:  # one CPU rank has nowhere to send anything
+            with torch.compiler.set_stance("force_eager"), traffic:
+                self._step(batch)
         counts = {
             "peak_device_bytes": peaks[0],
             "peak_host_bytes": peaks[1],

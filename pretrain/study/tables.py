@@ -58,6 +58,7 @@ def efficiency_table(compared: Sequence[tuple[Group, dict[str, Any]]]) -> Table:
     ]
     header = ["variant", "baseline", "at loss", "tokens", "95% interval", "tokens saved", "FLOPs", "time"]
     notes = ["Each ratio is the baseline's cost over the variant's, at the worst final loss of their runs."]
+    notes += ["Times compare only if the runs had the same hardware to themselves."]
     notes += [f"{group.name}: {warning}" for group, result in compared for warning in result["warnings"]]
     return Table(header + ["paper's tokens"] * any(papers), rows, notes)
 

@@ -47,8 +47,8 @@ MISTAKES = {
     "each_engine_clips_alone": (1, [WHOLE]),
     "clip_is_left_at_deepspeeds_default": (1, []),
 }
-# Its shards no longer cover the tensors, so the checkpoint writer would refuse them too.
-UNSAVABLE = "tables_are_sharded_over_the_whole_world"
+# Their shards no longer cover the tensors, so the checkpoint writer would refuse them too.
+UNSAVABLE = ("tables_are_sharded_over_the_whole_world", "split_weights_count_as_replicated")
 # One rank reads about a tenth of this vocabulary in a step.
 WIDE = ["model.vocab_size=2000", "model.num_layers=4", "data.seq_len=64", "train.global_batch_size=28", "train.steps=2"]
 WATCHED = {
@@ -64,7 +64,7 @@ def results(tmp_path_factory, corpus):
     wide_corpus = write_random_corpus(tmp_path_factory.mktemp("wide"), vocab_size=2000, shuffled=False)
     cases = {name: (ranks, {"set": settings}) for name, (ranks, settings) in PARITY.items()}
     cases |= {
-        name: (ranks, {"set": settings, "mistake": name, "save": name != UNSAVABLE})
+        name: (ranks, {"set": settings, "mistake": name, "save": name not in UNSAVABLE})
         for name, (ranks, settings) in MISTAKES.items()
     }
     cases |= {
