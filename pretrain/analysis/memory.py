@@ -9,9 +9,9 @@ from pretrain.config.layout import Layout, layout_for, tensor_sizes
 from pretrain.config.schema import RunConfig
 
 GIB = 2**30
-# Python, torch, DeepSpeed and Megatron once imported; and torch.compile on top.
-PROCESS_BYTES = 0.55 * GIB
-COMPILER_BYTES = 0.2 * GIB
+# Python, torch, DeepSpeed and Megatron once imported, and torch.compile on top: fitted to small CPU runs.
+PROCESS_BYTES = 0.45 * GIB
+COMPILER_BYTES = 0.05 * GIB
 # The CUDA context and NCCL's buffers, on each side. An allowance: not measured.
 CUDA_BYTES = 3 * GIB
 # In elements. Both bound a temporary fp32 copy, of gradients being reduced and of gradients being applied.

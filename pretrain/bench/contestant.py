@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import torch
@@ -103,9 +103,7 @@ class Contestant:
         self._device.synchronize()
 
 
-def serve(line: str, folder: Path) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # DeepSpeed logs to standard output
+def serve(line: str, folder: Path, answers: TextIO) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = Device(rank)
     toolchain.build_host_adam()
@@ -117,4 +115,4 @@ def serve(line: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Path(sys.argv[2]))
+    serve(sys.argv[1], Path(sys.argv[2]), os.fdopen(int(sys.argv[3]), "w"))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,38 +43,40 @@ class Team:
         self._line, self._log = line, folder / f"{line}.log"
         command = [sys.executable, "-P", "-m", "pretrain.bench.contestant", line, str(folder)]
         shared = rank_environment(ranks) | dict(os.environ) | package_environment() | {"WORLD_SIZE": str(ranks)}
-        with self._log.open("a") as errors:
-            self._processes = [
-                subprocess.Popen(
-                    command,
-                    env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    bufsize=0,
+        self._processes, self._answers = [], []
+        for rank in range(ranks):
+            # A pipe of its own for answers, since DeepSpeed logs to standard output.
+            ours, theirs = os.pipe()
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            with self._log.open("a") as output:
+                streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "bufsize": 0}
+                self._processes.append(
+                    subprocess.Popen([*command, str(theirs)], env=environment, pass_fds=[theirs], **streams)
                 )
-                for rank in range(ranks)
-            ]
+            os.close(theirs)
+            self._answers.append(os.fdopen(ours, "rb", buffering=0))
 
     def ask(self, request: str) -> dict[str, Any]:
         answers: dict[int, Any] = {}
         with selectors.DefaultSelector() as selector:
             for rank, process in enumerate(self._processes):
-                assert process.stdin and process.stdout
-                process.stdin.write(f"{request}\n".encode())
-                selector.register(process.stdout, selectors.EVENT_READ, (rank, process.stdout))
+                assert process.stdin
+                with suppress(BrokenPipeError):  # its closed answers report it
+                    process.stdin.write(f"{request}\n".encode())
+                selector.register(self._answers[rank], selectors.EVENT_READ, rank)
             while len(answers) < len(self._processes):
-                for rank, stream in (key.data for key, _ in selector.select()):
-                    if not (answer := stream.readline()):
+                for key, _ in selector.select():
+                    if not (answer := self._answers[key.data].readline()):
                         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
                         raise UserError(f"The line {self._line} failed. --lines can leave it out.\n{tail}")
-                    answers[rank] = json.loads(answer)
+                    answers[key.data] = json.loads(answer)
         return dict(answers[0])
 
     def close(self) -> None:
-        for process in self._processes:
+        for process, answers in zip(self._processes, self._answers, strict=True):
             process.kill()
             process.wait()
+            answers.close()
 
 
 def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int, warmup: int) -> dict[str, Any]:

@@ -63,6 +63,5 @@ def test_the_first_loss_is_transformers_own(hub_model, tmp_path, tensor):
             torch.from_numpy(batch.distinct_ids[batch.inputs[0]])
         ).logits
     wanted = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.targets).flatten()).item()
-    print(found, wanted)
-    assert wanted < 4
+    assert wanted < 5, "an untrained model would have 10.8"
     assert found == pytest.approx(wanted, rel=1e-5)

@@ -1,0 +1,35 @@
+"""What a release has stored must open in every later one. The samples are never rewritten.
+
+v1 is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what that release went on to do.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from pretrain.analysis.curves import read_curve
+from tests.support.commands import PRETRAIN, run
+from tests.support.models import load
+
+
+@pytest.fixture(params=["v1"])
+def sample(request, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+def test_a_stored_run_goes_on_with_its_stored_data(sample):
+    folder, expected = sample
+    run([*PRETRAIN, "train", "--config", "run/config.json", "--set", "train.stop_at_step=null"], cwd=folder).ok()
+    assert read_curve(folder / "run", "training").loss.tolist() == pytest.approx(expected["losses"], rel=1e-5)
+
+
+def test_a_stored_export_and_checkpoint_give_their_logits(cli, sample):
+    folder, expected = sample
+    cli("export", folder / "run", "--out", folder / "again").ok()
+    for export in ("export", "again"):
+        logits = load(folder / export)(torch.tensor([[1, 280, 290, 280]])).logits[0, -1, :8]
+        assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)

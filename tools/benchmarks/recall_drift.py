@@ -1,0 +1,57 @@
+"""How far the recall cache's logits drift from the KV cache's over a long decode, beside bf16's own error.
+
+python tools/benchmarks/recall_drift.py EXPORT DATA
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pretrain.data.corpus import open_corpus
+from pretrain.inference.load import load_model
+
+
+@torch.inference_mode()
+def decoded(name: str, ids: torch.Tensor, dtype: str, recall: bool) -> torch.Tensor:
+    model, cache, logits = load_model(name, dtype=dtype, recall=recall).model, None, []
+    for token in ids.to(model.device).split(1, dim=1):
+        output = model(token, cache=cache)
+        cache = output.cache
+        logits.append(output.logits[0, 0].float().cpu())
+    return torch.stack(logits)
+
+
+def difference(found: torch.Tensor, wanted: torch.Tensor) -> dict[str, object]:
+    return {
+        "largest": (found - wanted).abs().max().item(),
+        "mean_by_quarter": [part.mean().item() for part in (found - wanted).abs().chunk(4)],
+        "same_top_token": (found.argmax(1) == wanted.argmax(1)).float().mean().item(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("export")
+    parser.add_argument("data", type=Path, help="a prepared folder, whose held-out text is fed in")
+    parser.add_argument("--tokens", type=int, default=4096)
+    options = parser.parse_args()
+    spans = open_corpus(options.data).validation.cut(0, options.tokens)
+    ids = torch.from_numpy(np.concatenate([shard.tokens[start:stop] for shard, start, stop in spans]).astype(int))[None]
+    kv, recall, narrow_kv, narrow_recall = (
+        decoded(options.export, ids, dtype, recall) for dtype in ("fp32", "bf16") for recall in (False, True)
+    )
+    result = {
+        "largest_logit": kv.abs().max().item(),
+        "fp32 recall against fp32 KV": difference(recall, kv),
+        "bf16 recall against bf16 KV": difference(narrow_recall, narrow_kv),
+        "bf16 recall against fp32 KV": difference(narrow_recall, kv),
+        "bf16 KV against fp32 KV": difference(narrow_kv, kv),
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()
