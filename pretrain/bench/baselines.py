@@ -6,27 +6,15 @@ import deepspeed
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
+from pretrain.bench.llama import llama_config
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
 from pretrain.model.architecture import Architecture
 from pretrain.model.norm import RMSNorm
 from pretrain.parallel.device import Device
-
-
-def llama_config(arch: Architecture, context: int) -> Any:
-    return LlamaConfig(
-        hidden_size=arch.hidden_size,
-        intermediate_size=arch.intermediate_size,
-        num_hidden_layers=arch.num_layers,
-        num_attention_heads=arch.num_heads,
-        num_key_value_heads=arch.num_kv_heads,
-        vocab_size=arch.vocab_size,
-        max_position_embeddings=context,
-        attn_implementation="sdpa",
-    )
 
 
 class MemoryValues(nn.Module):

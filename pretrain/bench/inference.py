@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, LlamaForCausalLM
 
-from pretrain.bench.baselines import llama_config
+from pretrain.bench.llama import llama_config
 from pretrain.bench.timing import machine, summary
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig

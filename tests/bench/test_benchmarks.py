@@ -8,7 +8,8 @@ import torch
 from transformers import LlamaForCausalLM
 
 from pretrain.analysis.counts import count_parameters
-from pretrain.bench.baselines import add_memory, llama_config
+from pretrain.bench.baselines import add_memory
+from pretrain.bench.llama import llama_config
 from pretrain.checkpoint.folders import llama_name
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run

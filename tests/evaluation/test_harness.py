@@ -33,6 +33,7 @@ def test_the_papers_suite_on_a_run(cli, trained, tmp_path):
     assert result["results"]["lambada_openai"]["perplexity,none"] == pytest.approx(by_hand, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_bad_tasks_and_data(cli, untrained, tmp_path):
     command = ["eval", untrained, "--out", tmp_path / "out", "--data", write_tasks(tmp_path / "data"), "--tasks"]
     cli(*command, "winograde").refused("Did you mean winogrande?")

@@ -1,6 +1,6 @@
 """What a release has stored must open in every later one. The samples are never rewritten.
 
-v1 is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what that release went on to do.
+v1 is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what it went on to do.
 """
 
 import json

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from pretrain.bench.baselines import llama_config
+from pretrain.bench.llama import llama_config
 from pretrain.checkpoint.folders import llama_name
 from pretrain.checkpoint.pieces import Piece
 from pretrain.model.decoder import LanguageModel

@@ -8,6 +8,7 @@ from tests.support.commands import Job, fingerprint_of
 from tests.support.tasks import write_tasks
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_once_and_goes_on_past_a_failure(cli, tmp_path, prepared):
     Job(tmp_path, prepared, "model.vocab_size=400")
     variants = [

@@ -36,6 +36,7 @@ def kill_repeatedly(job, kills, stride):
     return mid_save
 
 
+@pytest.mark.slow
 def test_kill_9_loses_nothing_but_steps(job, undisturbed):
     assert kill_repeatedly(job, 4, stride=8) > 0
     job.run(ranks=2).ok()
@@ -52,6 +53,7 @@ def test_many_kills(tmp_path, corpus):
     job.assert_same_as(calm)
 
 
+@pytest.mark.slow
 def test_signals_save_and_stop_every_rank_at_one_step(job, undisturbed):
     for number, to_one_rank in ((signal.SIGTERM, False), (signal.SIGUSR1, True), (signal.SIGINT, False)):
         target = job.step() + 3
@@ -75,7 +77,7 @@ def test_one_ranks_error_ends_the_job_with_that_error(job):
     assert "the planted fault" in outcome.err
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "does not respond")])
 def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, number, message):
     with job.start("train.steps=5000", "train.stall_minutes=0.1", "wandb.mode=offline") as running:
@@ -122,6 +124,7 @@ def small_disk(job):
     run(["umount", job.path])
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_earlier_checkpoints_whole(job, undisturbed, small_disk):
     job.run("checkpoint.keep=9", ranks=2).refused("Could not write", "room")
     assert job.checkpoints()
