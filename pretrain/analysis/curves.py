@@ -101,6 +101,8 @@ def _csv_points(lines: list[str], file: Path, metric: str) -> list[tuple[Any, ..
     loss = LOSS_KEYS[metric] if LOSS_KEYS[metric] in header else "loss"
     if header.count("tokens") != 1 or header.count(loss) != 1:
         raise UserError(f"{file} needs one column called tokens and one called loss. It has: {', '.join(header)[:200]}")
+    if loss != LOSS_KEYS[metric]:
+        log.warning("%s: loss is taken as validation loss. If it is training loss, add --metric training.", file)
     points = []
     for (number, _), row in zip(numbered[1:], rows[1:], strict=True):
         if any(map(str.strip, row[len(header) :])):

@@ -1,6 +1,7 @@
 """eval.json, niah.json and efficiency.json, put as the paper puts them."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,22 @@ def read_result(path: Path) -> dict[str, Any]:
     return result
 
 
+def data_sizes(data: Path | None, tasks: Sequence[str]) -> dict[str, int] | None:
+    """Tells a sample of the tasks' local files from the whole, wherever they lie."""
+    files = [file for task in tasks for file in sorted((data / task).glob("*.jsonl"))] if data else []
+    return {f"{file.parent.name}/{file.name}": file.stat().st_size for file in files} or None
+
+
+def metrics_of(results: dict[str, Any], task: str) -> list[tuple[str, str]]:
+    """Each metric with its filter."""
+    keys = (key.partition(",") for key in results[task] if "," in key and "_stderr" not in key)
+    return [(metric, filter_name) for metric, _, filter_name in keys]
+
+
+def metric_label(metric: str, filter_name: str = "none") -> str:
+    return metric + f" ({filter_name})" * (filter_name != "none")
+
+
 def score(results: dict[str, Any], task: str, metric: str, filter_name: str = "none") -> Score | None:
     """Accuracies are in per cent."""
     value, error = (results.get(task, {}).get(f"{metric}{suffix},{filter_name}") for suffix in ("", "_stderr"))
@@ -61,11 +78,9 @@ def average(results: dict[str, Any]) -> Score | None:
 def eval_table(result: dict[str, Any]) -> Table:
     results, rows = result["results"], []
     for task in sorted(results, key=lambda name: PAPER_SUITE.index(name) if name in PAPER_SUITE else len(PAPER_SUITE)):
-        for metric, _, filter_name in (
-            key.partition(",") for key in results[task] if "," in key and "_stderr" not in key
-        ):
+        for metric, filter_name in metrics_of(results, task):
             if found := score(results, task, metric, filter_name):
-                label = metric + f" ({filter_name})" * (filter_name != "none") + " *" * (AVERAGED.get(task) == metric)
+                label = metric_label(metric, filter_name) + " *" * (AVERAGED.get(task) == metric)
                 rows.append([task, label, str(found), str(result["examples"].get(task, ""))])
     mean = average(results)
     rows += [["average", "of the seven *", str(mean), ""]] if mean else []

@@ -38,7 +38,7 @@ def model_settings(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is a run or a checkpoint. Export it first: pretrain export {folder} --out DIR")
     if not path.is_file() or "model_type" not in (settings := read_json(path)):
         raise UserError(f"{folder} is not a model folder: it has no config.json with a model_type.")
-    if settings["model_type"] == MODEL_TYPE:
+    if settings["model_type"] == MODEL_TYPE or "pretrain_version" in settings:
         check_format_version(settings, EXPORT_FORMAT_VERSION, path)
     return settings
 

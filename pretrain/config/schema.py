@@ -90,6 +90,8 @@ class ModelConfig(Section):
     def architecture(self) -> Architecture:
         layers = tuple(sorted(self.memory_layers)) if self.memory_layers else None
         resolved: dict[str, Any] = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
+        if self.attention == "standard":  # it has no use for this, and a Llama's config no place
+            resolved["memory_norm_eps"] = ModelConfig.model_fields["memory_norm_eps"].default
         return Architecture(**self.model_dump() | resolved)
 
 
@@ -172,6 +174,9 @@ class CheckpointConfig(Section):
     every_minutes: NotNegative | None = 30.0
     keep: CountOrZero = 2
     milestone_every_steps: CountOrZero | None = None
+
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.milestone_every_steps and step % self.milestone_every_steps == 0)
 
 
 class ValidationConfig(Section):

@@ -10,8 +10,10 @@ import datasets
 import lm_eval
 from lm_eval.tasks import TaskManager
 
-from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average
-from pretrain.evaluation.subject import harness_model, open_subject, write_result
+from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
+from pretrain.errors import UserError
+from pretrain.evaluation.harness_model import HarnessModel
+from pretrain.evaluation.subject import open_subject, write_result
 from pretrain.evaluation.tasks import load_tasks
 
 PAPER_LENGTH = 2048
@@ -32,16 +34,17 @@ def evaluate(
     datasets.disable_progress_bars()
     loaded, manager, names = open_subject(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
     length = min(PAPER_LENGTH, loaded.context or PAPER_LENGTH)
-    model = harness_model(loaded, batch_size, length)
+    model = HarnessModel(loaded, batch_size, length)
     with redirect_stdout(sys.stderr):
-        found = lm_eval.simple_evaluate(
-            model,
-            tasks=load_tasks(manager, names, data),
-            task_manager=manager,
-            limit=limit,
-            bootstrap_iters=BOOTSTRAP_SAMPLES,
-            log_samples=False,
-        )
+        options = {"limit": limit, "bootstrap_iters": BOOTSTRAP_SAMPLES, "log_samples": False}
+        try:
+            found = lm_eval.simple_evaluate(
+                model, tasks=load_tasks(manager, names, data), task_manager=manager, **options
+            )
+        except ValueError as error:
+            if not str(error).startswith("Attempted to run task"):
+                raise
+            raise UserError(f"A task runs generated code or needs images. Use the lm_eval command. ({error})") from None
     counts, mean = found["n-samples"], average(found["results"])
     full = {task: max(count["original"], FULL_SIZES.get(task, 0)) for task, count in counts.items()}
     partial = [
@@ -51,11 +54,14 @@ def evaluate(
     ]
     if missing := [task for task in PAPER_SUITE if task not in counts]:
         partial.append(f"the paper's suite also has {', '.join(missing)}.")
+    if length < PAPER_LENGTH:
+        partial.append(f"the model's context is {length:,}, not {PAPER_LENGTH:,}.")
     content = {
-        "settings": {"tasks": names, "limit": limit, "max_length": length},
+        "settings": {"tasks": names, "limit": limit, "max_length": length, "data": data_sizes(data, names)},
         "results": found["results"],
         "average": mean and {"acc": mean.value / 100, "stderr": mean.error and mean.error / 100},
         "examples": {task: count["effective"] for task, count in counts.items()},
+        "shots": found["n-shot"],
         "task_versions": found["versions"],
         "partial": partial,
     }

@@ -13,8 +13,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from pretrain.analysis.figures import niah_plot
+from pretrain.evaluation.harness_model import HarnessModel
 from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, find_splitter, haystack_words, prompts
-from pretrain.evaluation.subject import harness_model, open_subject, write_result
+from pretrain.evaluation.subject import open_subject, write_result
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +46,15 @@ def run_niah(
     # RULER leaves the answer's opening words out of its count, so lm-eval would cut the longest prompts.
     room = max(doc["tokens"] for task_docs in docs.values() for doc in task_docs) + GENERATED_TOKENS
     loaded.require_room(room)
-    scores = _scores(harness_model(loaded, batch_size, room), docs)
+    scores = _scores(HarnessModel(loaded, batch_size, room), docs)
     cells = {
         task: [_cell(task, length, docs[task], scores[task], loaded.context) for length in needles.lengths]
         for task in TASKS
     }
-    partial = [f"{needles.samples} samples a cell, not {PAPER_SAMPLES}."] * (needles.samples < PAPER_SAMPLES)
+    # RULER leaves out a prompt that does not fit, so a cell can have fewer than were asked for.
+    fewest = min(cell["samples"] for row in cells.values() for cell in row)
+    partial = [f"{'as few as ' * (fewest < needles.samples)}{fewest} samples a cell, not {PAPER_SAMPLES}."]
+    partial *= fewest < PAPER_SAMPLES
     partial += ["prompts are filled exactly."] * (needles.fill == "exact")
     partial += ["the haystack is not RULER's essays."] * (haystack is not None)
     content = {

@@ -15,25 +15,18 @@ from pretrain.inference.sources import is_run_or_checkpoint
 
 log = logging.getLogger(__name__)
 
+# Each evaluation replaces it, so it must not be a name that users give their own exports.
+OWN_EXPORT = "last-scored-export"
+
 
 def open_subject(name: str, out: Path, dtype: str | None) -> Loaded:
-    """A run is exported first, to `out`/export."""
+    """A run is exported first, into `out`."""
     out.mkdir(parents=True, exist_ok=True)
     if is_run_or_checkpoint(Path(name).expanduser()):
-        log.info("Exporting %s to %s.", name, out / "export")
-        export(name, out / "export", overwrite=True)
-        name = str(out / "export")
+        log.info("Exporting %s to %s.", name, out / OWN_EXPORT)
+        export(name, out / OWN_EXPORT, overwrite=True)
+        name = str(out / OWN_EXPORT)
     return load_model(name, dtype=dtype)
-
-
-def harness_model(loaded: Loaded, batch_size: int, max_length: int) -> Any:
-    """The tokenizer adds the special tokens that training saw."""
-    from lm_eval.models.huggingface import HFLM
-
-    logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    return HFLM(
-        loaded.model, tokenizer=loaded.tokenizer, backend="causal", batch_size=batch_size, max_length=max_length
-    )
 
 
 def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import mmap
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,6 +50,10 @@ def mapped_tensors(path: Path, names: Sequence[str], *, sparse_reads: bool) -> d
 @functools.cache
 def _worker() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="host-tables")
+
+
+# A forked child has the executor and not its thread.
+os.register_at_fork(after_in_child=_worker.cache_clear)
 
 
 @functools.cache

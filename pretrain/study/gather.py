@@ -1,7 +1,7 @@
 """Finds the results that a report is made of."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,14 @@ def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], 
     variants: dict[str, tuple[str | None, list[Path]]] = {}
     for folder in folders:
         if (folder / INDEX).is_file():
-            found = {
-                name: (v["baseline"], [folder / run for run in v["runs"]]) for name, v in read_index(folder).items()
-            }
+            index = read_index(folder)
+            names = {name: _free_name(name, folder, variants) for name in index}
+            for name, entry in index.items():
+                variants[names[name]] = names.get(entry["baseline"]), [folder / run for run in entry["runs"]]
         elif (folder / "metrics.jsonl").is_file():
-            found = {folder.resolve().name: (next(iter(variants), None), [folder])}
+            variants[_free_name(folder.resolve().name, folder, variants)] = next(iter(variants), None), [folder]
         else:
             raise UserError(f"{folder} is neither a sweep's folder nor a run.")
-        variants |= {f"{name} ({folder})" if name in variants else name: entry for name, entry in found.items()}
     if baseline and baseline not in variants:
         raise UserError(f"There is no {baseline} to use as the baseline. There are: {', '.join(variants)}.")
     every_run = [run for _, runs in variants.values() for run in runs]
@@ -68,6 +68,10 @@ def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], 
         if (kept := [run for run in runs if run in curves])
     ]
     return groups, notes
+
+
+def _free_name(name: str, folder: Path, taken: Container[str]) -> str:
+    return f"{name} ({folder})" if name in taken else name
 
 
 def _curves(runs: list[Path], metric: str) -> tuple[dict[Path, Curve], list[str]]:

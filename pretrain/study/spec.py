@@ -82,6 +82,8 @@ def runs_of(spec: Spec, folder: Path, out: Path, overrides: Sequence[str]) -> li
     for variant in spec.variants:
         name = str(folder / variant.config) if (folder / variant.config).is_file() else variant.config
         config = load_config(name, [*_overrides(spec.set), *overrides, *_overrides(variant.set)])
+        if (variant.seeds or spec.seeds) and any(override.startswith("seed=") for override in overrides):
+            raise UserError("This sweep lists its own seeds, so --set seed would do nothing. Change them in its file.")
         for seed in dict.fromkeys(variant.seeds or spec.seeds or [config.seed]):
             run_dir = str(out.absolute() / f"{folder_name(variant.name)}-seed{seed}")
             runs.append(Run(variant, config.model_copy(update={"seed": seed, "run_dir": run_dir})))

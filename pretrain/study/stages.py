@@ -3,15 +3,20 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.results import PAPER_SUITE
+from pretrain.analysis.results import PAPER_SUITE, data_sizes
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.files import read_json
 from pretrain.study.spec import Spec
 from pretrain.train.run_directory import read_status
 
-# Sections that leave a finished run's result as it is.
-INCIDENTAL = {"run_dir", "parallel", "checkpoint", "wandb", "monitor"}
+# Settings that leave a finished run's result as it is.
+INCIDENTAL: dict[str, Any] = dict.fromkeys(("run_dir", "parallel", "checkpoint", "wandb", "monitor"), True) | {
+    "train": {
+        *("micro_batch_size", "compile", "activation_checkpointing", "attention_kernel", "loss_chunk_tokens"),
+        *("deterministic", "max_skipped_steps", "stall_minutes", "check_memory"),
+    }
+}
 
 
 class EvaluationFiles(NamedTuple):
@@ -35,14 +40,14 @@ def after_training(config: RunConfig, spec: Spec, files: EvaluationFiles) -> lis
     def is_current(path: Path, **settings: Any) -> bool:
         result = read_json(path) if step and path.exists() else {}
         same_weights = step is not None and (result.get("training_state") or {}).get("step") == step
-        return same_weights and all(result["settings"][key] == value for key, value in settings.items())
+        return same_weights and all(result["settings"].get(key) == value for key, value in settings.items())
 
     commands = (
         [] if is_current(run / "export" / "config.json") else [["export", str(run), "--out", export, "--overwrite"]]
     )
     if spec.eval:
         tasks, limit = spec.eval.tasks or PAPER_SUITE, spec.eval.limit
-        if not is_current(run / "eval" / "eval.json", tasks=tasks, limit=limit):
+        if not is_current(run / "eval" / "eval.json", tasks=tasks, limit=limit, data=data_sizes(files.data, tasks)):
             commands.append(["eval", export, *_flags(out=run / "eval", tasks=tasks, limit=limit, data=files.data)])
     if spec.niah:
         settings = spec.niah.model_dump() | {"lengths": sorted(set(spec.niah.lengths))}

@@ -6,7 +6,16 @@ from typing import Any
 
 from pretrain.analysis import paper
 from pretrain.analysis.counts import count_parameters
-from pretrain.analysis.results import AVERAGED, PERPLEXITIES, Score, average, score
+from pretrain.analysis.results import (
+    AVERAGED,
+    PAPER_SUITE,
+    PERPLEXITIES,
+    Score,
+    average,
+    metric_label,
+    metrics_of,
+    score,
+)
 from pretrain.analysis.table import Table
 from pretrain.study.gather import Group
 
@@ -66,8 +75,9 @@ def efficiency_table(compared: Sequence[tuple[Group, dict[str, Any]]]) -> Table:
 def tasks_table(groups: Sequence[Group]) -> Table | None:
     scored = [group for group in groups if group.evals]
     results = [result["results"] for group in scored for result in group.evals]
-    others = sorted({(task, "acc") for found in results for task in found if task not in AVERAGED})
-    wanted = [*PERPLEXITIES.items(), *AVERAGED.items(), *others]
+    others = {(task, *metric) for found in results for task in found for metric in metrics_of(found, task)}
+    wanted: list[tuple[str, ...]] = [*PERPLEXITIES.items(), *AVERAGED.items()]
+    wanted += sorted(column for column in others if column[0] not in PAPER_SUITE)
     columns = [column for column in wanted if any(score(found, *column) for found in results)]
     if not columns:
         return None
@@ -82,13 +92,17 @@ def tasks_table(groups: Sequence[Group]) -> Table | None:
         rows.append([group.name, *cells, *[cell(list(map(average, own)))] * has_average])
         if preset := paper.matching_preset(group.config):
             reported = paper.REPORTED[preset]
-            known = dict(zip(PERPLEXITIES.items(), (reported.wikitext, reported.lambada), strict=True))
+            known: dict[tuple[str, ...], float | None] = dict(
+                zip(PERPLEXITIES.items(), (reported.wikitext, reported.lambada), strict=True)
+            )
             cells = [_figure(known.get(column)) for column in columns]
             rows.append([f"the paper's {preset}", *cells, *[_figure(reported.average)] * has_average])
     partial = dict.fromkeys(why for group in scored for result in group.evals for why in result["partial"])
     notes = [f"Accuracies are in per cent. {SPREAD}", *(f"Partial: {why}" for why in partial)]
     return Table(
-        ["variant", *(f"{task} {metric}" for task, metric in columns), *["average"] * has_average], rows, notes
+        ["variant", *(f"{task} {metric_label(*metric)}" for task, *metric in columns), *["average"] * has_average],
+        rows,
+        notes,
     )
 
 

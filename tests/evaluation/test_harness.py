@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from pretrain.analysis.results import AVERAGED
 from pretrain.evaluation.fetch import fetch_split
-from tests.support.commands import BIN, PRETRAIN, run
+from tests.support.commands import BIN, PRETRAIN, fingerprint_of, run
 from tests.support.models import load
 from tests.support.tasks import write_tasks
 
@@ -22,15 +22,29 @@ def test_the_papers_suite_on_a_run(cli, trained, tmp_path):
     assert "PARTIAL: hellaswag used 2 of its 10,042 examples." in printed
 
     # The harness must see BOS, as training did.
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out" / "export")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out" / "last-scored-export")
     ids, start = (
         torch.tensor(tokenizer("The state of the union").input_ids),
         len(tokenizer("The state of the").input_ids),
     )
-    logits = load(tmp_path / "out" / "export")(ids[None]).logits[0]
+    logits = load(tmp_path / "out" / "last-scored-export")(ids[None]).logits[0]
     by_hand = torch.nn.functional.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="sum").exp().item()
     assert ids[0] == tokenizer.bos_token_id
     assert result["results"]["lambada_openai"]["perplexity,none"] == pytest.approx(by_hand, rel=1e-4)
+
+
+def test_answers_longer_than_the_context_are_scored(cli, trained, tmp_path):
+    data, long = write_tasks(tmp_path / "data"), "twist the lid and " * 20
+    (data / "piqa" / "validation.jsonl").write_text(json.dumps({"goal": "Open", "sol1": long, "sol2": "a", "label": 1}))
+    (data / "triviaqa").mkdir()
+    (data / "triviaqa" / "validation.jsonl").write_text(json.dumps({"question": "Who?", "answer": {"aliases": ["Al"]}}))
+    cli("export", trained, "--out", tmp_path / "export", "--unfolded").ok()
+    own_export = fingerprint_of(tmp_path / "export")
+    printed = cli("eval", trained, "--out", tmp_path, "--data", data, "--tasks", "piqa,triviaqa").ok().out
+    results = json.loads((tmp_path / "eval.json").read_text())["results"]
+    assert (results["piqa"]["acc,none"], results["triviaqa"]["exact_match,remove_whitespace"]) == (1, 0)
+    assert "context is 16, not 2,048" in printed
+    assert fingerprint_of(tmp_path / "export") == own_export
 
 
 @pytest.mark.slow

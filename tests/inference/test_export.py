@@ -47,6 +47,12 @@ def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
     assert len(list(folder.glob("*.safetensors"))) > 1
 
 
+def test_a_llama_export_ignores_the_tables_epsilon_and_has_a_format_version(cli, tmp_path, prepared):
+    folder = lively_export(tmp_path, prepared, "model.attention=standard", "model.memory_norm_eps=1e-6")[0]
+    edit_config(folder, format_version=2)
+    cli("generate", folder, "--prompt", "The").refused("Upgrade pretrain")
+
+
 def test_a_tp2_run_exports_and_generates(cli, trained, tmp_path):
     cli("export", trained, "--out", tmp_path / "out", "--dtype", "bf16").ok()
     reader, name = TensorReader(store.checkpoints_in(trained)[12]), "model.layers.1.attn.m_proj.weight"

@@ -44,7 +44,9 @@ def test_a_new_value_rule_goes_through_tp2_export_and_evaluation(tmp_path, prepa
     ).ok()
     assert json.loads((tmp_path / "out" / "eval.json").read_text())["results"]["wikitext"]["bits_per_byte,none"] < 8
     texts = [
-        run([*pretrain, "generate", "out/export", "--prompt", "The", "--cache", kind], cwd=tmp_path).ok().out
+        run([*pretrain, "generate", "out/last-scored-export", "--prompt", "The", "--cache", kind], cwd=tmp_path)
+        .ok()
+        .out
         for kind in ("kv", "recall")
     ]
     assert texts[0] == texts[1]

@@ -60,3 +60,17 @@ def test_the_papers_figures_stand_beside_a_matching_preset(cli, tmp_path):
     assert re.search(r"the paper's ma_2048_20B,20\.79,.*50\.22", tables["tasks"])
     assert re.search(r"paper's tokens\n.*1\.30×.*1\.16×", tables["efficiency"])
     assert "the paper's MA,4096,51.0,45.4,29.4" in tables["niah"]
+
+
+def test_each_sweep_keeps_its_own_baseline_and_every_metric_is_shown(cli, tmp_path):
+    for sweep, speeds in (("a", (1, 1.2)), ("b", (2, 3))):
+        for name, speed in zip(("standard", "ma"), speeds, strict=True):
+            run = write_run(tmp_path / sweep / name, speed)
+        variants = {name: {"baseline": "standard", "runs": [name]} for name in ("standard", "ma")}
+        (tmp_path / sweep / "sweep-index.json").write_text(json.dumps({"format_version": 1, "variants": variants}))
+    scores = {"results": {"gsm8k": {"exact_match,strict-match": 0.25}}, "training_state": None, "partial": []}
+    (run / "eval.json").write_text(json.dumps({"format_version": 1, **scores}))
+    cli("report", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "out").ok()
+    tables = {path.stem: path.read_text() for path in (tmp_path / "out" / "tables").glob("*.csv")}
+    assert [row["tokens"] for row in csv.DictReader(tables["efficiency"].splitlines())] == ["1.20×", "1.50×"]
+    assert re.search(r"gsm8k exact_match \(strict-match\)\n.*,25.00", tables["tasks"])

@@ -5,7 +5,7 @@ import pytest
 from pretrain.analysis.counts import count_parameters
 from pretrain.study.spec import load_spec, runs_of
 from tests.support.commands import Job, fingerprint_of
-from tests.support.tasks import write_tasks
+from tests.support.tasks import ROWS, write_tasks
 
 
 @pytest.mark.slow
@@ -28,6 +28,11 @@ def test_a_sweep_runs_once_and_goes_on_past_a_failure(cli, tmp_path, prepared):
     cli(*command)
     assert fingerprint_of(run) == before
     assert "V_M-seed5: train, export, eval" in cli(*command, "--dry-run", "--set", "train.steps=9").out
+    assert "V_M-seed5: done" in cli(*command, "--dry-run", "--set", "train.micro_batch_size=1").out
+    cli(*command, "--set", "seed=1").refused("its own seeds")
+    with (tmp_path / "tasks" / "piqa" / "validation.jsonl").open("a") as more:
+        more.write(json.dumps(ROWS["piqa/validation"]))
+    assert "V_M-seed5: eval\n" in cli(*command, "--dry-run").out
     (tmp_path / "sweep.json").write_text(json.dumps(spec | {"eval": {"tasks": ["arc_easy"]}}))
     assert "V_M-seed5: eval\n" in cli(*command, "--dry-run").out
     page = cli("report", tmp_path / "out", "--out", tmp_path / "report").ok().out.strip()

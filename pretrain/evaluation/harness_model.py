@@ -1,0 +1,44 @@
+"""A loaded model, as lm-eval takes it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from pretrain.inference.load import Loaded
+
+
+class HarnessModel(HFLM):
+    """lm-eval cuts a prompt to fit, but fails on an answer longer than a small model's context. That gets more room."""
+
+    def __init__(self, loaded: Loaded, batch_size: int, length: int) -> None:
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        self._loaded, self._length = loaded, length
+        # The tokenizer adds the special tokens that training saw.
+        super().__init__(loaded.model, tokenizer=loaded.tokenizer, backend="causal", batch_size=batch_size)
+
+    @property
+    def max_length(self) -> int:
+        return self._length
+
+    def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
+        with self._room_for(max((len(answer) for _, _, answer in requests), default=0)):
+            return super()._loglikelihood_tokens(requests, *args, **kwargs)
+
+    def generate_until(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
+        settings = [normalize_gen_kwargs(request.args[1], self.max_gen_toks) for request in requests]
+        longest = max((setting["max_gen_toks"] for setting in settings), default=0)
+        with self._room_for(longest + self._length if longest >= self._length else 0):
+            return super().generate_until(requests, *args, **kwargs)
+
+    @contextmanager
+    def _room_for(self, tokens: int) -> Iterator[None]:
+        self._loaded.require_room(tokens)
+        usual, self._length = self._length, max(self._length, tokens)
+        try:
+            yield
+        finally:
+            self._length = usual
