@@ -1,5 +1,17 @@
 """The one error that reaches users as a message and not as a traceback."""
 
+import errno
+
+# What a network file system gives while a server is away.
+PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN)
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the cure."""
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether the error comes of a fault that another try may not meet."""
+    if error is None:
+        return False
+    return getattr(error, "errno", None) in PASSING_FAULTS or may_pass(error.__cause__ or error.__context__)

@@ -122,9 +122,17 @@ def publish(staging: Path, run: Path, description: Description, known_checksums:
 
 def prune(run: Path, settings: CheckpointConfig) -> None:
     for step, folder in list(checkpoints_in(run).items())[settings.keep :]:
-        if not (settings.milestone_every_steps and step % settings.milestone_every_steps == 0):
+        if not (settings.is_milestone(step) or _saved_as_milestone(folder, step)):
             # Renamed first, so that a kill never leaves half a checkpoint under a good name.
             shutil.rmtree(folder.rename(staging_folder(run, step)))
+
+
+def _saved_as_milestone(folder: Path, step: int) -> bool:
+    """It stays one, whatever a later start sets."""
+    try:
+        return describe(folder).config.checkpoint.is_milestone(step)
+    except (UserError, FileNotFoundError, KeyError, TypeError):  # damaged, and so of no use
+        return False
 
 
 def remove_unfinished(run: Path) -> None:

@@ -71,13 +71,11 @@ def _devices() -> str:
     import torch
 
     from pretrain.model.kernels import flash_obstacle
-    from pretrain.train.fitness import host_memory_bytes
-    from pretrain.train.launcher import has_gpu_driver
+    from pretrain.train.fitness import host_memory_bytes, require_usable_gpus
 
+    require_usable_gpus()
     host = f"{torch.get_num_threads()} cores and {host_memory_bytes() / 2**30:.0f} GiB of host memory"
     if not torch.cuda.is_available():
-        if has_gpu_driver():
-            raise UserError(f"torch {torch.__version__} cannot use this node's GPUs. Install a build for their driver.")
         return f"no GPU; {host}"
     obstacle = flash_obstacle(torch.device("cuda"), torch.bfloat16, 64)
     kernel = f"SDPA (flash-attn: {obstacle})" if obstacle else "flash-attn"

@@ -22,6 +22,8 @@ from pretrain.files import bundled, write_json
 
 # The layout is checked before submitting, so these have options of their own.
 LAYOUT_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "array")
+# Slurm refuses each pair together.
+REPLACES = {"gres": "gpus-per-node", "mem-per-cpu": "mem", "mem-per-gpu": "mem"}
 
 
 @dataclass(frozen=True)
@@ -132,8 +134,8 @@ def _parts(site: Site, folder: Path, own: Mapping[str, Any], **variables: object
         "chdir": Path.cwd(),
         "output": str(folder).replace("%", "%%") + "/log-%j.txt",
     } | extra
-    if "gres" in extra:
-        options.pop("gpus-per-node", None)  # Slurm refuses the two together
+    for name in extra.keys() & REPLACES.keys():
+        options.pop(REPLACES[name], None)
     variables = {"JOB": folder, "PYTHON": site.python, **variables}
     return {
         "options": "\n".join(

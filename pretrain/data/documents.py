@@ -4,6 +4,7 @@ import glob
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -85,7 +86,10 @@ def _parquet_documents(segment: Segment, field: str) -> Iterator[Document]:
     streams = (by_group.shard(metadata.num_row_groups, group).with_format("arrow") for group in groups)
     tables = (table for stream in streams for table in stream.iter(PARQUET_BATCH_ROWS))
     for done, text in enumerate((text for table in tables for text in _column(table[field])), start=1):
-        yield Document(_encoded(text, f"{path}, row {first_row + done}"), segment.size * done // rows)
+        place = f"{path}, row {first_row + done}"
+        if isinstance(text, str):
+            _require_utf8(text, place)
+        yield Document(_encoded(text, place), segment.size * done // rows)
 
 
 def _column(column: pa.ChunkedArray) -> list[Any]:
@@ -104,8 +108,7 @@ def _lines(stream: io.TextIOWrapper, file: SourceFile) -> Iterator[tuple[str, st
         place = f"{name}, line {number}"
         if len(line) == MAX_LINE_CHARACTERS:
             raise _too_long(place)
-        if not line.isascii():
-            _utf8(line, place)
+        _require_utf8(line, place)
         # Files joined with `cat` carry byte-order marks in the middle.
         yield line.removeprefix("\ufeff"), place
 
@@ -154,15 +157,19 @@ def _encoded(text: Any, place: str) -> bytes:
         return b""
     if not isinstance(text, str):
         raise UserError(f"{place}: the text field holds {type(text).__name__}, not text. See --text-field.")
-    encoded = b"" if text.isspace() else _utf8(text, place)
+    try:
+        encoded = b"" if text.isspace() else text.encode()
+    except UnicodeEncodeError:  # JSON can spell half a surrogate pair, as where a scraper cut an emoji
+        encoded = re.sub("[\ud800-\udfff]", "\ufffd", text).encode()
     if len(encoded) > MAX_DOCUMENT_BYTES:
         raise _too_long(place)
     return encoded
 
 
-def _utf8(text: str, place: str) -> bytes:
+def _require_utf8(text: str, place: str) -> None:
     try:
-        return text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError:
         raise UserError(f"{place} is not valid UTF-8. Convert the file, for example with iconv.") from None
 

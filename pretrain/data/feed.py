@@ -81,6 +81,8 @@ class Feed:
         for corpus in self.corpora:
             if corpus.tokenizer is None:
                 continue
+            if not (corpus.path / "tokenizer").is_dir():
+                raise UserError(f"{corpus.path} has lost its tokenizer folder, which checkpoints carry. Copy it too.")
             if (pieces := corpus.tokenizer["vocab_size"]) > vocab_size:
                 raise UserError(
                     f"The tokenizer of {corpus.path} has {pieces:,} pieces, more than model.vocab_size {vocab_size:,}. "

@@ -10,15 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from pretrain.errors import UserError
 from pretrain.files import read_json, write_json
 
 PROBE_SECONDS = 5
+# The hub's client lets a connection that breaks off raise as it is.
+DOWNLOAD_ERRORS = (httpx2.HTTPError, LocalEntryNotFoundError)
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
 MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "model*.safetensors*", "sentencepiece.model"]
 
@@ -65,7 +68,7 @@ def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrai
         require_network(f"The {what} {name}", cure)
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
-        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        except DOWNLOAD_ERRORS as error:
             raise UserError(refusal(what, name, error)) from None
         files = sorted(file for file in folder.rglob("*") if file.is_file())
         if not files:

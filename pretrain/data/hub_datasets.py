@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tqdm import tqdm
 
 from pretrain.data import hub
@@ -28,7 +27,7 @@ def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[
                 Path(huggingface_hub.hf_hub_download(name, file.path_in_repo, repo_type="dataset", revision=commit))
                 for file in tqdm(remote, desc=f"fetching {name}", unit="file", disable=None)
             ]
-        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        except hub.DOWNLOAD_ERRORS as error:
             raise UserError(hub.refusal("data set", name, error)) from None
         known = hub.write_record(record, commit, files)
     return [hub.cache_folder() / file for file in known["files"]], known["commit"]
@@ -40,7 +39,7 @@ def listed_files(name: str, subset: str | None, revision: str | None) -> list[st
 
     try:
         splits = datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, *hub.DOWNLOAD_ERRORS) as error:
         raise UserError(hub.refusal("data set", name, error)) from None
     if "train" not in splits:
         raise UserError(f"The data set {name} has no train split, only {', '.join(map(str, splits))}.")

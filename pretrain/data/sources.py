@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pretrain.config.schema import DataConfig
 from pretrain.data import hub, hub_datasets
+from pretrain.data.corpus import MANIFEST, UNFINISHED
 from pretrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ def resolve(data: DataConfig) -> Sources:
         paths = _local_paths(source, data.subset)
         if paths is None:
             paths, commits[source] = hub_datasets.dataset_files(source, data.subset, data.revision)
+        paths = _without_output(paths, data)
         readable = [file for path in paths if (file := _classify(path))]
         if not readable:
             raise UserError(f"{source} has nothing to read. Sources are {READABLE}.")
@@ -47,6 +49,13 @@ def resolve(data: DataConfig) -> Sources:
             log.warning("Left out %d files of other kinds in %s, such as %s.", len(others), source, others[0].name)
         files |= {file.path.absolute(): file for file in readable}
     return Sources(list(files.values()), commits)
+
+
+def _without_output(paths: list[Path], data: DataConfig) -> list[Path]:
+    """The output folder may lie inside a source folder, and a second start must find the same sources."""
+    out = Path(data.path or "").expanduser().resolve()
+    is_ours = data.path and ((out / UNFINISHED).is_dir() or ((out / MANIFEST).exists() and (out / "train").is_dir()))
+    return [path for path in paths if not (is_ours and path.resolve().is_relative_to(out))]
 
 
 def _local_paths(source: str, subset: str | None) -> list[Path] | None:

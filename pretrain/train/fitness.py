@@ -1,5 +1,6 @@
-"""Whether this machine can run a config: its attention kernel and its memory."""
+"""Whether this machine can run a config: its GPUs, its attention kernel and its memory."""
 
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.model.kernels import flash_obstacle
 from pretrain.parallel.device import Device
+from pretrain.train.launcher import has_gpu_driver
 
 
 def compute_dtype(config: RunConfig) -> torch.dtype:
@@ -25,7 +27,17 @@ def uses_flash(config: RunConfig, device: Device) -> bool:
     return obstacle is None and config.train.attention_kernel != "sdpa"
 
 
+def require_usable_gpus() -> None:
+    """A job that holds GPUs must not quietly train on their node's CPUs."""
+    if has_gpu_driver() and not torch.cuda.is_available():
+        raise UserError(
+            f"torch {torch.__version__} cannot use the GPUs of {socket.gethostname()}. Install a build for their "
+            "driver. To use the CPUs, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+
+
 def require_fit(config: RunConfig, layout: Layout, device: Device, ranks_on_host: int) -> None:
+    require_usable_gpus()
     uses_flash(config, device)
     machine = Machine(device.memory_bytes, host_memory_bytes(), ranks_on_host)
     if config.train.check_memory and (problem := shortfall(config, layout, machine)):

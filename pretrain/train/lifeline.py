@@ -3,6 +3,7 @@
 Collectives cannot: a rank that waits in one never learns why its peer is not coming.
 """
 
+import errno
 import os
 import queue
 import selectors
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from pretrain.errors import UserError
+from pretrain.errors import UserError, may_pass
 from pretrain.train.place import Place
 from pretrain.train.rendezvous import Channel
 
@@ -62,8 +63,9 @@ class Lifeline:
         try:
             work()
         except (UserError, OSError) as error:
-            if isinstance(error, UserError) or error.filename:
-                self._fail(2, f"Error: {error}")
+            if isinstance(error, UserError) or error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT):
+                # A Slurm job is requeued after 1, and not after 2.
+                self._fail(1 if may_pass(error) else 2, f"Error: {error}")
             self._crash()
         except BaseException:
             self._crash()

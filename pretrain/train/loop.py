@@ -173,10 +173,11 @@ class Loop:
         position, settings = self._position, self._config.checkpoint
         if not settings.keep:
             return
-        periods = (settings.every_steps, settings.milestone_every_steps)
-        self._save_owed |= any(period and position.step % period == 0 for period in periods)
-        wanted = self._save_owed or agreed.save_overdue or agreed.signal_number
-        if position.step == self._schedule.stop_step or (wanted and not position.skipped_in_a_row):
+        # A routine save waits for a step that was not skipped.
+        self._save_owed |= bool(settings.every_steps and position.step % settings.every_steps == 0)
+        routine = (self._save_owed or agreed.save_overdue) and not position.skipped_in_a_row
+        stopping = agreed.signal_number or position.step == self._schedule.stop_step
+        if routine or stopping or settings.is_milestone(position.step):
             if self._metrics:
                 self._metrics.sync()
             description = Description(position, self._config, self._job.feed.fingerprint)

@@ -1,5 +1,6 @@
 """Which rank this process is, whichever launcher started it."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ def rank_environment(ranks_on_host: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0))
     threads = max(cores // ranks_on_host, 1)
     if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
-        threads = min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores)
+        # A launcher inside a task, as in an interactive shell, shares that task's CPUs between its ranks.
+        tasks_on_host = math.ceil(int(os.environ["SLURM_STEP_NUM_TASKS"]) / int(os.environ["SLURM_STEP_NUM_NODES"]))
+        threads = max(min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores) // math.ceil(ranks_on_host / tasks_on_host), 1)
     # Huge pages for large tensors spare a CPU step most of its page faults.
     return {"OMP_NUM_THREADS": str(threads), "THP_MEM_ALLOC_ENABLE": "1"}

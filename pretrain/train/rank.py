@@ -15,6 +15,7 @@ from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, load_config
 from pretrain.config.schema import RunConfig
 from pretrain.data.feed import Feed
+from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
 from pretrain.train import toolchain
@@ -27,7 +28,7 @@ from pretrain.train.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
-# Loading and the first step's compiling get at least this long, however short train.stall_minutes is.
+# The checks get at least this long, however short train.stall_minutes is. So do loading and the first step together.
 START_UP_MINUTES = 30
 
 
@@ -46,6 +47,7 @@ def _train(
     name: str, overrides: Sequence[str], allow_changes: bool, place: Place, lifeline: Lifeline, stop: StopRequest
 ) -> None:
     config = load_config(name, overrides)
+    lifeline.beat(max(config.train.stall_minutes, START_UP_MINUTES))
     layout = layout_for(config, place.ranks)
     data_overrides = [override for override in overrides if override.startswith("data")]
     feed = Feed(config, shlex.join(config_arguments(name, data_overrides)))
@@ -61,6 +63,8 @@ def _train(
 
     device = Device(place.local_rank)
     require_fit(config, layout, device, ranks_on_host)
+    if lifeline.share(device.is_cuda) != device.is_cuda:
+        raise UserError(f"Only one of {hosts[0]} and {hosts[place.rank]} has GPUs. Run `pretrain doctor` on both.")
     if place.rank == 0 and not store.checkpoints_in(config.run_path):
         initial_model(config)
     directory = None
@@ -86,7 +90,7 @@ def _train(
         toolchain.build_host_adam()
     if config.train.deterministic:
         device.make_deterministic()
-    lifeline.beat(max(config.train.stall_minutes, START_UP_MINUTES))
+    lifeline.beat()
     join_through(lifeline, place, device)
     Loop(Job(config, layout, feed, device, lifeline, stop, directory, checkpoint, position)).run()
 

@@ -4,6 +4,7 @@ import datetime
 import importlib.metadata
 import json
 import logging
+import math
 import os
 import platform
 from contextlib import suppress
@@ -41,6 +42,13 @@ def read_status(run: Path) -> dict[str, Any]:
     status = read_json(path)
     check_format_version(status, RUN_FORMAT_VERSION, path)
     return status
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except ValueError:
+        return math.inf
 
 
 class RunDirectory:
@@ -104,9 +112,10 @@ class RunDirectory:
         """Those steps are about to be run again. A kill may also have left half a line."""
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        if len(lines) > step:
-            log.info("Steps %d to %d were not saved and will be run again.", step + 1, len(lines))
-            kept = [line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step]
+        # By each line's own step: a run that began from a copied checkpoint has none of the earlier lines.
+        kept = [line for line in lines if _step_of(line) <= step]
+        if lost := len(lines) - len(kept):
+            log.info("Steps %d to %d were not saved and will be run again.", step + 1, step + lost)
             write_text(path, b"".join(kept).decode())
 
     def _log_start(self, position: Position, layout: Layout) -> None:

@@ -57,7 +57,8 @@ class Saver:
         except (CheckpointException, OSError) as error:
             if self._directory is None and isinstance(error, CheckpointException):
                 return  # rank 0 has the same exception, and ends the job once it has cleaned up
-            raise self._explained(error, staging) from None
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            raise self._explained(cause, staging) from cause
 
     def _publish(
         self, directory: RunDirectory, staging: Path, description: Description, checksums: dict[str, str]
@@ -74,15 +75,12 @@ class Saver:
         if not description.position.skipped_in_a_row:
             store.prune(self._run, description.config.checkpoint)
 
-    def _explained(self, error: BaseException, staging: Path) -> UserError:
-        causes = (
-            [failure for failure, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
-        )
+    def _explained(self, cause: BaseException, staging: Path) -> UserError:
         free = shutil.disk_usage(self._run).free
         if self._directory:
             shutil.rmtree(staging, ignore_errors=True)
         return UserError(
-            f"Could not write a checkpoint to {staging.parent} ({str(causes[0]).splitlines()[0]}). The disk had "
+            f"Could not write a checkpoint to {staging.parent} ({str(cause).splitlines()[0]}). The disk had "
             f"{free / 2**20:,.0f} MiB left. Earlier checkpoints are intact: if the disk or quota is full, make room or "
             "lower checkpoint.keep, then run the same command again."
         )

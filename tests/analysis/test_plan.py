@@ -50,14 +50,14 @@ def test_passes_over_prepared_data(cli, prepared):
 @pytest.mark.parametrize(("preset", "ranks"), [("ma_tiny", 1), ("ma_bench_cpu", 2)])
 def test_the_memory_figure_is_within_a_quarter_of_the_measured_peak(cli, tmp_path, preset, ranks):
     data = write_random_corpus(tmp_path / "data", load_config(preset).model.vocab_size, documents=2000)
-    settings = [f"run_dir={tmp_path / 'run'}", f"data.path={data}", "train.steps=3", "train.global_batch_size=8"]
+    settings = [f"run_dir={tmp_path / 'run'}", f"data.path={data}", "train.global_batch_size=8"]
     options = [
         "--config",
         preset,
         *(f"--set={s}" for s in [*settings, "checkpoint.every_steps=1", "validation.every_steps=0"]),
     ]
-    run([*PRETRAIN, "train", *options, "--ranks", ranks]).ok()
-    measured = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])["peak_host_bytes"]
-    assert plan(cli, *options, "--gpu", "cpu", "--gpus", ranks)["memory"]["host_bytes_per_rank"] == pytest.approx(
-        measured, rel=0.25
-    )
+    planned = plan(cli, *options, "--gpu", "cpu", "--gpus", ranks)["memory"]["host_bytes_per_rank"]
+    for steps in (3, 5):  # the second start loads a checkpoint
+        run([*PRETRAIN, "train", *options, f"--set=train.steps={steps}", "--ranks", ranks]).ok()
+        measured = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])["peak_host_bytes"]
+        assert planned == pytest.approx(measured, rel=0.25)

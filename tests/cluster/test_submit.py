@@ -16,7 +16,7 @@ def test_a_dry_run_prints_the_job_and_writes_nothing(cli, tmp_path, monkeypatch)
         "gpus-per-node=8",
         "time=2-0",
         "partition=h800",
-        "exclusive",
+        "qos=normal",
         "mail-type=END",
     ]
     assert {f"#SBATCH --{option}" for option in [*wanted, 'account="a; b {{setup}}"', "signal=USR1@600"]} <= set(
@@ -26,6 +26,12 @@ def test_a_dry_run_prints_the_job_and_writes_nothing(cli, tmp_path, monkeypatch)
     assert "JOB=/scratch/me/runs/ma_2048_20B/slurm/" in script
     assert not any(tmp_path.iterdir())
     run(["bash", "-n"], input=script).ok()
+
+
+def test_another_way_to_ask_for_memory_replaces_ours(cli):
+    script = cli(*SUBMIT, "--sbatch", "mem-per-cpu=8G", "--sbatch", "exclusive").ok().out
+    assert "#SBATCH --mem-per-cpu=8G\n#SBATCH --exclusive\n" in script
+    assert "--mem=" not in script
 
 
 def test_a_short_limit_shortens_the_lead(cli):

@@ -149,6 +149,17 @@ def test_a_killed_run_goes_on_without_redoing_finished_shards(make, tmp_path, pr
     assert fingerprint_of(tmp_path / "out") == fingerprint_of(tmp_path / "calm")
 
 
+def test_half_a_surrogate_pair_becomes_the_replacement_character(make):
+    cut = make({"a.jsonl": CLEAN + b'{"text": "cut \\ud83d, whole \\ud83d\\ude00"}'}, out="cut")
+    assert cut["fingerprint"] == make({"a.jsonl": CLEAN + json_lines(["cut \ufffd, whole 😀"])})["fingerprint"]
+
+
+def test_an_output_folder_inside_the_source_is_no_source(make, tmp_path):
+    settings = {"out": "corpus/tokens", "source": [str(tmp_path / "corpus")]}
+    assert make({"corpus/a.jsonl": CLEAN}, part=(1, 2), **settings) is None
+    assert make({}, **settings) == make({}, **settings) == make({"a.jsonl": CLEAN})
+
+
 def test_empty_and_null_texts_are_counted(make):
     assert (
         make({"a.jsonl": json_lines(["", None, " \n", "a"]), "b.parquet": parquet([None, "", "b"])})["skipped_empty"]
@@ -190,13 +201,14 @@ def test_a_mended_file_gives_what_a_sound_one_would(make, tmp_path):
     [
         ("a.jsonl", b'{"url": 1, "body": "x"}\n', "Its fields: url, body"),
         ("a.parquet", parquet([1, 2]), "holds int"),
+        ("a.parquet", parquet([b"a", b"\xe9"]), "row 2 is not valid UTF-8"),
         ("a.parquet", parquet(TEXTS)[:-100], "cut off"),
         ("a.json", b'[{"text": "x"}]', "not a JSON object"),
         ("a.csv", b"text\nx", "nothing to read"),
         ("a.jsonl", json_lines([""]), "no text"),
         ("a.txt", b"a" * (documents.MAX_DOCUMENT_BYTES + 1), "limit of 32 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_source_leaves_the_folder_free(make, name, content, message):
     with pytest.raises(UserError, match=message):

@@ -77,6 +77,14 @@ def test_one_ranks_error_ends_the_job_with_that_error(job):
     assert "the planted fault" in outcome.err
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "code"), [("ESTALE", 1), ("EACCES", 2)])
+def test_only_a_lasting_file_error_counts_as_the_users(job, fault, code):
+    with job.start_ranks(program=FAULTY, env={"FAULT": fault, "FAULT_STEPS": "[2]"}) as running:
+        outcome = running.finish()
+    assert (outcome.code, outcome.err.count("a/file"), outcome.err.count("Traceback")) == (code, 1, 0)
+
+
 @pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "does not respond")])
 def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, number, message):
@@ -92,18 +100,18 @@ def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, 
 
 
 def test_a_gradient_that_is_not_finite_skips_both_engines(job):
-    settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9", "train.stop_at_step=3"]
-    with job.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
+    settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9"]
+    with job.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan and stop", "FAULT_STEPS": "[3]"}) as running:
         assert "Step 3 was skipped" in running.finish().ok().err
     torch.testing.assert_close(job.state(3), job.state(2), rtol=0, atol=0)
-    job.run(*settings[:-1], ranks=2).ok()
+    job.run(*settings, ranks=2).ok()
     assert [record["skipped"] for record in job.metrics()] == [False, False, True, False, False]
     assert store.describe(job.checkpoints()[5]).position.updates == 4
 
     unbroken = Job(
         job.folder / "unbroken", store.describe(job.checkpoints()[5]).config.data.path, "validation.every_steps=20"
     )
-    with unbroken.start_ranks(*settings[:-1], program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
+    with unbroken.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
         running.finish().ok()
     job.assert_same_as(unbroken)
 

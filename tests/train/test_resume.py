@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 
+from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Description, Position
+from pretrain.config.schema import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.train.resume import check_continuation
 from pretrain.train.schedule import Schedule
@@ -29,6 +31,20 @@ def test_three_resumes_end_as_a_run_that_never_stopped(job, undisturbed):
 
 def test_pruning_keeps_the_newest_and_the_milestones(undisturbed):
     assert list(undisturbed.checkpoints()) == [60, 55, 50, 25]
+
+
+def test_a_milestone_outlasts_its_setting(job, undisturbed):
+    copy_of(undisturbed, job)
+    store.prune(job.path, CheckpointConfig(keep=1))
+    assert list(job.checkpoints()) == [60, 50, 25]
+
+
+def test_a_run_from_a_copied_checkpoint_logs_each_step_once(job, undisturbed):
+    shutil.copytree(undisturbed.checkpoints()[55], store.step_folder(job.path, 55))
+    lines = (undisturbed.path / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (job.path / "metrics.jsonl").write_text("".join(lines[50:58]) + lines[58][:20])
+    assert "Steps 56 to 59 were not saved" in job.run().ok().err
+    assert [record["step"] for record in job.metrics()] == list(range(51, 61))
 
 
 def test_damaged_checkpoints_are_passed_over(job, undisturbed):

@@ -1,17 +1,23 @@
 """The launchers, and what is refused before any heavy work."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
 
+import psutil
 import pytest
 
+from pretrain.config.layout import layout_for
+from pretrain.data.feed import Feed
 from pretrain.errors import UserError
+from pretrain.parallel.device import Device
+from pretrain.train import fitness
 from pretrain.train.lock import LEASE_SECONDS, RunLock
 from pretrain.train.place import Place, rank_environment
 from tests.support.commands import BIN, PRETRAIN, Running, free_port, run
-from tests.support.small import write_random_corpus
+from tests.support.small import small_config, write_random_corpus
 
 
 def test_two_nodes_under_the_deepspeed_launcher(job, undisturbed):
@@ -27,6 +33,11 @@ def test_two_nodes_under_the_deepspeed_launcher(job, undisturbed):
         free_port(),
     ]
     nodes = [([*launcher, "--node_rank", node, "launch/pretrain.py", *job.arguments()], {}) for node in range(2)]
+    with Running(nodes, job.folder / "log") as running:
+        running.until(lambda: job.step() > 5)
+        family = psutil.Process(running.processes[1].pid).children(recursive=True)
+        next(child for child in family if "RANK" in child.environ()).send_signal(signal.SIGUSR1)
+        assert "on SIGUSR1" in running.finish().ok().err
     with Running(nodes, job.folder / "log") as running:
         running.finish().ok()
     job.assert_same_as(undisturbed)
@@ -113,3 +124,18 @@ def test_slurm_gives_the_place_and_the_threads(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
     assert Place.from_environment() == Place(9, 16, 1, "node1")
     assert rank_environment(8)["OMP_NUM_THREADS"] == "12"
+    for name, value in {"STEP_NUM_TASKS": "1", "STEP_NUM_NODES": "1", "CPUS_PER_TASK": "96"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert rank_environment(8)["OMP_NUM_THREADS"] == "12", "eight ranks share an interactive shell's one task"
+
+
+def test_gpus_that_torch_cannot_use_are_an_error(monkeypatch):
+    monkeypatch.setattr(fitness, "has_gpu_driver", lambda: True)
+    with pytest.raises(UserError, match="cannot use the GPUs"):
+        fitness.require_fit(small_config(), layout_for(small_config(), 1), Device(0), 1)
+
+
+def test_prepared_data_without_its_tokenizer_is_refused(prepared, tmp_path):
+    shutil.copytree(prepared, tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer"))
+    with pytest.raises(UserError, match="lost its tokenizer"):
+        Feed(small_config(f"data.path={tmp_path / 'copy'}", "model.vocab_size=400"))
