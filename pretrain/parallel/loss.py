@@ -25,6 +25,11 @@ def _to_probabilities(logits: Tensor, normaliser: Tensor, weights: Tensor, real:
     logits.copy_((_widened(logits, real) - normaliser[:, None]).exp_().mul_(weights[:, None]))
 
 
+def _add_into(total: Tensor, term: Tensor) -> None:
+    """Compiled, this widens `term` on the way, where a CPU's own kernel makes an fp32 copy first."""
+    total.add_(term)
+
+
 class ChunkedLoss:
     """Works out both gradients while a chunk's logits are at hand, so that none are kept for a backward pass."""
 
@@ -33,8 +38,10 @@ class ChunkedLoss:
     ) -> None:
         self._weight, self._first_id, self._real = weight, first_id, real_rows
         self._group, self._chunk_tokens = group, chunk_tokens
+        self._logits = torch.empty(0)
         self._statistics = torch.compile(_statistics, dynamic=False) if compiled else _statistics
         self._to_probabilities = torch.compile(_to_probabilities, dynamic=False) if compiled else _to_probabilities
+        self._add_into = torch.compile(_add_into, dynamic=False) if compiled else _add_into
 
     @torch.no_grad()
     def total(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -58,7 +65,7 @@ class ChunkedLoss:
             if weight.dtype == torch.float32:
                 weight.grad.addmm_(logits.T, part)
             else:
-                weight.grad.add_(logits.T @ part)
+                self._add_into(weight.grad, logits.T @ part)
         if self._group.size() > 1:
             dist.all_reduce(hidden_gradient, group=self._group)
         return torch.stack(losses).sum(), hidden_gradient
@@ -66,17 +73,21 @@ class ChunkedLoss:
     def _to_gradient(self, logits: Tensor, normaliser: Tensor, targets: Tensor, weights: Tensor) -> None:
         local = targets - self._first_id
         owned = (local >= 0) & (local < self._real)
-        columns = (local * owned)[:, None]
+        entries = torch.arange(len(targets), device=targets.device), local * owned
         # The target's entry is worked out apart, in fp32: bf16 could not tell a probability near 1 from 1.
-        at_target = (logits.gather(1, columns)[:, 0].float() - normaliser).exp() * (self._real > 0) - owned.float()
+        at_target = (logits[entries].float() - normaliser).exp() * (self._real > 0) - owned.float()
         self._to_probabilities(logits, normaliser, weights, self._real)
-        logits.scatter_(1, columns, (at_target * weights)[:, None].to(logits.dtype))
+        # Not scatter_, which on a CPU copies all of a bf16 tensor to fp32 and back.
+        logits[entries] = (at_target * weights).to(logits.dtype)
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:
         return x.flatten(0, 1).split(self._chunk_tokens)
 
     def _chunk(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = hidden @ self._weight.T
+        # One buffer for all chunks: a CPU would fault each new one in, page by page.
+        if len(self._logits) < len(hidden):
+            self._logits = hidden.new_empty(len(hidden), len(self._weight))
+        logits = torch.mm(hidden, self._weight.T, out=self._logits[: len(hidden)])
         normaliser, chosen = statistics = self._statistics(logits, targets - self._first_id, self._real)
         if self._group.size() > 1:
             everyone = statistics.new_empty(self._group.size() * 2, len(targets))
