@@ -85,7 +85,8 @@ def test_only_a_lasting_file_error_counts_as_the_users(job, fault, code):
     assert (outcome.code, outcome.err.count("a/file"), outcome.err.count("Traceback")) == (code, 1, 0)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "does not respond")])
 def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, number, message):
     with job.start("train.steps=5000", "train.stall_minutes=0.1", "wandb.mode=offline") as running:
@@ -99,6 +100,7 @@ def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, 
     wait_for(lambda: all(map(is_gone, everyone)), 30)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_not_finite_skips_both_engines(job):
     settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9"]
     with job.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan and stop", "FAULT_STEPS": "[3]"}) as running:
@@ -116,6 +118,7 @@ def test_a_gradient_that_is_not_finite_skips_both_engines(job):
     job.assert_same_as(unbroken)
 
 
+@pytest.mark.slow
 def test_many_skipped_steps_stop_the_run_without_saving(job):
     environment = {"FAULT": "nan", "FAULT_STEPS": str(list(range(7, 60)))}
     with job.start_ranks("checkpoint.keep=1", program=FAULTY, env=environment) as running:

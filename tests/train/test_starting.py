@@ -20,6 +20,7 @@ from tests.support.commands import BIN, PRETRAIN, Running, free_port, run
 from tests.support.small import small_config, write_random_corpus
 
 
+@pytest.mark.slow
 def test_two_nodes_under_the_deepspeed_launcher(job, undisturbed):
     (hosts := job.folder / "hosts").write_text("one slots=1\ntwo slots=1\n")
     launcher = [

@@ -37,6 +37,8 @@ PARITY = {
     "dp4-a_rank_with_no_sequence": (4, ["train.global_batch_size=3"]),
     "one_rank-attnres-compiled": (1, ["train.compile=true", *VARIANTS["ma_attnres"]]),
 }
+# Compiling costs more than all else in a case, so only one compiled case is in the quick suite.
+SLOW = {name for name in PARITY if name.endswith("compiled")} - {"tp2-offload-compiled"}
 MISTAKES = {
     "memory_norm_sees_only_local_heads": (2, [TP2]),
     "qk_norms_see_only_local_heads": (2, [TP2, *VARIANTS["gate_qk_norm_window"]]),
@@ -78,10 +80,10 @@ def results(tmp_path_factory, corpus):
         cases[f"resumed-{name}"] = (ranks, {"set": settings, "resume_after": 2})
 
     @functools.cache
-    def launch(ranks):
+    def launch(ranks, slow):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        stopped = str(folder / "stopped") if ranks == 4 else result("stopped")["folder"]
-        own = {name: case for name, (count, case) in cases.items() if count == ranks}
+        stopped = str(folder / "stopped") if ranks == 4 or slow else result("stopped")["folder"]
+        own = {name: case for name, (count, case) in cases.items() if (count, name in SLOW) == (ranks, slow)}
         own = {n: c | {"set": [f"data.path={corpus}", *c["set"]], "resume_from": stopped} for n, c in own.items()}
         try:
             return run_cases(ranks, own, folder)
@@ -89,7 +91,7 @@ def results(tmp_path_factory, corpus):
             return error  # kept, so that the other tests of this launch fail without repeating it
 
     def result(name):
-        if isinstance(launched := launch(cases[name][0]), AssertionError):
+        if isinstance(launched := launch(cases[name][0], name in SLOW), AssertionError):
             pytest.fail(f"the launch failed: {launched}", pytrace=False)
         return launched[name]
 
@@ -101,7 +103,11 @@ def expected(corpus, settings):
     return plain_run(f"data.path={corpus}", *(setting for setting in settings if not setting.startswith(ignored)))
 
 
-@pytest.mark.parametrize("name", PARITY)
+def marked(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+
+
+@pytest.mark.parametrize("name", marked(PARITY))
 def test_a_layout_matches_plain_adamw(results, corpus, name):
     wanted = expected(corpus, PARITY[name][1])
     assert min(wanted["norms"]) > 0.5, "every step must be clipped"
@@ -120,11 +126,11 @@ def test_bf16_follows_within_its_rounding(results, corpus):
     assert max(found.values()) < 0.1, found
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_compiling_breaks_no_graph_and_ignores_the_number_of_rows(results, layout):
-    result = results(f"{layout}-offload-compiled")
+@pytest.mark.parametrize("name", marked(f"{layout}-offload-compiled" for layout in LAYOUTS))
+def test_compiling_breaks_no_graph_and_ignores_the_number_of_rows(results, name):
+    result = results(name)
     assert result["graph_breaks"] == 0
-    assert result["graphs"] == (5 if "tp2" in layout else 4)
+    assert result["graphs"] == (5 if "tp2" in name else 4)
 
 
 @pytest.mark.parametrize("name", [*LAYOUTS, "dp3", "dp2_whole"])
