@@ -94,8 +94,8 @@ class Shard:
                 f"{self.path} has {len(self._map):,} bytes where its index expects {expected:,}: it is truncated or "
                 "belongs to another index. Copy or prepare it again."
             )
-        # Sequences are read in shuffled order, so read-ahead would only fill memory.
-        self._map.madvise(mmap.MADV_RANDOM)
+        # To serve those few bytes, the kernel may have mapped megabytes of a cached index.
+        index.madvise(mmap.MADV_DONTNEED)
         self.tokens = np.frombuffer(self._map, dtype)
 
     def read_ahead(self, start: int, stop: int) -> None:
@@ -121,4 +121,7 @@ def _map(path: Path) -> mmap.mmap:
     if not path.is_file() or not path.stat().st_size:
         raise UserError(f"{path} is missing or empty. Copy or prepare it again.")
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # Sequences are read in shuffled order, so read-ahead would only fill memory.
+    mapping.madvise(mmap.MADV_RANDOM)
+    return mapping
