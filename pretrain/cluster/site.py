@@ -5,12 +5,20 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
 from pretrain.errors import UserError
 from pretrain.files import read_json
+
+
+def _option_value(value: Any) -> str | int:
+    if not isinstance(value, str | int):
+        raise ValueError("give text, a whole number, or true for an option with no value")
+    return value
 
 
 class Site(Section):
@@ -27,7 +35,7 @@ class Site(Section):
     # sbatch takes 0 for all of a node's memory.
     memory: Text = "0"
     command_memory: Text = "32G"
-    sbatch: dict[str, str | int | bool] = {}
+    sbatch: dict[str, Annotated[str | int | bool, BeforeValidator(_option_value)]] = {}
     save_seconds: Count = 600
     max_idle_starts: Count = 3
 

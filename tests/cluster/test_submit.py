@@ -52,6 +52,11 @@ def test_bad_options(cli, options, message):
     cli(*SUBMIT, *options).refused(message)
 
 
+def test_a_site_option_of_the_wrong_kind(cli, tmp_path):
+    (tmp_path / "site.json").write_text('{"sbatch": {"qos": null}}')
+    cli(*SUBMIT, "--site", tmp_path / "site.json").refused("site.json: sbatch.qos: give text, a whole number")
+
+
 def test_missing_data_is_found_before_the_queue(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli(*SUBMIT[:-1]).refused("pretrain prepare --config ma_2048_20B")
