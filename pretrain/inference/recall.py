@@ -1,11 +1,12 @@
 """MA-Recall: a cache of keys and token IDs, from which values are rebuilt."""
 
 import copy
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, embedding_bag, pad
+from torch.nn.functional import embedding, embedding_bag
 from transformers import DynamicCache
 
 from pretrain.model.architecture import Architecture
@@ -13,10 +14,10 @@ from pretrain.model.attention import Attention, across_query_groups
 from pretrain.model.kernels import Visibility, attend
 from pretrain.model.rope import Rotation
 
-# A decode step goes through a CPU's cache in pieces of about this many key elements a thread.
-CPU_PIECE = 2**18
+# A decode step goes through a CPU's cache in pieces of about this many key elements.
+CPU_PIECE = 2**19
 # Rows are summed in bags of this many tokens, so that a long history gives a GPU many short sums and not a few long.
-BAG_TOKENS = 32
+BAG_TOKENS = 128
 
 
 def recall_obstacle(arch: Architecture) -> str | None:
@@ -83,16 +84,12 @@ def _decode(
 def _weighted_rows(memory: TableRows, shares: Tensor, head_dim: int) -> Tensor:
     """A·Ē[ids] for `shares` [batch, kv_heads, group, tokens], read straight from the table."""
     _, kv_heads, _, tokens = shares.shape
-    # Bags run over [batch, tokens / BAG_TOKENS, kv_heads, group], so that all heads read a row while it is near.
-    places, shares = (
-        pad(x, (0, -tokens % BAG_TOKENS)).unflatten(-1, (-1, BAG_TOKENS)) for x in (memory.places, shares)
-    )
-    weights = shares.movedim(3, 1)
-    heads = torch.arange(kv_heads, device=places.device, dtype=places.dtype)
-    slots = (places[:, :, None, None] * kv_heads + heads[:, None, None]).expand_as(weights)
+    arange = functools.partial(torch.arange, device=shares.device, dtype=memory.places.dtype)
+    slots = (memory.places[:, None, None, :] * kv_heads + arange(kv_heads)[:, None, None]).expand_as(shares).flatten()
+    starts = arange(0, len(slots), tokens)[:, None] + arange(0, tokens, BAG_TOKENS)
     table = memory.rows.reshape(-1, head_dim)
-    sums = embedding_bag(slots.flatten(0, 3), table, per_sample_weights=weights.flatten(0, 3), mode="sum")
-    return sums.view(*weights.shape[:-1], head_dim).sum(1)
+    sums = embedding_bag(slots, table, starts.flatten(), per_sample_weights=shares.flatten(), mode="sum")
+    return sums.view(*starts.shape, head_dim).sum(1)
 
 
 def _scores(attention: Attention, queries: Tensor, keys: Tensor, rotation: Rotation) -> Tensor:
@@ -105,9 +102,8 @@ def _scores(attention: Attention, queries: Tensor, keys: Tensor, rotation: Rotat
         normed = attention.k_norm(keys[rows, heads])
         return queries[rows, heads] @ (normed * cos[rows]).mT + turned[rows, heads] @ (normed * sin[rows]).mT
 
-    threads = torch.get_num_threads()
-    if not keys.is_cpu or keys.numel() <= threads * CPU_PIECE:
+    if not keys.is_cpu or keys.numel() <= CPU_PIECE:
         return part(slice(None), slice(None))
-    step = threads * max(round(CPU_PIECE / keys[0, 0].numel()), 1)
+    step = max(CPU_PIECE // keys[0, 0].numel(), 1)
     head_slices = [slice(head, head + step) for head in range(0, keys.shape[1], step)]
     return torch.cat([torch.cat([part(slice(b, b + 1), h) for h in head_slices], dim=1) for b in range(len(keys))])

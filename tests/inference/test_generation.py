@@ -40,7 +40,6 @@ def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, 
 
 def test_recall_in_pieces_and_in_several_prefills(folder, monkeypatch):
     monkeypatch.setattr(recall, "CPU_PIECE", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(recall, "BAG_TOKENS", 3)
     model, ids = load(folder, recall=True), padded_prompts()["input_ids"]
     cache = recall.RecallCache(model.config)
