@@ -95,7 +95,7 @@ def niah_plot(result: dict[str, Any], title: str = "") -> Plot:
         grid = np.array([[np.nan if b["score"] is None else 100 * b["score"] for b in c["by_depth"]] for c in cells]).T
         image = axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")
         for (row, column), score in np.ndenumerate(grid):
-            label = "none" if np.isnan(score) else f"{score:.0f}"
+            label = "untested" if np.isnan(score) else f"{score:.0f}"
             axes.text(column, row, label, ha="center", va="center", color="white" if score < 55 else "black")
             rows.append((task, lengths[column], depths[row], *cells[column]["by_depth"][row].values()))
         marks = [f"{cell['length']}{'*' * cell['beyond_context']}\n({cell['mean_tokens']:.0f})" for cell in cells]
@@ -103,7 +103,10 @@ def niah_plot(result: dict[str, Any], title: str = "") -> Plot:
         axes.set_yticks(range(len(depths)), depths if axes is all_axes[0] else [""] * len(depths))
         axes.set_title(task)
     all_axes[0].set_ylabel("needle depth")
-    figure.supxlabel("length (mean real prompt tokens); * is past the training context", fontsize=9.5)
+    caption = "length (mean real prompt tokens); * is past the training context"
+    if result["partial"]:
+        caption += f"\nNot the paper's setting: {' '.join(why[0].upper() + why[1:] for why in result['partial'])}"
+    figure.supxlabel(caption, fontsize=9.5, wrap=True)
     figure.colorbar(image, ax=all_axes, label="found, %")
     if title:
         figure.suptitle(title)
