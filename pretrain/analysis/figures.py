@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from pretrain.analysis.curves import Curve
+from pretrain.analysis.results import niah_caveats
 from pretrain.analysis.table import csv_text
 
 # A run's name must not be read as a formula, and TrueType keeps a PDF's text searchable.
@@ -104,9 +105,7 @@ def niah_plot(result: dict[str, Any], title: str = "") -> Plot:
         axes.set_title(task)
     all_axes[0].set_ylabel("needle depth")
     caption = "length (mean real prompt tokens); * is past the training context"
-    if result["partial"]:
-        caption += f"\nNot the paper's setting: {' '.join(why[0].upper() + why[1:] for why in result['partial'])}"
-    figure.supxlabel(caption, fontsize=9.5, wrap=True)
+    figure.supxlabel("\n".join([caption, *niah_caveats(result)]), fontsize=9.5, wrap=True)
     figure.colorbar(image, ax=all_axes, label="found, %")
     if title:
         figure.suptitle(title)

@@ -90,6 +90,10 @@ def eval_table(result: dict[str, Any]) -> Table:
     )
 
 
+def niah_caveats(result: dict[str, Any]) -> list[str]:
+    return [f"Not the paper's setting: {why}" for why in result["partial"]]
+
+
 def niah_table(result: dict[str, Any]) -> Table:
     first = next(iter(result["tasks"].values()))
     header = ["task", *(f"{cell['length']}{'*' * cell['beyond_context']}" for cell in first)]
@@ -99,7 +103,7 @@ def niah_table(result: dict[str, Any]) -> Table:
     ]
     notes = ["Per cent of needles found, with the prompts' mean real length in tokens."]
     notes += [f"* is past the training context of {result['context']}."] * any(c["beyond_context"] for c in first)
-    return Table(header, rows, notes + [f"Not the paper's setting: {why}" for why in result["partial"]])
+    return Table(header, rows, notes + niah_caveats(result))
 
 
 def efficiency_text(result: dict[str, Any]) -> str:

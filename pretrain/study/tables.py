@@ -14,6 +14,7 @@ from pretrain.analysis.results import (
     average,
     metric_label,
     metrics_of,
+    niah_caveats,
     score,
 )
 from pretrain.analysis.table import Table
@@ -118,7 +119,7 @@ def needles_table(groups: Sequence[Group]) -> Table | None:
             scores = [_over_seeds([100 * cell["score"] for cell in found], 1) for found in cells]
             rows.append([group.name, f"{length}{'*' * cells[0][0]['beyond_context']}", *scores])
     notes = [f"Per cent of needles found; * is past the training context. {SPREAD}"]
-    notes += dict.fromkeys(f"Not the paper's setting: {why}" for g in scored for r in g.niahs for why in r["partial"])
+    notes += dict.fromkeys(note for group in scored for result in group.niahs for note in niah_caveats(result))
     if any(paper.matching_preset(group.config) for group in scored):
         for name, by_length in paper.NIAH.items():
             rows += [[f"the paper's {name}", str(n), *(f"{x:.1f}" for x in found)] for n, found in by_length.items()]
