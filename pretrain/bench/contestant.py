@@ -19,7 +19,8 @@ from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch, batch_of
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
-from pretrain.train import state, toolchain
+from pretrain.runtime import toolchain
+from pretrain.train import state
 from pretrain.train.distributed import join
 from pretrain.train.fitness import compute_dtype
 from pretrain.train.trainer import Trainer

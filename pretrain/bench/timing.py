@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pretrain.train.run_directory import versions
+from pretrain.runtime.versions import versions
 
 
 def summary(seconds: Sequence[float]) -> dict[str, Any]:

@@ -21,9 +21,10 @@ from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.files import write_json
-from pretrain.train import toolchain
-from pretrain.train.launcher import local_gpus, package_environment
-from pretrain.train.place import rank_environment
+from pretrain.runtime import toolchain
+from pretrain.runtime.launcher import package_environment
+from pretrain.runtime.rank_info import rank_environment
+from pretrain.runtime.resources import local_gpus
 
 log = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ def train(
     from pretrain.bench.train import bench_train, train_table
     from pretrain.config.load import load_config
     from pretrain.files import write_json
-    from pretrain.train.launcher import local_gpus
+    from pretrain.runtime.resources import local_gpus
 
     config, runs = load_config(name, overrides), []
     out.mkdir(parents=True, exist_ok=True)

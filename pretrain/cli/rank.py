@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from pretrain.train.signals import StopRequest
+from pretrain.runtime.signals import StopRequest
 
 
 def main() -> None:

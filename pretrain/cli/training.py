@@ -17,7 +17,7 @@ from pretrain.cli import options
 @options.allow_changes
 def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_changes: bool) -> None:
     """Train on this machine, and resume if the run has a checkpoint."""
-    from pretrain.train.launcher import train_here
+    from pretrain.runtime.launcher import train_here
 
     sys.exit(train_here(name, overrides, ranks, allow_changes))
 

@@ -16,8 +16,8 @@ from packaging.requirements import Requirement
 from pretrain.config.load import config_arguments, load_config
 from pretrain.data.indexed import ShardWriter
 from pretrain.errors import UserError
-from pretrain.train import toolchain
-from pretrain.train.run_directory import versions
+from pretrain.runtime import toolchain
+from pretrain.runtime.versions import versions
 
 DISTRIBUTION = "memory-attention-pretrain"
 TRAINING_LIBRARIES = ("torch", "deepspeed", "megatron-core", "numpy", "pydantic")
@@ -71,7 +71,8 @@ def _devices() -> str:
     import torch
 
     from pretrain.model.kernels import flash_obstacle
-    from pretrain.train.fitness import host_memory_bytes, require_usable_gpus
+    from pretrain.runtime.resources import host_memory_bytes
+    from pretrain.train.fitness import require_usable_gpus
 
     require_usable_gpus()
     host = f"{torch.get_num_threads()} cores and {host_memory_bytes() / 2**30:.0f} GiB of host memory"
@@ -98,7 +99,7 @@ class _Trial:
         return f"compiled, host Adam, a checkpoint; loss {self._losses[0]:.3f} to {self._losses[-1]:.3f}"
 
     def together(self) -> str:
-        from pretrain.train.launcher import local_gpus
+        from pretrain.runtime.resources import local_gpus
 
         ranks = self._ranks or local_gpus() or 2
         if ranks == 1:

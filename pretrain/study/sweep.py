@@ -19,9 +19,9 @@ from pretrain.config.schema import RunConfig
 from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.files import check_format_version, read_json, write_json
+from pretrain.runtime.launcher import package_environment
 from pretrain.study.spec import Run, Spec
 from pretrain.study.stages import EvaluationFiles, after_training, is_trained
-from pretrain.train.launcher import package_environment
 
 log = logging.getLogger(__name__)
 

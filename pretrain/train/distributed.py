@@ -9,24 +9,24 @@ import torch.distributed as dist
 
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import NO_TIMEOUT
-from pretrain.train.lifeline import Lifeline
-from pretrain.train.place import Place
-from pretrain.train.rendezvous import listening_address
+from pretrain.runtime.rank_info import RankInfo
+from pretrain.runtime.rendezvous import listening_address
+from pretrain.runtime.watchdog import Watchdog
 from pretrain.train.zero_internals import skip_shared_memory_collectives
 
 JOIN_TIMEOUT = timedelta(minutes=30)
 
 
-def join_through(lifeline: Lifeline, place: Place, device: Device) -> None:
+def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
     """Rank 0 opens torch's store on any free port, and tells the others which."""
     store: dist.Store = dist.HashStore()
-    if place.ranks > 1 and place.rank == 0:
-        listener = socket.create_server((listening_address(place), 0))
-        port = lifeline.share(listener.getsockname()[1])
-        store = dist.TCPStore(place.address, port, place.ranks, True, JOIN_TIMEOUT, master_listen_fd=listener.detach())
-    elif place.ranks > 1:
-        store = dist.TCPStore(place.address, lifeline.share(None), place.ranks, False, JOIN_TIMEOUT)
-    join(store, place.rank, place.ranks, device)
+    if info.ranks > 1 and info.rank == 0:
+        listener = socket.create_server((listening_address(info), 0))
+        port = watchdog.broadcast(listener.getsockname()[1])
+        store = dist.TCPStore(info.address, port, info.ranks, True, JOIN_TIMEOUT, master_listen_fd=listener.detach())
+    elif info.ranks > 1:
+        store = dist.TCPStore(info.address, watchdog.broadcast(None), info.ranks, False, JOIN_TIMEOUT)
+    join(store, info.rank, info.ranks, device)
 
 
 def join(store: dist.Store, rank: int, ranks: int, device: Device) -> None:

@@ -1,10 +1,7 @@
 """Whether this machine can run a config: its GPUs, its attention kernel and its memory."""
 
 import socket
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 
 from pretrain.analysis.memory import Machine, shortfall
@@ -13,7 +10,7 @@ from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.model.kernels import flash_obstacle
 from pretrain.parallel.device import Device
-from pretrain.train.launcher import has_gpu_driver
+from pretrain.runtime.resources import has_gpu_driver, host_memory_bytes
 
 
 def compute_dtype(config: RunConfig) -> torch.dtype:
@@ -42,16 +39,3 @@ def require_fit(config: RunConfig, layout: Layout, device: Device, ranks_on_host
     machine = Machine(device.memory_bytes, host_memory_bytes(), ranks_on_host)
     if config.train.check_memory and (problem := shortfall(config, layout, machine)):
         raise UserError(f"{problem}\nThe figures are calculated. To try anyway: --set train.check_memory=false")
-
-
-def host_memory_bytes() -> int:
-    """The node's memory, or the limit of a control group around this process, such as a Slurm job's."""
-    limits = [int(psutil.virtual_memory().total)]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for level in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    limits.append(int(Path("/sys/fs/cgroup", controllers, *level.parts[1:], name).read_text()))
-    return min(limits)

@@ -24,14 +24,14 @@ from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
+from pretrain.runtime.signals import StopRequest
+from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.init_from import initial_model
-from pretrain.train.lifeline import Lifeline
 from pretrain.train.metrics import Metrics
 from pretrain.train.run_directory import RunDirectory
 from pretrain.train.saver import Saver
 from pretrain.train.schedule import Schedule
-from pretrain.train.signals import StopRequest
 from pretrain.train.trainer import StepResult, Trainer
 from pretrain.train.validation import validate
 
@@ -48,7 +48,7 @@ class Job:
     layout: Layout
     feed: Feed
     device: Device
-    lifeline: Lifeline
+    watchdog: Watchdog
     stop: StopRequest
     # None except on rank 0.
     directory: RunDirectory | None
@@ -93,13 +93,13 @@ class Loop:
                         batch = next(batches)
                     result = self._trainer.step(batch, self._schedule.rate(step))
                 agreed = self._agree()
-                self._job.lifeline.beat(self._config.train.stall_minutes)
+                self._job.watchdog.heartbeat(self._config.train.stall_minutes)
                 stop_signal = agreed.signal_number
                 self._record(result, agreed)
                 self._handle_skip(result)
                 with timed("saving"):
                     self._save_if_due(agreed)
-        self._job.lifeline.beat()
+        self._job.watchdog.heartbeat()
         self._saver.wait()
         self._finish(stop_signal)
 
@@ -150,7 +150,7 @@ class Loop:
         if every and (now.step % every == 0 or now.step == self._schedule.last_step):
             count, size = self._job.feed.validation_sequences, config.train.global_batch_size
             batches = (self._batch("validation", start, min(size, count - start)) for start in range(0, count, size))
-            record |= validate(self._trainer, batches, self._job.lifeline.beat)
+            record |= validate(self._trainer, batches, self._job.watchdog.heartbeat)
         if self._metrics and self._job.directory:
             self._job.directory.lock.require_held()
             self._metrics.add(record)

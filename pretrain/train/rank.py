@@ -18,13 +18,13 @@ from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
-from pretrain.train import toolchain
-from pretrain.train.lifeline import Lifeline
-from pretrain.train.place import Place, rank_environment
-from pretrain.train.rendezvous import connect
+from pretrain.runtime import toolchain
+from pretrain.runtime.rank_info import RankInfo, rank_environment
+from pretrain.runtime.rendezvous import connect
+from pretrain.runtime.signals import StopRequest
+from pretrain.runtime.watchdog import Watchdog
 from pretrain.train.run_directory import RunDirectory
 from pretrain.train.schedule import Schedule
-from pretrain.train.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -33,46 +33,46 @@ START_UP_MINUTES = 30
 
 
 def run_rank(name: str, overrides: Sequence[str], allow_changes: bool, stop: StopRequest) -> NoReturn:
-    place = Place.from_environment()
-    place.export()
-    show_messages(place.rank == 0)
-    job = hashlib.sha256(repr((name, list(overrides), place.ranks)).encode()).hexdigest()
-    lifeline = Lifeline(place, connect(place, job, lambda: bool(stop.signal_number)))
+    info = RankInfo.from_environment()
+    info.export()
+    show_messages(info.rank == 0)
+    job = hashlib.sha256(repr((name, list(overrides), info.ranks)).encode()).hexdigest()
+    watchdog = Watchdog(info, connect(info, job, lambda: bool(stop.signal_number)))
     if exit_file := os.environ.get("PRETRAIN_EXIT_FILE"):
-        lifeline.on_exit.append(lambda code: write_text(Path(exit_file), str(code)))
-    lifeline.run(lambda: _train(name, overrides, allow_changes, place, lifeline, stop))
+        watchdog.on_exit.append(lambda code: write_text(Path(exit_file), str(code)))
+    watchdog.run(lambda: _train(name, overrides, allow_changes, info, watchdog, stop))
 
 
 def _train(
-    name: str, overrides: Sequence[str], allow_changes: bool, place: Place, lifeline: Lifeline, stop: StopRequest
+    name: str, overrides: Sequence[str], allow_changes: bool, info: RankInfo, watchdog: Watchdog, stop: StopRequest
 ) -> None:
     config = load_config(name, overrides)
-    lifeline.beat(max(config.train.stall_minutes, START_UP_MINUTES))
-    layout = layout_for(config, place.ranks)
+    watchdog.heartbeat(max(config.train.stall_minutes, START_UP_MINUTES))
+    layout = layout_for(config, info.ranks)
     data_overrides = [override for override in overrides if override.startswith("data")]
     feed = Feed(config, shlex.join(config_arguments(name, data_overrides)))
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
-    hosts = lifeline.hosts()
-    ranks_on_host = hosts.count(hosts[place.rank])
+    hosts = watchdog.hosts()
+    ranks_on_host = hosts.count(hosts[info.rank])
     os.environ.update(rank_environment(ranks_on_host) | dict(os.environ))
 
     from pretrain.parallel.device import Device
     from pretrain.train.fitness import require_fit
     from pretrain.train.init_from import initial_model
 
-    device = Device(place.local_rank)
+    device = Device(info.local_rank)
     require_fit(config, layout, device, ranks_on_host)
-    if lifeline.share(device.is_cuda) != device.is_cuda:
-        raise UserError(f"Only one of {hosts[0]} and {hosts[place.rank]} has GPUs. Run `pretrain doctor` on both.")
-    if place.rank == 0 and not store.checkpoints_in(config.run_path):
+    if watchdog.broadcast(device.is_cuda) != device.is_cuda:
+        raise UserError(f"Only one of {hosts[0]} and {hosts[info.rank]} has GPUs. Run `pretrain doctor` on both.")
+    if info.rank == 0 and not store.checkpoints_in(config.run_path):
         initial_model(config)
     directory = None
-    if place.rank == 0:
+    if info.rank == 0:
         directory = RunDirectory(config)
-        lifeline.on_exit.append(directory.close)
+        watchdog.on_exit.append(directory.close)
     found = directory.open(feed, layout, allow_changes) if directory else None
-    shared = lifeline.share(found and str(found))
+    shared = watchdog.broadcast(found and str(found))
     checkpoint = Path(shared) if shared else None
     position = store.describe(checkpoint).position if checkpoint else Position()
     schedule = Schedule(config, position)
@@ -90,9 +90,9 @@ def _train(
         toolchain.build_host_adam()
     if config.train.deterministic:
         device.make_deterministic()
-    lifeline.beat()
-    join_through(lifeline, place, device)
-    Loop(Job(config, layout, feed, device, lifeline, stop, directory, checkpoint, position)).run()
+    watchdog.heartbeat()
+    join_through(watchdog, info, device)
+    Loop(Job(config, layout, feed, device, watchdog, stop, directory, checkpoint, position)).run()
 
 
 def _announce(config: RunConfig, layout: Layout, feed: Feed, position: Position, devices: str) -> None:

@@ -1,17 +1,14 @@
 """Rank 0's hold on a run directory, from the first check to the last status."""
 
 import datetime
-import importlib.metadata
 import json
 import logging
 import math
 import os
-import platform
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import pretrain
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Position
 from pretrain.config.layout import Layout
@@ -19,20 +16,11 @@ from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
 from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.files import check_format_version, read_json, write_json, write_text
+from pretrain.runtime.versions import versions
 from pretrain.train import resume
 from pretrain.train.lock import RunLock
 
 log = logging.getLogger(__name__)
-
-LIBRARIES = ("torch", "deepspeed", "megatron-core", "flash-attn", "numpy")
-
-
-def versions() -> dict[str, str]:
-    found = {"pretrain": pretrain.__version__, "python": platform.python_version()}
-    for name in LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
 
 
 def read_status(run: Path) -> dict[str, Any]:

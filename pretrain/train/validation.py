@@ -14,7 +14,7 @@ from pretrain.train.rows import Rows
 from pretrain.train.trainer import Trainer
 
 
-def validate(trainer: Trainer, batches: Iterable[Batch], beat: Callable[[], None]) -> dict[str, Any]:
+def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[], None]) -> dict[str, Any]:
     """`key_norm` and `memory_norm` are root-mean-square lengths of one head's vector, a figure for each layer."""
     parts = trainer.parts
     zeros = functools.partial(torch.zeros, dtype=torch.float64, device=trainer.device.torch)
@@ -38,7 +38,7 @@ def validate(trainer: Trainer, batches: Iterable[Batch], beat: Callable[[], None
                 for layer, rows in memory.items():
                     add_squares(1, layer, rows.read(micro.places))
             tokens += batch.global_tokens
-            beat()
+            heartbeat()
 
     means = torch.cat([loss, squares.flatten()]) / (tokens * trainer.groups.tensor.size())
     dist.all_reduce(means)

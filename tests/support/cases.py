@@ -144,7 +144,7 @@ def main(folder):
     import torch.distributed as dist
 
     from pretrain.parallel.device import Device
-    from pretrain.train import toolchain
+    from pretrain.runtime import toolchain
     from tests.support.small import small_config
 
     toolchain.require_compiler(small_config())

@@ -7,7 +7,7 @@ import os
 import signal
 
 from pretrain.cli.rank import main
-from pretrain.train import toolchain
+from pretrain.runtime import toolchain
 
 toolchain.use_node_local_caches()
 

@@ -13,9 +13,9 @@ from pretrain.config.layout import layout_for
 from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
+from pretrain.runtime.rank_info import RankInfo, rank_environment
 from pretrain.train import fitness
 from pretrain.train.lock import LEASE_SECONDS, RunLock
-from pretrain.train.place import Place, rank_environment
 from tests.support.commands import BIN, PRETRAIN, Running, free_port, run
 from tests.support.small import small_config, write_random_corpus
 
@@ -123,7 +123,7 @@ def test_slurm_gives_the_place_and_the_threads(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "node1")
     monkeypatch.delenv("MASTER_PORT", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
-    assert Place.from_environment() == Place(9, 16, 1, "node1")
+    assert RankInfo.from_environment() == RankInfo(9, 16, 1, "node1")
     assert rank_environment(8)["OMP_NUM_THREADS"] == "12"
     for name, value in {"STEP_NUM_TASKS": "1", "STEP_NUM_NODES": "1", "CPUS_PER_TASK": "96"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)

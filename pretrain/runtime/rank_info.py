@@ -9,7 +9,7 @@ from pretrain.errors import UserError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0
@@ -17,7 +17,7 @@ class Place:
     port: int = 29500
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Place":
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "RankInfo":
         if "RANK" in environment and "WORLD_SIZE" in environment:
             rank, ranks, local = environment["RANK"], environment["WORLD_SIZE"], environment.get("LOCAL_RANK")
         elif "SLURM_STEP_NUM_TASKS" in environment:

@@ -17,8 +17,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from pretrain.errors import UserError, may_pass
-from pretrain.train.place import Place
-from pretrain.train.rendezvous import Channel
+from pretrain.runtime.rank_info import RankInfo
+from pretrain.runtime.rendezvous import Channel
 
 TICK_SECONDS = 0.5
 # A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
@@ -27,10 +27,10 @@ ANSWER_SECONDS = 8.0
 SILENT_TICKS = 6
 
 
-class Lifeline:
-    def __init__(self, place: Place, channels: dict[int, Channel]) -> None:
-        self._place, self._channels = place, channels
-        self._shared: queue.Queue[Any] = queue.Queue()
+class Watchdog:
+    def __init__(self, info: RankInfo, channels: dict[int, Channel]) -> None:
+        self._info, self._channels = info, channels
+        self._broadcasts: queue.Queue[Any] = queue.Queue()
         self._finished: queue.Queue[int] = queue.Queue()
         self._ending = threading.Lock()
         self._heard_at = dict.fromkeys(channels, 0)
@@ -44,17 +44,17 @@ class Lifeline:
     def hosts(self) -> list[str]:
         """Each rank's host. Collective."""
         others = [self._channels[rank].host for rank in sorted(self._channels)]
-        return self.share([socket.gethostname(), *others])
+        return self.broadcast([socket.gethostname(), *others])
 
-    def share(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Rank 0's `value`, as JSON carries it. Collective."""
-        if self._place.rank:
-            return self._shared.get()
+        if self._info.rank:
+            return self._broadcasts.get()
         for channel in self._channels.values():
-            channel.send(share=value)
+            channel.send(broadcast=value)
         return value
 
-    def beat(self, stall_minutes: float | None = None) -> None:
+    def heartbeat(self, stall_minutes: float | None = None) -> None:
         """Note progress. The job ends if no more is noted within `stall_minutes`, or the last such limit."""
         self._progress_tick = self._tick
         self._stall_minutes = stall_minutes or self._stall_minutes
@@ -69,7 +69,7 @@ class Lifeline:
             self._crash()
         except BaseException:
             self._crash()
-        if self._place.rank:
+        if self._info.rank:
             self._channels[0].send(finished=True)
             threading.Event().wait()
         for _ in self._channels:
@@ -77,12 +77,12 @@ class Lifeline:
         self._end(0)
 
     def _crash(self) -> NoReturn:
-        report = f"Rank {self._place.rank} on {socket.gethostname()} failed:\n{traceback.format_exc().rstrip()}"
+        report = f"Rank {self._info.rank} on {socket.gethostname()} failed:\n{traceback.format_exc().rstrip()}"
         time.sleep(ECHO_SECONDS if self._channels else 0)
         self._fail(1, report)
 
     def _fail(self, code: int, message: str) -> NoReturn:
-        if self._place.rank:
+        if self._info.rank:
             self._channels[0].send(failed=code, message=message)
             time.sleep(ANSWER_SECONDS)  # rank 0 prints the message and ends this process
         self._end(code, message)
@@ -101,7 +101,7 @@ class Lifeline:
             for channel in self._channels.values():
                 channel.send(alive=True)
             # Rank 0 knows which ranks are silent, so it gets the first word.
-            grace = ANSWER_SECONDS if self._place.rank else 0
+            grace = ANSWER_SECONDS if self._info.rank else 0
             if (self._tick - self._progress_tick) * TICK_SECONDS > self._stall_minutes * 60 + grace:
                 self._stalled()
 
@@ -111,8 +111,8 @@ class Lifeline:
             self._lost(f"Rank {rank} died or its node was lost. If no other message says why, it may be out of memory.")
         self._heard_at[rank] = self._tick
         for message in messages:
-            if "share" in message:
-                self._shared.put(message["share"])
+            if "broadcast" in message:
+                self._broadcasts.put(message["broadcast"])
             elif "finished" in message:
                 self._finished.put(rank)
             elif "failed" in message:
@@ -126,12 +126,12 @@ class Lifeline:
         if silent:
             self._lost(f"{message} Rank {', '.join(silent)} does not respond.")
         stack = "".join(traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0]))
-        self._end(1, f"Error: {message} Rank {self._place.rank} was at:\n{stack.rstrip()}")
+        self._end(1, f"Error: {message} Rank {self._info.rank} was at:\n{stack.rstrip()}")
 
     def _lost(self, message: str) -> NoReturn:
         # Where rank 0 is the one lost, rank 1 speaks, and the others give it time to.
-        time.sleep(ECHO_SECONDS if self._place.rank > 1 else 0)
-        self._end(1, f"Error: {message}" if self._place.rank <= 1 else "")
+        time.sleep(ECHO_SECONDS if self._info.rank > 1 else 0)
+        self._end(1, f"Error: {message}" if self._info.rank <= 1 else "")
 
     def _end(self, code: int, message: str = "") -> NoReturn:
         self._ending.acquire()
@@ -141,10 +141,10 @@ class Lifeline:
             sys.stdout.flush()
             sys.stderr.flush()
         try:
-            for callback in self.on_exit if self._place.rank == 0 else []:
+            for callback in self.on_exit if self._info.rank == 0 else []:
                 callback(code)
         finally:
-            for channel in self._channels.values() if self._place.rank == 0 else []:
+            for channel in self._channels.values() if self._info.rank == 0 else []:
                 channel.send(exit=code)
             # Not sys.exit: another thread may be waiting in a collective for good.
             os._exit(code)

@@ -13,23 +13,12 @@ from pathlib import Path
 import pretrain
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments, load_config
-from pretrain.train.signals import STOP_SIGNALS
+from pretrain.runtime.resources import local_gpus
+from pretrain.runtime.signals import STOP_SIGNALS
 
 # After one rank has exited the others follow at once, unless they are stopped.
 STRAGGLER_SECONDS = 10
 PR_SET_PDEATHSIG = 1
-
-
-def has_gpu_driver() -> bool:
-    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path("/dev").glob("nvidia[0-9]*"))
-
-
-def local_gpus() -> int:
-    if not has_gpu_driver():
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def package_environment() -> dict[str, str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from pretrain.errors import UserError
-from pretrain.train.place import Place
+from pretrain.runtime.rank_info import RankInfo
 
 JOIN_SECONDS = 600
 GREETING_SECONDS = 5
@@ -55,9 +55,9 @@ class Channel:
             return None
 
 
-def connect(place: Place, job: str, cancelled: Callable[[], bool]) -> dict[int, Channel]:
+def connect(info: RankInfo, job: str, cancelled: Callable[[], bool]) -> dict[int, Channel]:
     """Channels by rank: rank 0 gets one to every other, the others one to rank 0. `job` tells jobs apart."""
-    if place.ranks == 1:
+    if info.ranks == 1:
         return {}
     deadline = time.monotonic() + JOIN_SECONDS
 
@@ -66,21 +66,21 @@ def connect(place: Place, job: str, cancelled: Callable[[], bool]) -> dict[int, 
             raise SystemExit(1)
         return time.monotonic() < deadline
 
-    return _accept(place, job, still_waiting) if place.rank == 0 else {0: _call(place, job, still_waiting)}
+    return _accept(info, job, still_waiting) if info.rank == 0 else {0: _call(info, job, still_waiting)}
 
 
-def _accept(place: Place, job: str, still_waiting: Callable[[], bool]) -> dict[int, Channel]:
+def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict[int, Channel]:
     try:
-        listener = socket.create_server((listening_address(place), place.port), backlog=place.ranks)
+        listener = socket.create_server((listening_address(info), info.port), backlog=info.ranks)
     except OSError as error:
         state = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
         raise UserError(
-            f"Port {place.port} {state}. Choose another: deepspeed --master_port N, or MASTER_PORT=N."
+            f"Port {info.port} {state}. Choose another: deepspeed --master_port N, or MASTER_PORT=N."
         ) from None
     channels: dict[int, Channel] = {}
     with listener:
         listener.settimeout(0.5)
-        while missing := sorted(set(range(1, place.ranks)) - set(channels)):
+        while missing := sorted(set(range(1, info.ranks)) - set(channels)):
             if not still_waiting():
                 raise UserError(f"Ranks {missing} did not join within {JOIN_SECONDS} s. Did they get the same command?")
             with suppress(TimeoutError):
@@ -94,18 +94,18 @@ def _accept(place: Place, job: str, still_waiting: Callable[[], bool]) -> dict[i
     return channels
 
 
-def _call(place: Place, job: str, still_waiting: Callable[[], bool]) -> Channel:
+def _call(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> Channel:
     while still_waiting():
         with suppress(OSError):
-            channel = Channel(socket.create_connection((place.address, place.port), GREETING_SECONDS))
-            channel.send(job=job, rank=place.rank, host=channel.host)
+            channel = Channel(socket.create_connection((info.address, info.port), GREETING_SECONDS))
+            channel.send(job=job, rank=info.rank, host=channel.host)
             if channel.receive_exactly(welcome=job):
                 return channel
             channel.close()
         time.sleep(0.2)
-    raise UserError(f"Rank {place.rank} could not reach rank 0 at {place.address}:{place.port} in {JOIN_SECONDS} s.")
+    raise UserError(f"Rank {info.rank} could not reach rank 0 at {info.address}:{info.port} in {JOIN_SECONDS} s.")
 
 
-def listening_address(place: Place) -> str:
+def listening_address(info: RankInfo) -> str:
     """A job on one machine does not open its port to the network."""
-    return place.address if place.address.startswith("127.") else ""
+    return info.address if info.address.startswith("127.") else ""
