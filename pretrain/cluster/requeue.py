@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pretrain.config.load import load_config
 from pretrain.files import read_json, write_json
-from pretrain.train.run_directory import read_status
+from pretrain.runs.status import read_status
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pretrain.analysis.results import PAPER_SUITE, data_sizes
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.files import read_json
+from pretrain.runs.status import read_status
 from pretrain.study.spec import Spec
-from pretrain.train.run_directory import read_status
 
 # Settings that leave a finished run's result as it is.
 INCIDENTAL: dict[str, Any] = dict.fromkeys(("run_dir", "parallel", "checkpoint", "wandb", "monitor"), True) | {

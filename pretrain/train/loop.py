@@ -24,14 +24,14 @@ from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
+from pretrain.runs.directory import RunDirectory
+from pretrain.runs.metrics import Metrics
+from pretrain.runs.schedule import Schedule
 from pretrain.runtime.signals import StopRequest
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.init_from import initial_model
-from pretrain.train.metrics import Metrics
-from pretrain.train.run_directory import RunDirectory
 from pretrain.train.saver import Saver
-from pretrain.train.schedule import Schedule
 from pretrain.train.trainer import StepResult, Trainer
 from pretrain.train.validation import validate
 
@@ -205,6 +205,6 @@ class Loop:
         else:
             name = signal.Signals(stop_signal).name
             outcome, message = "interrupted", f"Stopped at step {step} on {name}. The same command resumes."
-        self._job.directory.note(state=outcome)
+        self._job.directory.update_status(state=outcome)
         self._metrics.close()
         log.info(message)

@@ -18,13 +18,13 @@ from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
+from pretrain.runs.directory import RunDirectory
+from pretrain.runs.schedule import Schedule
 from pretrain.runtime import toolchain
 from pretrain.runtime.rank_info import RankInfo, rank_environment
 from pretrain.runtime.rendezvous import connect
 from pretrain.runtime.signals import StopRequest
 from pretrain.runtime.watchdog import Watchdog
-from pretrain.train.run_directory import RunDirectory
-from pretrain.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _train(
     schedule = Schedule(config, position)
     if position.step >= schedule.stop_step:
         if directory:
-            directory.note(state="finished" if position.step == schedule.last_step else "stopped")
+            directory.update_status(state="finished" if position.step == schedule.last_step else "stopped")
         log.info("%s is already at step %d of %d. Nothing to do.", config.run_path, position.step, schedule.last_step)
         return
     _announce(config, layout, feed, position, f"{layout.ranks} × {device.name}")

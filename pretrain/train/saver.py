@@ -14,7 +14,7 @@ from pretrain.checkpoint.pieces import Piece
 from pretrain.checkpoint.store import Description
 from pretrain.checkpoint.tensors import write_pieces
 from pretrain.errors import UserError
-from pretrain.train.run_directory import RunDirectory
+from pretrain.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Saver:
             for file in self._tokenizer.iterdir():
                 shutil.copyfile(file, staging / "tokenizer" / file.name)
         folder = store.publish(staging, self._run, description, checksums)
-        directory.note(checkpoint_step=description.position.step)
+        directory.update_status(checkpoint_step=description.position.step)
         log.info("Saved %s", folder)
         # A run whose last gradients were not finite may have gone wrong, so it displaces nothing.
         if not description.position.skipped_in_a_row:

@@ -21,9 +21,11 @@ BRIEF = [
 
 @pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_and_reuses_its_stages(tmp_path):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "tests", "docs", "__pycache__")
-    )
+    source = tmp_path / "source"
+    for folder in ("pretrain", "configs", "launch"):
+        shutil.copytree(ROOT / folder, source / folder)
+    for file in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / file, source)
     run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]).ok()
     run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"]).ok()
     python = tmp_path / "env" / "bin" / "python"

@@ -87,9 +87,9 @@ def run_case(case, device, folder):
     from pretrain.checkpoint.tensors import TensorReader, write_pieces
     from pretrain.config.layout import layout_for
     from pretrain.data.feed import Feed
+    from pretrain.runs.schedule import Schedule
     from pretrain.train import state
     from pretrain.train.init_from import initial_model
-    from pretrain.train.schedule import Schedule
     from pretrain.train.trainer import Trainer
     from pretrain.train.validation import validate
     from tests.support.small import small_config

@@ -7,8 +7,8 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Description, Position
 from pretrain.config.schema import CheckpointConfig
 from pretrain.errors import UserError
-from pretrain.train.resume import check_continuation
-from pretrain.train.schedule import Schedule
+from pretrain.runs.resume import check_continuation
+from pretrain.runs.schedule import Schedule
 from tests.support.commands import fingerprint_of
 from tests.support.small import small_config
 

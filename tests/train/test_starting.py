@@ -13,9 +13,9 @@ from pretrain.config.layout import layout_for
 from pretrain.data.feed import Feed
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
+from pretrain.runs.lock import LEASE_SECONDS, RunLock
 from pretrain.runtime.rank_info import RankInfo, rank_environment
 from pretrain.train import fitness
-from pretrain.train.lock import LEASE_SECONDS, RunLock
 from tests.support.commands import BIN, PRETRAIN, Running, free_port, run
 from tests.support.small import small_config, write_random_corpus
 

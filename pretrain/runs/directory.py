@@ -15,21 +15,13 @@ from pretrain.config.layout import Layout
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
 from pretrain.data.feed import Feed
 from pretrain.errors import UserError
-from pretrain.files import check_format_version, read_json, write_json, write_text
+from pretrain.files import write_json, write_text
+from pretrain.runs import resume
+from pretrain.runs.lock import RunLock
+from pretrain.runs.status import read_status
 from pretrain.runtime.versions import versions
-from pretrain.train import resume
-from pretrain.train.lock import RunLock
 
 log = logging.getLogger(__name__)
-
-
-def read_status(run: Path) -> dict[str, Any]:
-    path = run / "status.json"
-    if not path.exists():
-        return {}
-    status = read_json(path)
-    check_format_version(status, RUN_FORMAT_VERSION, path)
-    return status
 
 
 def _step_of(line: bytes) -> float:
@@ -74,7 +66,7 @@ class RunDirectory:
             "data_fingerprint": feed.fingerprint,
             "tokenizer_fingerprint": feed.tokenizer_fingerprint,
         }
-        self.note(state="running", checkpoint_step=position.step)
+        self.update_status(state="running", checkpoint_step=position.step)
         write_json(self.path / "config.json", self._config.model_dump())
         self._log_start(position, layout)
         return checkpoint
@@ -84,7 +76,7 @@ class RunDirectory:
         assert self._status is not None
         return str(self._status["id"])
 
-    def note(self, **changes: Any) -> None:
+    def update_status(self, **changes: Any) -> None:
         assert self._status is not None
         self._status |= changes
         write_json(self.path / "status.json", self._status)
@@ -93,7 +85,7 @@ class RunDirectory:
         with suppress(OSError, UserError):
             self.lock.require_held()
             if exit_code and self._status is not None:
-                self.note(state="failed")
+                self.update_status(state="failed")
         self.lock.release()
 
     def _drop_metrics_after(self, step: int) -> None:

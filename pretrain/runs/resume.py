@@ -7,7 +7,7 @@ from typing import Any
 from pretrain.checkpoint.store import Description
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.train.schedule import Schedule
+from pretrain.runs.schedule import Schedule
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.progress import Progress
-from pretrain.train.wandb_log import WandbLog
+from pretrain.runs.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
 
