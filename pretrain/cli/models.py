@@ -22,7 +22,7 @@ def export(source: str, out: Path, dtype: str | None, unfolded: bool, tokenizer:
 
     The source is a run, one of its checkpoints, an unfolded export, or a model in the paper author's layout.
     """
-    from pretrain.inference.export import export
+    from pretrain.export.writer import export
 
     export(source, out, dtype=dtype, fold=not unfolded, tokenizer=tokenizer, overwrite=overwrite)
     click.echo(out)

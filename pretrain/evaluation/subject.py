@@ -8,10 +8,10 @@ from typing import Any
 
 import pretrain
 from pretrain.analysis.results import RESULT_FORMAT_VERSION
+from pretrain.export.sources import is_run_or_checkpoint
+from pretrain.export.writer import export
 from pretrain.files import write_json
-from pretrain.inference.export import export
 from pretrain.inference.load import Loaded, load_model
-from pretrain.inference.sources import is_run_or_checkpoint
 
 log = logging.getLogger(__name__)
 

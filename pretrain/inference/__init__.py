@@ -1,1 +1,1 @@
-"""The transformers model, export and import, host tables and the recall cache."""
+"""Runs an export: the transformers model, host tables and the recall cache."""

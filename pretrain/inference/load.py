@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pretrain.checkpoint.folders import AUTHORS_TYPE, ModelFolder, model_settings, tensor_files
 from pretrain.data import hub
 from pretrain.errors import UserError
-from pretrain.inference.export import DTYPES
+from pretrain.export.model_folder import AUTHORS_TYPE, DTYPES, ModelFolder, model_settings, tensor_files
 from pretrain.model.keys import MODEL_TYPE
 
 

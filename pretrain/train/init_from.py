@@ -2,10 +2,10 @@
 
 import json
 
-from pretrain.checkpoint.folders import ModelFolder
 from pretrain.config.schema import RunConfig
 from pretrain.data import hub
 from pretrain.errors import UserError
+from pretrain.export.model_folder import ModelFolder
 
 
 def initial_model(config: RunConfig) -> ModelFolder | None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pretrain.checkpoint.folders import ModelFolder
 from pretrain.checkpoint.pieces import KINDS, Piece
 from pretrain.checkpoint.tensors import TensorReader
+from pretrain.export.model_folder import ModelFolder
 from pretrain.train import initial
 from pretrain.train.build import Parts
 

@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 from pretrain.analysis.counts import count_parameters
 from pretrain.bench.baselines import add_memory
 from pretrain.bench.llama import llama_config
-from pretrain.checkpoint.folders import llama_name
+from pretrain.export.model_folder import llama_name
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run
 from tests.support.models import relative_error

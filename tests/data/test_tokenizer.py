@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from pretrain.data.tokenizer import Encoder, tokenizer_files
-from pretrain.inference.export import export
+from pretrain.export.writer import export
 from tests.support.models import write_checkpoint
 from tests.support.small import lively_weights, small_config
 from tests.support.texts import paragraphs

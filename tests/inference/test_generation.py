@@ -5,7 +5,8 @@ from transformers import AutoTokenizer, TextIteratorStreamer, pipeline
 from pretrain.bench.inference import cache_bytes
 from pretrain.config.load import load_config
 from pretrain.inference import recall
-from pretrain.inference.installed_model import MemoryAttentionConfig, MemoryAttentionForCausalLM
+from pretrain.inference.installed_config import MemoryAttentionConfig
+from pretrain.inference.installed_model import MemoryAttentionForCausalLM
 from pretrain.model.keys import config_keys
 from tests.support.models import generated, lively_export, load, padded_prompts, relative_error
 from tests.support.small import VARIANTS

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from pretrain.checkpoint.folders import ModelFolder
 from pretrain.config.layout import Layout
 from pretrain.config.schema import DataConfig
 from pretrain.data.feed import Feed
 from pretrain.data.prepare import prepare
+from pretrain.export.model_folder import ModelFolder
 from tests.support.cases import run_cases
 from tests.support.small import small_config
 from tests.support.texts import json_lines, paragraphs

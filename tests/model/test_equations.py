@@ -5,8 +5,8 @@ import torch
 from transformers import LlamaForCausalLM
 
 from pretrain.bench.llama import llama_config
-from pretrain.checkpoint.folders import llama_name
 from pretrain.checkpoint.pieces import Piece
+from pretrain.export.model_folder import llama_name
 from pretrain.model.decoder import LanguageModel
 from pretrain.model.kernels import visibility, within_documents
 from pretrain.model.layers import Layers

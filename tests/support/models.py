@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pretrain.checkpoint import store
-from pretrain.inference.export import export
+from pretrain.export.writer import export
 from tests.support.small import lively_weights, small_config
 
 

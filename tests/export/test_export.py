@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.folders import ModelFolder
 from pretrain.checkpoint.tensors import TensorReader
 from pretrain.errors import UserError
-from pretrain.inference import export as exporter
+from pretrain.export import writer as exporter
+from pretrain.export.model_folder import ModelFolder
 from pretrain.model.norm import rms_norm
 from tests.support import reference
 from tests.support.commands import Job, fingerprint_of, run

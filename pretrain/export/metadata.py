@@ -8,9 +8,9 @@ import torch
 import pretrain
 from pretrain.analysis.counts import count_parameters
 from pretrain.data.tokenizer import Encoder
+from pretrain.export.remote_code import AUTO_MAP
+from pretrain.export.sources import Source
 from pretrain.files import write_json
-from pretrain.inference.flat_code import AUTO_MAP
-from pretrain.inference.sources import Source
 from pretrain.model.architecture import Architecture
 from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, config_keys
 

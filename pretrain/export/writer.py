@@ -7,20 +7,19 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pretrain.checkpoint.folders import INDEX, ModelFolder, llama_name
 from pretrain.data import tokenizer as tokenizers
 from pretrain.errors import UserError
+from pretrain.export import metadata
+from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name
+from pretrain.export.remote_code import write_code
+from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
 from pretrain.files import published_folder, write_json
-from pretrain.inference import description
-from pretrain.inference.flat_code import write_code
-from pretrain.inference.sources import Source, is_run_or_checkpoint, open_source
 from pretrain.model.attention import Attention
 from pretrain.model.decoder import tensor_shapes
 from pretrain.model.layers import Layers
 from pretrain.model.norm import rms_norm
 from pretrain.progress import Progress
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 SHARD_BYTES = 2**30
 ROWS_AT_A_TIME = 4096
 
@@ -46,8 +45,8 @@ def export(
     fold, stored = fold and source.arch.has_tables, DTYPES[dtype or source.dtype]
     with published_folder(out) as folder:
         tokenizers.write_files(files, folder)
-        description.write(folder, source, encoder, fold, stored)
-        if not description.is_llama(source.arch):
+        metadata.write(folder, source, encoder, fold, stored)
+        if not metadata.is_llama(source.arch):
             write_code(folder)
         _write_tensors(folder, source, fold, stored, shard_bytes)
         check_export(ModelFolder(folder), source, stored)
@@ -78,7 +77,7 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
             shards.append([])
         shards[-1].append(name)
-    stored_as = llama_name if description.is_llama(source.arch) else str
+    stored_as = llama_name if metadata.is_llama(source.arch) else str
     weight_map: dict[str, str] = {}
     with Progress("exporting", sum(sizes.values()), "B") as progress:
         for number, names in enumerate(shards, start=1):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from pretrain.model.decoder import tensor_shapes
 from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields
 
 INDEX = "model.safetensors.index.json"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 AUTHORS_TYPE = "memory"
 LLAMA_PARTS = {
     "embeddings": "embed_tokens",

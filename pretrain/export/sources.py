@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.folders import ModelFolder
 from pretrain.checkpoint.tensors import TensorReader
 from pretrain.data import hub
 from pretrain.errors import UserError
+from pretrain.export.model_folder import ModelFolder
 from pretrain.model.architecture import Architecture
 
 
