@@ -61,7 +61,7 @@ def cli(capfd):
 def prepared(tmp_path_factory):
     """Real text under a tokenizer small enough for the tests' model."""
     from pretrain.config.schema import DataConfig
-    from pretrain.data.prepare import prepare
+    from pretrain.data.prepare.pipeline import prepare
     from tests.support.texts import speeches
 
     folder = tmp_path_factory.mktemp("prepared")

@@ -48,7 +48,7 @@ def prepare(
     names the source, the tokenizer and the folder, and the other options replace what it says.
     """
     from pretrain.config.load import load_config, with_data_flags
-    from pretrain.data.prepare import prepare
+    from pretrain.data.prepare.pipeline import prepare
 
     given = {key: value for key, value in flags.items() if value is not None} | (
         {"source": [*sources]} if sources else {}
@@ -86,7 +86,8 @@ def prepare(
 def fetch(name: str, overrides: tuple[str, ...], eval_data: Path, no_eval: bool) -> None:
     """Download all that later commands need, on a node with internet."""
     from pretrain.config.load import load_config
-    from pretrain.data import hub, sources, tokenizer
+    from pretrain.data import hub, tokenizer
+    from pretrain.data.prepare import sources
 
     config = load_config(name, overrides)
     if config.data.tokenizer:

@@ -16,7 +16,7 @@ from pretrain.cluster.site import Site
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments
 from pretrain.config.schema import RunConfig
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import bundled, write_json
 
@@ -35,7 +35,7 @@ class Job:
 
 def require_data(config: RunConfig, name: str) -> None:
     """Now, and not after a day in the queue."""
-    Feed(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
+    RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
 
 
 def training(config: RunConfig, site: Site, nodes: int, allow_changes: bool = False) -> Job:

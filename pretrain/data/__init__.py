@@ -1,1 +1,1 @@
-"""Documents to tokens to shards to batches."""
+"""Token shards, their tokenizer, and the batches that training reads from them."""

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import nltk
 
 from pretrain.config.schema import DataConfig
-from pretrain.data import documents, hub, sources
+from pretrain.data import hub
+from pretrain.data.prepare import documents, sources
 from pretrain.errors import UserError
 from pretrain.evaluation.fetch import ESSAYS_FILE, SPLITTER_FOLDER
 

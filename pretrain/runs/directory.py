@@ -13,7 +13,7 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Position
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import write_json, write_text
 from pretrain.runs import resume
@@ -39,7 +39,7 @@ class RunDirectory:
         self.lock = RunLock(self.path)
         self._status: dict[str, Any] | None = None
 
-    def open(self, feed: Feed, layout: Layout, allow_changes: bool) -> Path | None:
+    def open(self, run_data: RunData, layout: Layout, allow_changes: bool) -> Path | None:
         """Returns the checkpoint to go on from. Nothing is changed before every check has passed."""
         status = read_status(self.path)
         checkpoint, damaged = store.newest_usable(self.path)
@@ -51,10 +51,10 @@ class RunDirectory:
         position = Position()
         if checkpoint:
             saved = store.describe(checkpoint)
-            resume.check_continuation(saved, self._config, feed.fingerprint, allow_changes)
+            resume.check_continuation(saved, self._config, run_data.fingerprint, allow_changes)
             position = saved.position
         else:
-            feed.scan_ids()
+            run_data.scan_ids()
 
         for folder in damaged:
             folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
@@ -63,8 +63,8 @@ class RunDirectory:
         self._status = {
             "format_version": RUN_FORMAT_VERSION,
             "id": status["id"] if checkpoint and status else os.urandom(6).hex(),
-            "data_fingerprint": feed.fingerprint,
-            "tokenizer_fingerprint": feed.tokenizer_fingerprint,
+            "data_fingerprint": run_data.fingerprint,
+            "tokenizer_fingerprint": run_data.tokenizer_fingerprint,
         }
         self.update_status(state="running", checkpoint_step=position.step)
         write_json(self.path / "config.json", self._config.model_dump())

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.analysis.efficiency import analyse
-from pretrain.data.prepare import prepare
+from pretrain.data.prepare.pipeline import prepare
 from pretrain.errors import UserError
 from pretrain.study.report import write_report
 from pretrain.study.spec import Spec, Variant, runs_of

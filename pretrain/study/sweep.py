@@ -16,7 +16,7 @@ from pretrain.cluster import jobs
 from pretrain.cluster.site import Site
 from pretrain.config.load import config_arguments
 from pretrain.config.schema import RunConfig
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import check_format_version, read_json, write_json
 from pretrain.runtime.launcher import package_environment
@@ -85,7 +85,7 @@ class Sweep:
     def _begin(self) -> None:
         for variant, config in self._runs:
             if not is_trained(config):
-                Feed(config, shlex.join(config_arguments(variant.config, [f"data.path={config.data.path}"])))
+                RunData(config, shlex.join(config_arguments(variant.config, [f"data.path={config.data.path}"])))
         for path in self._files:
             if path and not path.exists():
                 raise UserError(f"{path} does not exist. `pretrain fetch` gets the evaluation data.")

@@ -18,9 +18,9 @@ from pretrain.analysis.hardware import peak_flops
 from pretrain.checkpoint.store import Description, Position
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
-from pretrain.data.ahead import ahead
 from pretrain.data.batches import Batch
-from pretrain.data.feed import Feed
+from pretrain.data.prefetch import prefetch
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
@@ -46,7 +46,7 @@ class Job:
 
     config: RunConfig
     layout: Layout
-    feed: Feed
+    run_data: RunData
     device: Device
     watchdog: Watchdog
     stop: StopRequest
@@ -77,7 +77,7 @@ class Loop:
             state.import_weights(self._trainer.parts, folder)
         else:
             state.draw_weights(self._trainer.parts, job.config.seed)
-        self._saver = Saver(job.config.run_path, job.directory, job.feed.tokenizer_folder, self._groups.saving)
+        self._saver = Saver(job.config.run_path, job.directory, job.run_data.tokenizer_folder, self._groups.saving)
         self._saved_at, self._save_owed = time.monotonic(), False
         self._metrics = None
         if job.directory:
@@ -106,10 +106,10 @@ class Loop:
     def _training_batches(self) -> Generator[Batch, None, None]:
         size, first = self._config.train.global_batch_size, self._position.tokens // self._config.data.seq_len
         starts = range(first, first + (self._schedule.stop_step - self._position.step) * size, size)
-        return ahead(lambda start: self._batch("train", start, size), starts, workers=1, depth=PREFETCHED_STEPS)
+        return prefetch(lambda start: self._batch("train", start, size), starts, workers=1, depth=PREFETCHED_STEPS)
 
     def _batch(self, split: str, start: int, size: int) -> Batch:
-        loader = self._job.feed.train if split == "train" else self._job.feed.validation
+        loader = self._job.run_data.train if split == "train" else self._job.run_data.validation
         return loader.batch(start, size, self._job.layout, self._groups.data.rank())
 
     def _agree(self) -> Agreement:
@@ -148,7 +148,7 @@ class Loop:
         }
         every = config.validation.every_steps
         if every and (now.step % every == 0 or now.step == self._schedule.last_step):
-            count, size = self._job.feed.validation_sequences, config.train.global_batch_size
+            count, size = self._job.run_data.validation_sequences, config.train.global_batch_size
             batches = (self._batch("validation", start, min(size, count - start)) for start in range(0, count, size))
             record |= validate(self._trainer, batches, self._job.watchdog.heartbeat)
         if self._metrics and self._job.directory:
@@ -180,7 +180,7 @@ class Loop:
         if routine or stopping or settings.is_milestone(position.step):
             if self._metrics:
                 self._metrics.sync()
-            description = Description(position, self._config, self._job.feed.fingerprint)
+            description = Description(position, self._config, self._job.run_data.fingerprint)
             self._saver.start(lambda: state.host_copy(self._trainer.parts), description)
             self._saved_at, self._save_owed = time.monotonic(), False
 

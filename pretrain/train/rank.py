@@ -14,7 +14,7 @@ from pretrain.checkpoint.store import Position
 from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, load_config
 from pretrain.config.schema import RunConfig
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
@@ -50,7 +50,7 @@ def _train(
     watchdog.heartbeat(max(config.train.stall_minutes, START_UP_MINUTES))
     layout = layout_for(config, info.ranks)
     data_overrides = [override for override in overrides if override.startswith("data")]
-    feed = Feed(config, shlex.join(config_arguments(name, data_overrides)))
+    run_data = RunData(config, shlex.join(config_arguments(name, data_overrides)))
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
     hosts = watchdog.hosts()
@@ -71,7 +71,7 @@ def _train(
     if info.rank == 0:
         directory = RunDirectory(config)
         watchdog.on_exit.append(directory.close)
-    found = directory.open(feed, layout, allow_changes) if directory else None
+    found = directory.open(run_data, layout, allow_changes) if directory else None
     shared = watchdog.broadcast(found and str(found))
     checkpoint = Path(shared) if shared else None
     position = store.describe(checkpoint).position if checkpoint else Position()
@@ -81,7 +81,7 @@ def _train(
             directory.update_status(state="finished" if position.step == schedule.last_step else "stopped")
         log.info("%s is already at step %d of %d. Nothing to do.", config.run_path, position.step, schedule.last_step)
         return
-    _announce(config, layout, feed, position, f"{layout.ranks} × {device.name}")
+    _announce(config, layout, run_data, position, f"{layout.ranks} × {device.name}")
 
     from pretrain.train.distributed import join_through
     from pretrain.train.loop import Job, Loop
@@ -92,19 +92,19 @@ def _train(
         device.make_deterministic()
     watchdog.heartbeat()
     join_through(watchdog, info, device)
-    Loop(Job(config, layout, feed, device, watchdog, stop, directory, checkpoint, position)).run()
+    Loop(Job(config, layout, run_data, device, watchdog, stop, directory, checkpoint, position)).run()
 
 
-def _announce(config: RunConfig, layout: Layout, feed: Feed, position: Position, devices: str) -> None:
+def _announce(config: RunConfig, layout: Layout, run_data: RunData, position: Position, devices: str) -> None:
     count, last_step = count_parameters(config.model.architecture), Schedule(config, position).last_step
     tables = f" ({count.tables:,} in tables)" if count.tables else ""
     log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
     log.info("%s", f"{devices}: {layout}, {os.environ['OMP_NUM_THREADS']} threads a rank")
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
-    for corpus, passes in zip(feed.corpora, feed.passes(), strict=True):
+    for corpus, passes in zip(run_data.corpora, run_data.passes(), strict=True):
         if passes > 1:
             log.info("%s", f"The run makes {passes:.2f} passes over the {len(corpus.train):,} tokens of {corpus.path}.")
-    validated = feed.validation_sequences * config.data.seq_len
+    validated = run_data.validation_sequences * config.data.seq_len
     if config.validation.every_steps and validated + config.data.seq_len <= config.validation.tokens:
         log.info("%s", f"Validation uses {validated:,} tokens, which is all that the data holds out.")
     if config.optimizer.warmup_steps > last_step:

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from pretrain.config.schema import DataConfig
-from pretrain.data.prepare import prepare
+from pretrain.data.prepare.pipeline import prepare
 from tests.support.commands import Job, fingerprint_of, wait_for
 from tests.support.slurm import slurm_cluster
 from tests.support.tasks import write_tasks

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from pretrain.config.layout import Layout
 from pretrain.config.schema import DataConfig
-from pretrain.data.feed import Feed
-from pretrain.data.prepare import prepare
+from pretrain.data.prepare.pipeline import prepare
+from pretrain.data.run_data import RunData
 from pretrain.export.model_folder import ModelFolder
 from tests.support.cases import run_cases
 from tests.support.small import small_config
@@ -57,7 +57,7 @@ def test_the_first_loss_is_transformers_own(hub_model, tmp_path, tensor):
     settings += [f"train.init_from={folder}", f"parallel.tensor={tensor}", "train.steps=1", "train.global_batch_size=2"]
     found = run_cases(tensor, {"llama": {"set": settings, "save": False}}, tmp_path)["llama"]["losses"][0]
 
-    batch = Feed(small_config(*settings)).train.batch(0, 2, Layout(1, 1, 2, 1), 0)
+    batch = RunData(small_config(*settings)).train.batch(0, 2, Layout(1, 1, 2, 1), 0)
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(
             torch.from_numpy(batch.distinct_ids[batch.inputs[0]])

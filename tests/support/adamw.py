@@ -6,7 +6,7 @@ import math
 import torch
 
 from pretrain.config.layout import Layout
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 from tests.support import reference
 from tests.support.small import seeded_weights, small_config
 
@@ -32,7 +32,7 @@ def rate(config, step):
 @functools.cache
 def plain_run(*overrides):
     config = small_config(*overrides)
-    settings, feed, size = config.optimizer, Feed(config), config.train.global_batch_size
+    settings, run_data, size = config.optimizer, RunData(config), config.train.global_batch_size
     start = seeded_weights(config.model.architecture, config.seed)
     weights = {name: values.double().requires_grad_() for name, values in start.items()}
     groups = [
@@ -47,7 +47,7 @@ def plain_run(*overrides):
     losses, norms = [], []
     for step in range(1, config.train.steps + 1):
         adam.zero_grad()
-        loss = batch_loss(weights, config, feed.train, (step - 1) * size, size)
+        loss = batch_loss(weights, config, run_data.train, (step - 1) * size, size)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip).item())
@@ -58,7 +58,7 @@ def plain_run(*overrides):
     state |= {
         f"{kind}/{name}": adam.state[p][kind] for name, p in weights.items() for kind in ("exp_avg", "exp_avg_sq")
     }
-    validation = batch_loss(weights, config, feed.validation, 0, feed.validation_sequences).item()
+    validation = batch_loss(weights, config, run_data.validation, 0, run_data.validation_sequences).item()
     return {"losses": losses, "norms": norms, "val_loss": validation, "state": state, "start": start}
 
 

@@ -86,7 +86,7 @@ def run_case(case, device, folder):
     from pretrain.checkpoint.store import Position
     from pretrain.checkpoint.tensors import TensorReader, write_pieces
     from pretrain.config.layout import layout_for
-    from pretrain.data.feed import Feed
+    from pretrain.data.run_data import RunData
     from pretrain.runs.schedule import Schedule
     from pretrain.train import state
     from pretrain.train.init_from import initial_model
@@ -95,7 +95,7 @@ def run_case(case, device, folder):
     from tests.support.small import small_config
 
     config = small_config(*case["set"])
-    layout, feed, size = layout_for(config, dist.get_world_size()), Feed(config), config.train.global_batch_size
+    layout, run_data, size = layout_for(config, dist.get_world_size()), RunData(config), config.train.global_batch_size
     groups = groups_for(layout.tensor, min(config.model.architecture.num_kv_heads, layout.tensor))
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
@@ -111,14 +111,14 @@ def run_case(case, device, folder):
         state.draw_weights(trainer.parts, config.seed)
     watcher, schedule, steps = Watcher(trainer.stopwatch), Schedule(config, Position()), []
     for step in range(first + 1, schedule.stop_step + 1):
-        batch = feed.train.batch((step - 1) * size, size, layout, groups.data.rank())
+        batch = run_data.train.batch((step - 1) * size, size, layout, groups.data.rank())
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
             steps.append(trainer.step(batch, schedule.rate(step)))
         # Validating on the way must not disturb the steps after it.
         if step % 3 == 0 or step == schedule.stop_step:
-            count = feed.validation_sequences
+            count = run_data.validation_sequences
             parts = [(start, min(size, count - start)) for start in range(0, count, size)]
-            batches = [feed.validation.batch(*part, layout, groups.data.rank()) for part in parts]
+            batches = [run_data.validation.batch(*part, layout, groups.data.rank()) for part in parts]
             validation = validate(trainer, batches, lambda: None)
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
     result["table_norms"] = [s.table_grad_norm for s in steps]

@@ -3,7 +3,7 @@
 import json
 
 from pretrain.config.schema import DataConfig
-from pretrain.data import sources
+from pretrain.data.prepare import sources
 
 
 def speeches(count):

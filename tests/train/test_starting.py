@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pretrain.config.layout import layout_for
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
 from pretrain.runs.lock import LEASE_SECONDS, RunLock
@@ -139,4 +139,4 @@ def test_gpus_that_torch_cannot_use_are_an_error(monkeypatch):
 def test_prepared_data_without_its_tokenizer_is_refused(prepared, tmp_path):
     shutil.copytree(prepared, tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer"))
     with pytest.raises(UserError, match="lost its tokenizer"):
-        Feed(small_config(f"data.path={tmp_path / 'copy'}", "model.vocab_size=400"))
+        RunData(small_config(f"data.path={tmp_path / 'copy'}", "model.vocab_size=400"))

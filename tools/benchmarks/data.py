@@ -34,15 +34,15 @@ import json, sys, time
 started = time.perf_counter()
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
-from pretrain.data.feed import Feed
+from pretrain.data.run_data import RunData
 config = load_config("ma_2048_20B", ["data.path=" + sys.argv[1]])
-feed, layout = Feed(config), layout_for(config, 2)
-feed.train.batch(30_000 * 256, 256, layout, 0)
+run_data, layout = RunData(config), layout_for(config, 2)
+run_data.train.batch(30_000 * 256, 256, layout, 0)
 ready, peak = time.perf_counter(), {PEAK}
 for step in range(30_001, 30_051):
-    feed.train.batch(step * 256, 256, layout, 0)
+    run_data.train.batch(step * 256, 256, layout, 0)
 speed = 50 * config.tokens_per_step / (time.perf_counter() - ready)
-size = len(feed.corpora[0].train)
+size = len(run_data.corpora[0].train)
 print(json.dumps(dict(tokens=size, start_seconds=ready - started, start_mib=peak, tokens_per_second=speed)))
 """
 

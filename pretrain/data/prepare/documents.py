@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pretrain.config.schema import DataConfig
-from pretrain.data.sources import SourceFile
+from pretrain.data.prepare.sources import SourceFile
 from pretrain.errors import UserError
 
 MAX_DOCUMENT_BYTES = 32 * 2**20

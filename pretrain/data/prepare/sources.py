@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain.config.schema import DataConfig
-from pretrain.data import hub, hub_datasets
+from pretrain.data import hub
 from pretrain.data.corpus import MANIFEST, UNFINISHED
+from pretrain.data.prepare import hub_datasets
 from pretrain.errors import UserError
 
 log = logging.getLogger(__name__)

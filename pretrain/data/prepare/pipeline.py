@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from pretrain.config.schema import DataConfig
-from pretrain.data import sentencepiece_models, sources, tokenizer
-from pretrain.data.ahead import ahead
+from pretrain.data import sentencepiece_models, tokenizer
 from pretrain.data.corpus import DATA_FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED, open_corpus, read_manifest
 from pretrain.data.indexed import ShardWriter, id_dtype
-from pretrain.data.units import SHARD_BYTES, Chunk, Unit, chunks_of, plan_units, sample_texts
-from pretrain.data.workspace import Receipt, Workspace, require_same_settings, stamps
+from pretrain.data.prefetch import prefetch
+from pretrain.data.prepare import sources
+from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of, plan_units, sample_texts
+from pretrain.data.prepare.workspace import Receipt, Workspace, require_same_settings, stamps
 from pretrain.errors import UserError
 from pretrain.progress import Progress
 
@@ -89,7 +90,7 @@ class _Job:
             shards = self._reusable(unit)
             kept = len(shards)
             chunks = (chunk for chunk in self._chunks(unit) if chunk.shard >= kept)
-            with closing(ahead(self._encode, chunks, workers=self._workers, depth=2 * self._workers)) as results:
+            with closing(prefetch(self._encode, chunks, workers=self._workers, depth=2 * self._workers)) as results:
                 for first in results:
                     shards.append(self._write(unit, itertools.chain([first], results), progress, start))
             if any(shard[split]["documents"] for shard in shards for split in SPLITS):

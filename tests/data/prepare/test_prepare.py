@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pretrain.config.schema import DataConfig
-from pretrain.data import documents
 from pretrain.data.corpus import MissingData, open_corpus
-from pretrain.data.prepare import prepare
+from pretrain.data.prepare import documents
+from pretrain.data.prepare.pipeline import prepare
 from pretrain.data.tokenizer import Encoder, tokenizer_files
 from pretrain.errors import UserError
 from tests.support.commands import fingerprint_of, wait_for
@@ -137,7 +137,7 @@ def test_a_killed_run_goes_on_without_redoing_finished_shards(make, tmp_path, pr
         "tokenizer": str(prepared),
         "validation_fraction": 0.1,
     }
-    code = f"from pretrain.data.prepare import *; prepare(DataConfig(**{data}), workers=1, shard_bytes=50_000)"
+    code = f"from pretrain.data.prepare.pipeline import *; prepare(DataConfig(**{data}), workers=1, shard_bytes=50_000)"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         wait_for((tmp_path / "out" / "unfinished" / "00000-00003.json").exists, pause=0.001)
         process.kill()

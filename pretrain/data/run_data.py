@@ -15,7 +15,7 @@ ALWAYS_SCANNED_TOKENS = 2**28
 SCAN_CHUNK_TOKENS = 2**24
 
 
-class Feed:
+class RunData:
     def __init__(self, config: RunConfig, config_arguments: str | None = None) -> None:
         """`config_arguments` is how the user named the config, for the `prepare` command in messages."""
         self._config = config

@@ -9,7 +9,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-def ahead(
+def prefetch(
     work: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, depth: int
 ) -> Generator[Result, None, None]:
     """Like `map`, at most `depth` tasks ahead of the consumer. An error surfaces after all the results before it."""

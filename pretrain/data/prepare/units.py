@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pretrain.config.schema import DataConfig
-from pretrain.data import documents
-from pretrain.data.documents import Segment
-from pretrain.data.sources import SourceFile
+from pretrain.data.prepare import documents
+from pretrain.data.prepare.documents import Segment
+from pretrain.data.prepare.sources import SourceFile
 
 SHARD_BYTES = 256 * 2**20
 CHUNK_BYTES = 2**19

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrain.data import tokenizer
 from pretrain.data.corpus import DATA_FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED
-from pretrain.data.units import Unit
+from pretrain.data.prepare.units import Unit
 from pretrain.errors import UserError
 from pretrain.files import check_format_version, read_json, write_json
 
