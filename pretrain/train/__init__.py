@@ -1,1 +1,1 @@
-"""The loop, the engines and the metrics."""
+"""The training loop and its step."""

@@ -13,11 +13,11 @@ from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
 from pretrain.parallel.layers import MegatronLayers, sum_gradient_over
 from pretrain.parallel.loss import ChunkedLoss
-from pretrain.train.engine import Engine, Weight
 from pretrain.train.fitness import compute_dtype, uses_flash
-from pretrain.train.row_exchange import RowExchange, turn_of
-from pretrain.train.tables import Exchange, Tables
-from pretrain.train.whole_exchange import TableLookup, WholeExchange
+from pretrain.train.optim.engine import Engine, Weight
+from pretrain.train.tables.row_exchange import RowExchange, turn_of
+from pretrain.train.tables.tables import Exchange, Tables
+from pretrain.train.tables.whole_exchange import TableLookup, WholeExchange
 
 
 @dataclass(frozen=True)

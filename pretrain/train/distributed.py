@@ -12,7 +12,7 @@ from pretrain.parallel.groups import NO_TIMEOUT
 from pretrain.runtime.rank_info import RankInfo
 from pretrain.runtime.rendezvous import listening_address
 from pretrain.runtime.watchdog import Watchdog
-from pretrain.train.zero_internals import skip_shared_memory_collectives
+from pretrain.train.optim.zero_internals import skip_shared_memory_collectives
 
 JOIN_TIMEOUT = timedelta(minutes=30)
 

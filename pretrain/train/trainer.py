@@ -16,8 +16,8 @@ from pretrain.model.kernels import visibility, within_documents
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
 from pretrain.train.build import build
-from pretrain.train.rows import Rows
 from pretrain.train.stopwatch import Stopwatch
+from pretrain.train.tables.row_buffer import Rows
 
 
 class MicroBatch(NamedTuple):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain.data.batches import Batch
-from pretrain.train.rows import Rows
+from pretrain.train.tables.row_buffer import Rows
 from pretrain.train.trainer import Trainer
 
 

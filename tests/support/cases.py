@@ -165,7 +165,7 @@ def main(folder):
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
             if "reduce_bucket" in case:
-                patch.setattr("pretrain.train.engine.REDUCE_BUCKET", case["reduce_bucket"])
+                patch.setattr("pretrain.train.optim.engine.REDUCE_BUCKET", case["reduce_bucket"])
             results[name] = run_case(case, device, folder / name)
     if rank == 0:
         torch.save(results, folder / "results.pt")

@@ -6,7 +6,8 @@ import deepspeed
 import torch.distributed as dist
 
 from pretrain.parallel.layers import MegatronLayers
-from pretrain.train import build, engine
+from pretrain.train import build
+from pretrain.train.optim import engine
 
 
 def _without_summing(patch, layers):

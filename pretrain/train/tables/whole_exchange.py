@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.parallel.device import Device
-from pretrain.train.engine import Engine
+from pretrain.train.optim.engine import Engine
 
 
 class TableLookup(nn.Module):

@@ -11,8 +11,8 @@ from torch import Tensor
 from pretrain.model.architecture import Architecture
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
-from pretrain.train.engine import Engine, Weight
-from pretrain.train.zero_internals import squared_norm
+from pretrain.train.optim.engine import Engine, Weight
+from pretrain.train.optim.zero_internals import squared_norm
 
 
 def turn_of(table: int, tables: int, data_ranks: int) -> int:

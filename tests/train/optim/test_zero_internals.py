@@ -3,7 +3,7 @@ import inspect
 import pytest
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
-from pretrain.train.zero_internals import OPTIMIZER_NAMES, Zero3
+from pretrain.train.optim.zero_internals import OPTIMIZER_NAMES, Zero3
 from tests.support.commands import ROOT
 
 
@@ -11,7 +11,7 @@ from tests.support.commands import ROOT
 def test_deepspeed_still_has_the_name(name):
     spelt = name.removeprefix("_DeepSpeedZeroOptimizer_Stage3")
     assert f"self.{spelt}" in inspect.getsource(DeepSpeedZeroOptimizer_Stage3), (
-        "update pretrain/train/zero_internals.py"
+        "update pretrain/train/optim/zero_internals.py"
     )
 
 

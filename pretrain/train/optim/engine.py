@@ -15,7 +15,7 @@ from pretrain.config.schema import RunConfig
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import Groups
 from pretrain.parallel.layers import Placement
-from pretrain.train.zero_internals import Zero3
+from pretrain.train.optim.zero_internals import Zero3
 
 EVERYTHING = 2**62
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.model.attention import Attention
-from pretrain.train.engine import Engine
-from pretrain.train.rows import Rows
+from pretrain.train.optim.engine import Engine
+from pretrain.train.tables.row_buffer import Rows
 
 
 class Exchange(Protocol):

@@ -1,0 +1,1 @@
+"""The optimizers, and the DeepSpeed engines that shard and step them."""
