@@ -89,13 +89,13 @@ def _at(loss: float, baseline: list[Monotone], candidate: list[Monotone]) -> dic
         costs = [[getattr(fit, spent)(loss) for fit in side] for side in (baseline, candidate)]
         point[key] = float(stats.gmean(costs[0]) / stats.gmean(costs[1])) if all(costs[0] + costs[1]) else None
     logs = [np.log([fit.tokens_to(loss) for fit in side]) for side in (baseline, candidate)]
-    reach = _reach(*logs)
+    reach = _half_width(*logs)
     point |= {"baseline_tokens": math.exp(logs[0].mean()), "candidate_tokens": math.exp(logs[1].mean())}
     bounds = (None, None) if reach is None else (point["ratio"] / math.exp(reach), point["ratio"] * math.exp(reach))
     return point | dict(zip(("low", "high"), bounds, strict=True))
 
 
-def _reach(first: np.ndarray, second: np.ndarray) -> float | None:
+def _half_width(first: np.ndarray, second: np.ndarray) -> float | None:
     """Half the width of Welch's 95% interval for the difference of two means."""
     if min(len(first), len(second)) < 2:
         return None

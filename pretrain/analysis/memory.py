@@ -26,7 +26,7 @@ class Machine(NamedTuple):
     ranks_on_host: int
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """One rank's peak, in bytes by purpose."""
 
     device: dict[str, int]
@@ -49,7 +49,7 @@ def table_width(config: RunConfig, layout: Layout) -> int:
     return len(arch.table_layers) * arch.kv_size // slices
 
 
-def need(config: RunConfig, layout: Layout, on_gpu: bool) -> Need:
+def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
     count, size = count_parameters(config.model.architecture), 2 if config.train.precision == "bf16" else 4
     dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
     dense_share, table_share = dense / layout.data, count.tables / layout.ranks
@@ -73,8 +73,8 @@ def need(config: RunConfig, layout: Layout, on_gpu: bool) -> Need:
         "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
     }
     if on_gpu:
-        return Need(_whole_bytes(device | {"libraries": CUDA_BYTES}), _whole_bytes(host))
-    return Need({}, _whole_bytes({name: device.get(name, 0) + host.get(name, 0) for name in device | host}))
+        return MemoryEstimate(_whole_bytes(device | {"libraries": CUDA_BYTES}), _whole_bytes(host))
+    return MemoryEstimate({}, _whole_bytes({name: device.get(name, 0) + host.get(name, 0) for name in device | host}))
 
 
 def _activations(config: RunConfig, layout: Layout, size: int) -> float:
@@ -96,8 +96,8 @@ def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:
     return {name: math.ceil(size) for name, size in parts.items() if size}
 
 
-def _excess(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
-    device, host = (sum(parts.values()) for parts in need(config, layout, machine.device_bytes is not None))
+def _overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+    device, host = (sum(parts.values()) for parts in estimate_memory(config, layout, machine.device_bytes is not None))
     if machine.device_bytes is not None and device > machine.device_bytes:
         return f"about {device / GIB:.1f} GiB on each GPU, which has {machine.device_bytes / GIB:.1f}"
     if (total := host * machine.ranks_on_host) > machine.host_bytes:
@@ -105,22 +105,22 @@ def _excess(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
     return None
 
 
-def shortfall(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
     """Why the run does not fit and what to change, or None if it fits."""
-    if (excess := _excess(config, layout, machine)) is None:
+    if (overflow := _overflow(config, layout, machine)) is None:
         return None
-    cures = []
+    fixes = []
     for changes in _candidates(config, layout, machine):
         changed = _with(config, changes)
-        if _excess(changed, layout_for(changed, layout.ranks), machine) is None:
-            cures.append(" ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items()))
+        if _overflow(changed, layout_for(changed, layout.ranks), machine) is None:
+            fixes.append(" ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items()))
     for factor in (2, 4, 8, 16, 32, 64):
-        if _excess(config, layout_for(config, layout.ranks * factor), machine) is None:
-            cures = [*cures[:2], f"{layout.ranks * factor} ranks, on {factor} times the nodes"]
+        if _overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
+            fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times the nodes"]
             break
-    if not cures:
-        return f"This run needs {excess}. No setting makes it fit: use nodes with more memory, or a smaller model."
-    return f"This run needs {excess}. It would fit with any of:" + "".join(f"\n  {cure}" for cure in cures[:3])
+    if not fixes:
+        return f"This run needs {overflow}. No setting makes it fit: use nodes with more memory, or a smaller model."
+    return f"This run needs {overflow}. It would fit with any of:" + "".join(f"\n  {fix}" for fix in fixes[:3])
 
 
 def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:

@@ -27,7 +27,10 @@ def make_plan(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
     gpu, tokens = GPUS.get(cluster.kind), config.total_steps * config.tokens_per_step
     device_bytes = int(gpu.memory_gib * memory.GIB) if gpu else None
     machine = memory.Machine(device_bytes, int(cluster.host_gib * memory.GIB), cluster.gpus_per_node)
-    need, advice = memory.need(config, layout, gpu is not None), memory.shortfall(config, layout, machine)
+    need, advice = (
+        memory.estimate_memory(config, layout, gpu is not None),
+        memory.memory_advice(config, layout, machine),
+    )
     speed = gpu.tflops * 1e12 * cluster.gpus * cluster.mfu / flops_per_token(config) if gpu else None
     return {
         "format_version": 1,

@@ -65,7 +65,7 @@ def filled_cache(model: Any, batch: int, tokens: int) -> Any:
     for layer in range(config.num_hidden_layers):
         cache.update(keys, keys[..., :0] if recall else keys, layer)
     if recall:
-        cache.remember(_random_ids(model, batch, tokens), torch.arange(tokens, device=model.device)[None])
+        cache.append_tokens(_random_ids(model, batch, tokens), torch.arange(tokens, device=model.device)[None])
     return cache
 
 

@@ -37,12 +37,12 @@ LINES = {
 }
 
 
-class Team:
+class WorkerGroup:
     """One line's ranks, in processes of their own so that each line has its own peak memory."""
 
     def __init__(self, line: str, ranks: int, folder: Path) -> None:
         self._line, self._log = line, folder / f"{line}.log"
-        command = [sys.executable, "-P", "-m", "pretrain.bench.contestant", line, str(folder)]
+        command = [sys.executable, "-P", "-m", "pretrain.bench.worker", line, str(folder)]
         shared = rank_environment(ranks) | dict(os.environ) | package_environment() | {"WORLD_SIZE": str(ranks)}
         self._processes, self._answers = [], []
         for rank in range(ranks):
@@ -89,24 +89,26 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
     toolchain.require_compiler(with_overrides(config, ["model.attention=memory", "parallel.offload_tables=true"]))
     toolchain.use_node_local_caches()
     # A GPU has no room for all lines at once.
-    heats = [[line] for line in lines] if local_gpus() else [list(lines)]
+    rounds = [[line] for line in lines] if local_gpus() else [list(lines)]
     measured: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), config.model_dump())
-        with closing(Team("peak", ranks, Path(scratch))) as products:
+        with closing(WorkerGroup("peak", ranks, Path(scratch))) as products:
             device = products.ask("multiply")["device"]
             peaks = []
-            for heat in heats:
+            for together in rounds:
                 with ExitStack() as stack:
-                    teams = {line: stack.enter_context(closing(Team(line, ranks, Path(scratch)))) for line in heat}
-                    taken: dict[str, list[dict[str, Any]]] = {line: [] for line in heat}
+                    groups = {
+                        line: stack.enter_context(closing(WorkerGroup(line, ranks, Path(scratch)))) for line in together
+                    }
+                    taken: dict[str, list[dict[str, Any]]] = {line: [] for line in together}
                     for turn in range(warmup + steps):
-                        log.info("%d ranks, step %d of %d: %s", ranks, turn + 1, warmup + steps, ", ".join(heat))
-                        for line, team in teams.items():
-                            taken[line].append(team.ask("step"))
+                        log.info("%d ranks, step %d of %d: %s", ranks, turn + 1, warmup + steps, ", ".join(together))
+                        for line, group in groups.items():
+                            taken[line].append(group.ask("step"))
                         peaks.append(products.ask("multiply")["flops"])
                     measured |= {
-                        line: _line(config, line, taken[line], warmup) | teams[line].ask("count") for line in heat
+                        line: _line(config, line, taken[line], warmup) | groups[line].ask("count") for line in together
                     }
     for result in measured.values():
         result["share_of_peak"] = result["flops_per_second"] / max(peaks)
@@ -116,7 +118,7 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
     return {
         "machine": machine(device),
         "ranks": ranks,
-        "interleaved": len(heats) == 1,
+        "interleaved": len(rounds) == 1,
         "peak_flops": max(peaks),
         "lines": measured,
     }

@@ -25,7 +25,7 @@ CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
-class Position:
+class TrainState:
     """How far a run has come. The place in the data follows from `tokens`."""
 
     step: int = 0
@@ -38,8 +38,8 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Description:
-    position: Position
+class CheckpointMetadata:
+    train_state: TrainState
     config: RunConfig
     data_fingerprint: str
 
@@ -91,20 +91,20 @@ def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
     return None, damaged
 
 
-def describe(folder: Path) -> Description:
+def read_metadata(folder: Path) -> CheckpointMetadata:
     content = read_json(folder / DESCRIPTION)
     check_format_version(content, CHECKPOINT_FORMAT_VERSION, folder / DESCRIPTION)
     config = validate(content["config"], str(folder / DESCRIPTION))
-    return Description(Position(**content["position"]), config, content["data_fingerprint"])
+    return CheckpointMetadata(TrainState(**content["position"]), config, content["data_fingerprint"])
 
 
-def publish(staging: Path, run: Path, description: Description, known_checksums: dict[str, str]) -> Path:
+def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checksums: dict[str, str]) -> Path:
     """Add the description and the checksums, then give the folder its name in one step."""
     content = {
         "format_version": CHECKPOINT_FORMAT_VERSION,
-        "position": dataclasses.asdict(description.position),
-        "data_fingerprint": description.data_fingerprint,
-        "config": description.config.model_dump(),
+        "position": dataclasses.asdict(metadata.train_state),
+        "data_fingerprint": metadata.data_fingerprint,
+        "config": metadata.config.model_dump(),
     }
     write_json(staging / DESCRIPTION, content)
     checksums = dict(known_checksums)
@@ -115,7 +115,7 @@ def publish(staging: Path, run: Path, description: Description, known_checksums:
                 checksums[name] = checksum(path)
     write_json(staging / CHECKSUMS, dict(sorted(checksums.items())))
     sync(staging)
-    folder = staging.rename(step_folder(run, description.position.step))
+    folder = staging.rename(step_folder(run, metadata.train_state.step))
     sync(folder.parent)
     return folder
 
@@ -130,7 +130,7 @@ def prune(run: Path, settings: CheckpointConfig) -> None:
 def _saved_as_milestone(folder: Path, step: int) -> bool:
     """It stays one, whatever a later start sets."""
     try:
-        return describe(folder).config.checkpoint.is_milestone(step)
+        return read_metadata(folder).config.checkpoint.is_milestone(step)
     except (UserError, FileNotFoundError, KeyError, TypeError):  # damaged, and so of no use
         return False
 

@@ -17,47 +17,47 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from pretrain.checkpoint.pieces import Piece
+from pretrain.checkpoint.slices import TensorSlice
 
 
-def _chunk(piece: Piece) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(piece.offset), piece.values.shape)
+def _chunk(part: TensorSlice) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(part.offset), part.values.shape)
 
 
-def _by_place(pieces: Sequence[Piece]) -> dict[MetadataIndex, Piece]:
-    return {MetadataIndex(piece.key, piece.offset): piece for piece in pieces}
+def _by_index(slices: Sequence[TensorSlice]) -> dict[MetadataIndex, TensorSlice]:
+    return {MetadataIndex(part.key, part.offset): part for part in slices}
 
 
 class _Writing(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, slices: Sequence[TensorSlice]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._pieces = _by_place(pieces)
+        self._slices = _by_index(slices)
 
     def create_local_plan(self) -> SavePlan:
         items = []
-        for index, piece in self._pieces.items():
-            data = TensorWriteData(_chunk(piece), TensorProperties(piece.values.dtype), torch.Size(piece.whole))
+        for index, part in self._slices.items():
+            data = TensorWriteData(_chunk(part), TensorProperties(part.values.dtype), torch.Size(part.whole))
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         self.plan = SavePlan(items)
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
-        return self._pieces[write_item.index].values
+        return self._slices[write_item.index].values
 
 
 class _Reading(dcp.DefaultLoadPlanner):
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, slices: Sequence[TensorSlice]) -> None:
         super().__init__()
-        self._pieces = _by_place(pieces)
+        self._slices = _by_index(slices)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index].values
+        return self._slices[index].values
 
 
-def write_pieces(pieces: Sequence[Piece], folder: Path, group: ProcessGroup) -> None:
+def write_slices(slices: Sequence[TensorSlice], folder: Path, group: ProcessGroup) -> None:
     """Collective. It fails if the ranks' pieces overlap or leave part of a tensor out."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    dcp.save({}, storage_writer=writer, planner=_Writing(pieces), process_group=group)
+    dcp.save({}, storage_writer=writer, planner=_Writing(slices), process_group=group)
 
 
 class TensorReader:
@@ -73,14 +73,14 @@ class TensorReader:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: tuple(entry.size) for key, entry in self._stored.items()}
 
-    def fill(self, pieces: Sequence[Piece]) -> None:
+    def fill(self, slices: Sequence[TensorSlice]) -> None:
         items: list[ReadItem] = []
-        for piece in pieces:
-            items += create_read_items_for_chunk_list(piece.key, self._stored[piece.key], [_chunk(piece)])
-        self._storage.read_data(LoadPlan(items), _Reading(pieces)).wait()
+        for part in slices:
+            items += create_read_items_for_chunk_list(part.key, self._stored[part.key], [_chunk(part)])
+        self._storage.read_data(LoadPlan(items), _Reading(slices)).wait()
 
     def whole(self, key: str) -> Tensor:
         stored = self._stored[key]
         values = torch.empty(stored.size, dtype=stored.properties.dtype)
-        self.fill([Piece(key, tuple(stored.size), (0,) * values.dim(), values)])
+        self.fill([TensorSlice(key, tuple(stored.size), (0,) * values.dim(), values)])
         return values

@@ -70,16 +70,16 @@ def _compiler() -> str:
 def _devices() -> str:
     import torch
 
-    from pretrain.model.kernels import flash_obstacle
+    from pretrain.model.kernels import why_no_flash
     from pretrain.runtime.resources import host_memory_bytes
-    from pretrain.train.fitness import require_usable_gpus
+    from pretrain.train.preflight import require_usable_gpus
 
     require_usable_gpus()
     host = f"{torch.get_num_threads()} cores and {host_memory_bytes() / 2**30:.0f} GiB of host memory"
     if not torch.cuda.is_available():
         return f"no GPU; {host}"
-    obstacle = flash_obstacle(torch.device("cuda"), torch.bfloat16, 64)
-    kernel = f"SDPA (flash-attn: {obstacle})" if obstacle else "flash-attn"
+    reason = why_no_flash(torch.device("cuda"), torch.bfloat16, 64)
+    kernel = f"SDPA (flash-attn: {reason})" if reason else "flash-attn"
     return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; {host}; attention by {kernel}"
 
 

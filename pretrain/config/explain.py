@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from pretrain.config.schema import RunConfig, Section
 
-MAX_COMPLAINTS = 10
+MAX_PROBLEMS = 10
 
 
 def known_keys(section: type[Section] = RunConfig, prefix: str = "") -> dict[str, Any]:
@@ -40,11 +40,11 @@ def takes_text(key: str) -> bool:
 def explain(error: ValidationError, schema: type[Section], origin: str) -> str:
     # A misspelt key also leaves the right one missing, so unknown keys come first.
     details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-    complaints = [_complaint(detail, schema) for detail in details[:MAX_COMPLAINTS]]
-    return f"{origin}: " + ("" if len(complaints) == 1 else "\n  ") + "\n  ".join(complaints)
+    problems = [_problem(detail, schema) for detail in details[:MAX_PROBLEMS]]
+    return f"{origin}: " + ("" if len(problems) == 1 else "\n  ") + "\n  ".join(problems)
 
 
-def _complaint(detail: ErrorDetails, schema: type[Section]) -> str:
+def _problem(detail: ErrorDetails, schema: type[Section]) -> str:
     key = ".".join(map(str, detail["loc"]))
     match detail["type"]:
         case "extra_forbidden":

@@ -23,7 +23,7 @@ class Layout:
         return f"TP{self.tensor} × DP{self.data}, {self.accumulation} micro-batches of {self.micro_batch_size} a rank"
 
 
-def tensor_obstacle(arch: Architecture, tensor: int) -> str | None:
+def why_not_tensor_size(arch: Architecture, tensor: int) -> str | None:
     if arch.num_heads % tensor:
         return f"does not divide model.num_heads {arch.num_heads}"
     if arch.num_kv_heads % tensor and tensor % arch.num_kv_heads:
@@ -34,13 +34,13 @@ def tensor_obstacle(arch: Architecture, tensor: int) -> str | None:
 
 
 def tensor_sizes(arch: Architecture) -> list[int]:
-    return [size for size in range(1, arch.num_heads + 1) if tensor_obstacle(arch, size) is None]
+    return [size for size in range(1, arch.num_heads + 1) if why_not_tensor_size(arch, size) is None]
 
 
 def layout_for(config: RunConfig, ranks: int) -> Layout:
     arch, tensor = config.model.architecture, config.parallel.tensor
-    if obstacle := tensor_obstacle(arch, tensor):
-        raise UserError(f"parallel.tensor {tensor} {obstacle}. Values that work: {_listed(tensor_sizes(arch))}.")
+    if reason := why_not_tensor_size(arch, tensor):
+        raise UserError(f"parallel.tensor {tensor} {reason}. Values that work: {_listed(tensor_sizes(arch))}.")
     if ranks % tensor:
         fitting = [size for size in tensor_sizes(arch) if ranks % size == 0]
         raise UserError(

@@ -95,14 +95,14 @@ class ModelConfig(Section):
         return Architecture(**self.model_dump() | resolved)
 
 
-class Share(Section):
+class BlendEntry(Section):
     path: Text
     weight: Positive
 
 
 class DataConfig(Section):
     path: Text | None = None
-    blend: Annotated[list[Share], Field(min_length=1)] | None = None
+    blend: Annotated[list[BlendEntry], Field(min_length=1)] | None = None
     seq_len: Count = 2048
     mask_documents: bool = False
     source: Annotated[list[Text], BeforeValidator(_listed)] = []
@@ -115,7 +115,7 @@ class DataConfig(Section):
     validation_fraction: BelowOne = 0.01
 
     @model_validator(mode="after")
-    def _no_rivals(self) -> Self:
+    def _alternatives_exclude_each_other(self) -> Self:
         if (self.path is None) == (self.blend is None):
             raise ValueError("set exactly one of path and blend")
         if self.tokenizer and self.train_tokenizer:
@@ -123,8 +123,8 @@ class DataConfig(Section):
         return self
 
     @property
-    def shares(self) -> list[Share]:
-        return self.blend or [Share(path=self.path or "", weight=1.0)]
+    def shares(self) -> list[BlendEntry]:
+        return self.blend or [BlendEntry(path=self.path or "", weight=1.0)]
 
 
 class TrainConfig(Section):

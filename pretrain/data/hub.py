@@ -36,7 +36,7 @@ def is_hub_name(name: str) -> bool:
     return not looks_like_a_file and not ("/" in name and Path(name).parent.is_dir())
 
 
-def require_network(missing: str, cure: str = "pretrain fetch --config CONFIG") -> None:
+def require_network(missing: str, fix: str = "pretrain fetch --config CONFIG") -> None:
     """Fail within seconds where the hub's own clients would retry for minutes."""
     answered = threading.Event()
 
@@ -57,15 +57,15 @@ def require_network(missing: str, cure: str = "pretrain fetch --config CONFIG") 
     if not answered.is_set():
         raise UserError(
             f"{missing} is neither a local path nor in {constants.HF_HOME}, and the hub cannot be reached from here. "
-            f"On a node with internet and the same HF_HOME, run: {cure}"
+            f"On a node with internet and the same HF_HOME, run: {fix}"
         )
 
 
-def snapshot(name: str, patterns: Sequence[str], what: str, cure: str = "pretrain fetch --config CONFIG") -> Path:
+def snapshot(name: str, patterns: Sequence[str], what: str, fix: str = "pretrain fetch --config CONFIG") -> Path:
     """The folder of a model repository's files, downloaded if this is the first time."""
     record = record_path("model", name, *patterns)
     if (known := recorded(record)) is None:
-        require_network(f"The {what} {name}", cure)
+        require_network(f"The {what} {name}", fix)
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
         except DOWNLOAD_ERRORS as error:

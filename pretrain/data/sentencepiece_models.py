@@ -37,12 +37,12 @@ def train(texts: Iterable[str], vocab_size: int) -> bytes:
         )
     except (RuntimeError, ValueError) as error:
         if most := re.search(r"value <= (\d+)", str(error)):
-            cure = f"The text is too short for {vocab_size} pieces. Ask for at most {most[1]}, or add text."
+            fix = f"The text is too short for {vocab_size} pieces. Ask for at most {most[1]}, or add text."
         elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            cure = f"This text needs at least {least[1]} pieces for its characters and the 256 bytes."
+            fix = f"This text needs at least {least[1]} pieces for its characters and the 256 bytes."
         else:
-            cure = f"sentencepiece could not train {vocab_size} pieces: {error}"
-        raise UserError(cure) from None
+            fix = f"sentencepiece could not train {vocab_size} pieces: {error}"
+        raise UserError(fix) from None
     return model.getvalue()
 
 

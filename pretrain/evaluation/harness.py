@@ -12,8 +12,8 @@ from lm_eval.tasks import TaskManager
 
 from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
 from pretrain.errors import UserError
+from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
 from pretrain.evaluation.harness_model import HarnessModel
-from pretrain.evaluation.subject import open_subject, write_result
 from pretrain.evaluation.tasks import load_tasks
 
 PAPER_LENGTH = 2048
@@ -32,7 +32,7 @@ def evaluate(
     dtype: str | None = None,
 ) -> dict[str, Any]:
     datasets.disable_progress_bars()
-    loaded, manager, names = open_subject(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
+    loaded, manager, names = load_for_evaluation(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
     length = min(PAPER_LENGTH, loaded.context or PAPER_LENGTH)
     model = HarnessModel(loaded, batch_size, length)
     with redirect_stdout(sys.stderr):

@@ -25,18 +25,18 @@ class HarnessModel(HFLM):
         return self._length
 
     def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
-        with self._room_for(max((len(answer) for _, _, answer in requests), default=0)):
+        with self._length_at_least(max((len(answer) for _, _, answer in requests), default=0)):
             return super()._loglikelihood_tokens(requests, *args, **kwargs)
 
     def generate_until(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
         settings = [normalize_gen_kwargs(request.args[1], self.max_gen_toks) for request in requests]
         longest = max((setting["max_gen_toks"] for setting in settings), default=0)
-        with self._room_for(longest + self._length if longest >= self._length else 0):
+        with self._length_at_least(longest + self._length if longest >= self._length else 0):
             return super().generate_until(requests, *args, **kwargs)
 
     @contextmanager
-    def _room_for(self, tokens: int) -> Iterator[None]:
-        self._loaded.require_room(tokens)
+    def _length_at_least(self, tokens: int) -> Iterator[None]:
+        self._loaded.require_positions(tokens)
         usual, self._length = self._length, max(self._length, tokens)
         try:
             yield

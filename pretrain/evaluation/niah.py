@@ -13,9 +13,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from pretrain.analysis.figures import niah_plot
+from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
 from pretrain.evaluation.harness_model import HarnessModel
 from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, find_splitter, haystack_words, prompts
-from pretrain.evaluation.subject import open_subject, write_result
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +37,15 @@ def run_niah(
 ) -> dict[str, Any]:
     find_splitter(data, haystack)
     words = haystack_words(haystack, data)
-    loaded = open_subject(name, out, dtype)
-    loaded.require_room(max(needles.lengths))
+    loaded = load_for_evaluation(name, out, dtype)
+    loaded.require_positions(max(needles.lengths))
     docs = {
         task: [doc for length in needles.lengths for doc in prompts(task, length, needles, words, loaded.tokenizer)]
         for task in TASKS
     }
     # RULER leaves the answer's opening words out of its count, so lm-eval would cut the longest prompts.
     room = max(doc["tokens"] for task_docs in docs.values() for doc in task_docs) + GENERATED_TOKENS
-    loaded.require_room(room)
+    loaded.require_positions(room)
     scores = _scores(HarnessModel(loaded, batch_size, room), docs)
     cells = {
         task: [_cell(task, length, docs[task], scores[task], loaded.context) for length in needles.lengths]

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pretrain.checkpoint.pieces import Piece
+from pretrain.checkpoint.slices import TensorSlice
 from pretrain.config.load import validate_section
 from pretrain.config.schema import ModelConfig
 from pretrain.errors import UserError
@@ -88,8 +88,8 @@ class ModelFolder:
     def tensor(self, name: str) -> Tensor:
         return self._slice(name)[:]
 
-    def fill(self, pieces: Iterable[Piece]) -> None:
-        for key, _, offset, values in pieces:
+    def fill(self, slices: Iterable[TensorSlice]) -> None:
+        for key, _, offset, values in slices:
             box = tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))
             values.copy_(self._slice(key.removeprefix("weights/"))[box])
 

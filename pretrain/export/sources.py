@@ -49,8 +49,8 @@ def checkpoint_of(path: Path) -> Path:
 
 
 def _checkpoint(path: Path) -> Source:
-    saved, reader = store.describe(path), TensorReader(path)
-    config, position = saved.config, saved.position
+    saved, reader = store.read_metadata(path), TensorReader(path)
+    config, train_state = saved.config, saved.train_state
     return Source(
         path=path,
         arch=config.model.architecture,
@@ -59,7 +59,7 @@ def _checkpoint(path: Path) -> Source:
         dtype=config.train.precision,
         context=config.data.seq_len,
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
-        training={"step": position.step, "tokens": position.tokens, "data_fingerprint": saved.data_fingerprint},
+        training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": saved.data_fingerprint},
     )
 
 

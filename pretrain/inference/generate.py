@@ -19,7 +19,7 @@ def continuation(
     except UnicodeEncodeError:
         raise UserError("The prompt is not valid UTF-8.") from None
     ids = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device)
-    loaded.require_room(longest := ids.shape[1] + max_new_tokens)
+    loaded.require_positions(longest := ids.shape[1] + max_new_tokens)
     if loaded.context and longest > loaded.context:
         log.warning("The text may reach %d tokens, and the model was trained on %d.", longest, loaded.context)
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}

@@ -20,7 +20,7 @@ class Loaded(NamedTuple):
     def context(self) -> int | None:
         return getattr(self.model.config, "max_position_embeddings", None)
 
-    def require_room(self, tokens: int) -> None:
+    def require_positions(self, tokens: int) -> None:
         """RoPE goes on past the training context. Learned positions, such as GPT-2's, do not."""
         config = self.model.config
         rotary = config.model_type == MODEL_TYPE or getattr(config, "rope_parameters", None)

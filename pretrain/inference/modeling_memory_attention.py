@@ -12,14 +12,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
 from pretrain.inference.host_tables import HostTables, Prefetch
-from pretrain.inference.recall import RecallCache, TableRows, attend_recalled, recall_obstacle
+from pretrain.inference.recall import RecallCache, TableRows, attend_recalled, why_no_recall
 from pretrain.model.attention import Context
 from pretrain.model.decoder import Decoder
-from pretrain.model.kernels import attend, flash_obstacle, visibility
+from pretrain.model.kernels import attend, causal_mask, why_no_flash
 from pretrain.model.layers import Layers
 from pretrain.model.rope import Rotation, rotation_at
 
-PLACES = ("device", "host", "mapped")
+TABLE_LOCATIONS = ("device", "host", "mapped")
 
 
 class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
@@ -40,12 +40,12 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         arch = config.architecture()
         self.recall, self.prefetches = recall, (Prefetch(*prefill_prefetch), Prefetch(*decode_prefetch))
-        if tables not in PLACES or min(*prefill_prefetch, *decode_prefetch) < 1:
-            raise ValueError(f"tables is one of {', '.join(PLACES)}, and a prefetch is two numbers from 1 up.")
+        if tables not in TABLE_LOCATIONS or min(*prefill_prefetch, *decode_prefetch) < 1:
+            raise ValueError(f"tables is one of {', '.join(TABLE_LOCATIONS)}, and a prefetch is two numbers from 1 up.")
         if tables != "device" and not arch.has_tables:
             raise ValueError("This model has no tables to keep on the host.")
-        if recall and (obstacle := recall_obstacle(arch)):
-            raise ValueError(f"The recall cache cannot be used: {obstacle}.")
+        if recall and (reason := why_no_recall(arch)):
+            raise ValueError(f"The recall cache cannot be used: {reason}.")
         self.model = Decoder(arch, Layers(), config.folded)
         self.lm_head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
         self.host_tables = None
@@ -84,19 +84,19 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         if attention_mask is not None and attention_mask.shape != (len(embedded), past + tokens):
             raise ValueError(f"attention_mask must be [batch, {past + tokens}]: the cached tokens and the new ones.")
         present = None if attention_mask is None or attention_mask.all() else attention_mask[:, -keys:].bool()
-        flash = flash_obstacle(device, embedded.dtype, arch.head_dim) is None
-        visible = visibility(tokens, keys, device, flash=flash, window=arch.window, present=present)
+        flash = why_no_flash(device, embedded.dtype, arch.head_dim) is None
+        mask = causal_mask(tokens, keys, device, flash=flash, window=arch.window, present=present)
         positions = torch.arange(past, past + tokens, device=device)[None] if position_ids is None else position_ids
 
         rotation = None
         if isinstance(cache, RecallCache) and input_ids is not None:
-            input_ids, all_positions = cache.remember(input_ids, positions)
+            input_ids, all_positions = cache.append_tokens(input_ids, positions)
             rotation = rotation_at(all_positions, arch.head_dim, arch.rope_theta, embedded.dtype)
         rows_of = self._table_rows(input_ids, decoding=tokens == 1)
 
         def memory(layer: int) -> Tensor:
-            rows, places = rows_of(layer)
-            return TableRows(rows, places[:, -tokens:]).gather(arch.head_dim)
+            rows, indices = rows_of(layer)
+            return TableRows(rows, indices[:, -tokens:]).gather(arch.head_dim)
 
         attend_through = functools.partial(self._attend_through, cache, rows_of, rotation)
         histories = None if cache is None else [functools.partial(attend_through, n) for n in range(arch.num_layers)]
@@ -104,7 +104,7 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         with ExitStack() as hooks:
             for block in self.model.blocks if output_hidden_states or self.config.output_hidden_states else ():
                 hooks.enter_context(block.attn_res.register_forward_hook(lambda _, __, seen: states.append(seen)))
-            hidden = self.model(embedded, memory, positions, visible, histories)
+            hidden = self.model(embedded, memory, positions, mask, histories)
         logits = self.lm_head(
             hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
         )
@@ -125,15 +125,15 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         blocks, has_norm = self.model.blocks, self.model.arch.memory_norm and not self.config.folded
         if token_ids is None or not self.model.arch.has_tables or not (self.host_tables or has_norm):
             return lambda layer: TableRows(blocks[layer].attn.m_proj.weight, token_ids)  # type: ignore[arg-type]
-        distinct, places = token_ids.unique(return_inverse=True)
-        arriving = self.host_tables and self.host_tables.rows(distinct.cpu(), places.device, self.prefetches[decoding])
+        distinct, indices = token_ids.unique(return_inverse=True)
+        arriving = self.host_tables and self.host_tables.rows(distinct.cpu(), indices.device, self.prefetches[decoding])
         dtype = self.model.norm.weight.dtype
 
         @functools.lru_cache(maxsize=1)
         def rows_of(layer: int) -> TableRows:
             attention = blocks[layer].attn
             raw = next(arriving).to(dtype) if arriving else attention.m_proj(distinct)
-            return TableRows(attention.m_norm(attention.split_heads(raw)).flatten(1), places)
+            return TableRows(attention.m_norm(attention.split_heads(raw)).flatten(1), indices)
 
         return rows_of
 
@@ -153,10 +153,10 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         if recalled_rotation is not None and v is None:
             k = k.transpose(1, 2)
             keys, _ = cache.update(k, k.new_empty(*k.shape[:-1], 0), layer)
-            return attend_recalled(attention, q, keys, rows_of(layer), recalled_rotation, context.visible)
+            return attend_recalled(attention, q, keys, rows_of(layer), recalled_rotation, context.mask)
         new = attention.keys_and_values(k, v, memory, context.rotation)
         keys, values = cache.update(*(x.transpose(1, 2) for x in new), layer)
-        return attend(q, keys.transpose(1, 2), values.transpose(1, 2), context.visible)
+        return attend(q, keys.transpose(1, 2), values.transpose(1, 2), context.mask)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embeddings

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .architecture import Architecture
-from .kernels import Visibility, attend
+from .kernels import AttentionMask, attend
 from .layers import Layers
 from .mixes import MIXES
 from .norm import RMSNorm
@@ -18,7 +18,7 @@ class Context(NamedTuple):
     """What all layers share in one forward pass."""
 
     rotation: Rotation
-    visible: Visibility
+    mask: AttentionMask
 
 
 # Attends through a cache. It takes the finished queries, and what `keys_and_values` takes for the new tokens.
@@ -51,7 +51,7 @@ class Attention(nn.Module):
         """Norm(E[token]) from this layer's own table."""
         return self.m_norm(self.split_heads(self.m_proj(token_ids)))
 
-    def admit(self, memory: Tensor | None, target: str, x: Tensor) -> Tensor:
+    def add_memory(self, memory: Tensor | None, target: str, x: Tensor) -> Tensor:
         """x + memory if `target` is where this layer's memory enters, which by default is the value."""
         return self.m_mix(x, memory) if target == self.memory_target else x
 
@@ -59,13 +59,13 @@ class Attention(nn.Module):
         self, k: Tensor, v: Tensor | None, memory: Tensor | None, rotation: Rotation
     ) -> tuple[Tensor, Tensor]:
         """`memory` is Norm(E[token]), wherever it came from. By default the values are k + memory."""
-        keys = rotate(self.k_norm(self.admit(memory, "key", k)), rotation)
+        keys = rotate(self.k_norm(self.add_memory(memory, "key", k)), rotation)
         if v is None:
             v = k if self.value_source == "key" else keys if self.value_source == "rotated_key" else torch.zeros_like(k)
-        return keys, self.admit(memory, "value", v)
+        return keys, self.add_memory(memory, "value", v)
 
     def forward(self, x: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
-        x = self.layers.fan_out(x)
+        x = self.layers.copy_to_tensor_ranks(x)
         q, k = self.split_heads(self.q_proj(x)), self.split_heads(self.k_proj(x))
         v = None if self.v_proj is None else self.split_heads(self.v_proj(x))
         gate = None if self.gate is None else self.gate(x)
@@ -82,12 +82,12 @@ class Attention(nn.Module):
         history: History | None,
     ) -> Tensor:
         """All between the projections. It never communicates, so it compiles whole under tensor parallelism."""
-        q = rotate(self.q_norm(self.admit(memory, "query", q)), context.rotation)
+        q = rotate(self.q_norm(self.add_memory(memory, "query", q)), context.rotation)
         if history is None:
-            mixed = attend(q, *self.keys_and_values(k, v, memory, context.rotation), context.visible)
+            mixed = attend(q, *self.keys_and_values(k, v, memory, context.rotation), context.mask)
         else:
             mixed = history(q, k, v, memory, context)
-        mixed = self.admit(memory, "output", mixed).flatten(-2)
+        mixed = self.add_memory(memory, "output", mixed).flatten(-2)
         return mixed if gate is None else mixed * gate.sigmoid()
 
 

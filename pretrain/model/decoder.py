@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .architecture import Architecture
 from .attention import Attention, Context, History, across_query_groups
-from .kernels import Visibility
+from .kernels import AttentionMask
 from .layers import Layers
 from .norm import RMSNorm
 from .residual import Stream, residual_for
@@ -28,7 +28,7 @@ class MLP(nn.Module):
         self.down_proj = layers.row(arch.intermediate_size, arch.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.layers.fan_out(x)
+        x = self.layers.copy_to_tensor_ranks(x)
         return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -77,13 +77,13 @@ class Decoder(nn.Module):
         embedded: Tensor,
         memory: Memory,
         positions: Tensor,
-        visible: Visibility,
+        mask: AttentionMask,
         histories: Sequence[History] | None = None,
         recompute: bool = False,
     ) -> Tensor:
         """Final hidden states. With `recompute`, the backward pass reruns each block instead of storing its insides."""
         arch = self.arch
-        context = Context(rotation_at(positions, arch.head_dim, arch.rope_theta, embedded.dtype), visible)
+        context = Context(rotation_at(positions, arch.head_dim, arch.rope_theta, embedded.dtype), mask)
 
         def run(layer: int, *stream: Tensor) -> Stream:
             block = self.blocks[layer]

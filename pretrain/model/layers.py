@@ -24,6 +24,6 @@ class Layers:
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         return nn.Embedding(vocab_size, width)
 
-    def fan_out(self, hidden: Tensor) -> Tensor:
+    def copy_to_tensor_ranks(self, hidden: Tensor) -> Tensor:
         """Marks the input that a sublayer's column projections share."""
         return hidden

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain.errors import UserError
-from pretrain.parallel.wide_products import lacks_bf16, widen_bf16_products
+from pretrain.parallel.bf16_emulation import emulate_bf16_matmuls, lacks_bf16
 
 
 class Device:
@@ -50,7 +50,7 @@ class Device:
 
     def prepare_for(self, dtype: torch.dtype) -> None:
         if dtype == torch.bfloat16 and not self.is_cuda and lacks_bf16():
-            widen_bf16_products()
+            emulate_bf16_matmuls()
 
     def synchronize(self) -> None:
         if self.is_cuda:

@@ -18,7 +18,7 @@ def _neighbours(size: int) -> list[list[int]]:
     return [list(range(first, first + size)) for first in range(0, dist.get_world_size(), size)]
 
 
-class Groups:
+class ProcessGroups:
     """Also what DeepSpeed calls an `mpu`; Megatron's `parallel_state` lacks two of the methods it needs."""
 
     def __init__(self, tensor_size: int, kv_heads: int) -> None:
@@ -26,7 +26,7 @@ class Groups:
         self.tensor = _own_group(_neighbours(tensor_size))
         self.data = _own_group([list(range(first, world, tensor_size)) for first in range(tensor_size)])
         # With fewer KV heads than tensor ranks, the ranks that hold copies of one head.
-        self.same_kv_head = _own_group(_neighbours(max(tensor_size // kv_heads, 1)))
+        self.kv_replicas = _own_group(_neighbours(max(tensor_size // kv_heads, 1)))
         # Two, because the background save must not interleave its collectives with the loop's.
         self.host = _own_group(_neighbours(world), "gloo")
         self.saving = _own_group(_neighbours(world), "gloo")

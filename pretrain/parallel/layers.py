@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from pretrain.model.layers import Layers
-from pretrain.parallel.groups import Groups
+from pretrain.parallel.groups import ProcessGroups
 
 with warnings.catch_warnings():
     # It warns that Transformer Engine and Apex are missing. These layers use neither.
@@ -46,7 +46,7 @@ class Row(tensor_parallel.RowParallelLinear):
 class MegatronLayers(Layers):
     """With one tensor rank the projections are plain ones, so that a whole block compiles as one graph."""
 
-    def __init__(self, groups: Groups, dtype: torch.dtype) -> None:
+    def __init__(self, groups: ProcessGroups, dtype: torch.dtype) -> None:
         self._groups = groups
         self._size, self._rank = groups.tensor.size(), groups.tensor.rank()
         self._placements: dict[nn.Module, Placement] = {}
@@ -63,7 +63,7 @@ class MegatronLayers(Layers):
         return self._column((outputs, inputs), outputs // self._size, self._rank)
 
     def kv_heads(self, inputs: int, heads: int, head_dim: int) -> nn.Module:
-        copies = self._groups.same_kv_head.size()
+        copies = self._groups.kv_replicas.size()
         local = heads * copies // self._size * head_dim
         return self._column((heads * head_dim, inputs), local, self._rank // copies, self._rank % copies == 0)
 
@@ -87,7 +87,7 @@ class MegatronLayers(Layers):
         self._placements[layer] = Placement((vocab_size, width), (local, width), (self._rank * local, 0))
         return layer
 
-    def fan_out(self, hidden: Tensor) -> Tensor:
+    def copy_to_tensor_ranks(self, hidden: Tensor) -> Tensor:
         """One all-reduce of the input's gradient for a sublayer, in place of one for each column layer."""
         if self._size == 1:
             return hidden
@@ -95,8 +95,8 @@ class MegatronLayers(Layers):
 
     def own_kv_heads(self, rows: Tensor) -> Tensor:
         """This rank's heads of `rows` [..., kv_heads, head_dim]. The backward pass joins the ranks' gradients."""
-        copies = self._groups.same_kv_head.size()
-        return self.fan_out(rows).chunk(self._size // copies, dim=-2)[self._rank // copies]
+        copies = self._groups.kv_replicas.size()
+        return self.copy_to_tensor_ranks(rows).chunk(self._size // copies, dim=-2)[self._rank // copies]
 
     def placement(self, layer: nn.Module) -> Placement:
         """Layers that were not split are whole on every tensor rank."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.store import Position
+from pretrain.checkpoint.store import TrainState
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
 from pretrain.data.run_data import RunData
@@ -48,27 +48,27 @@ class RunDirectory:
                 f"{self.path} has been trained but has no usable checkpoint. Restore one to its checkpoints folder, "
                 "or start again in another run_dir."
             )
-        position = Position()
+        train_state = TrainState()
         if checkpoint:
-            saved = store.describe(checkpoint)
+            saved = store.read_metadata(checkpoint)
             resume.check_continuation(saved, self._config, run_data.fingerprint, allow_changes)
-            position = saved.position
+            train_state = saved.train_state
         else:
             run_data.scan_ids()
 
         for folder in damaged:
             folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
         store.remove_unfinished(self.path)
-        self._drop_metrics_after(position.step)
+        self._drop_metrics_after(train_state.step)
         self._status = {
             "format_version": RUN_FORMAT_VERSION,
             "id": status["id"] if checkpoint and status else os.urandom(6).hex(),
             "data_fingerprint": run_data.fingerprint,
             "tokenizer_fingerprint": run_data.tokenizer_fingerprint,
         }
-        self.update_status(state="running", checkpoint_step=position.step)
+        self.update_status(state="running", checkpoint_step=train_state.step)
         write_json(self.path / "config.json", self._config.model_dump())
-        self._log_start(position, layout)
+        self._log_start(train_state, layout)
         return checkpoint
 
     @property
@@ -98,12 +98,12 @@ class RunDirectory:
             log.info("Steps %d to %d were not saved and will be run again.", step + 1, step + lost)
             write_text(path, b"".join(kept).decode())
 
-    def _log_start(self, position: Position, layout: Layout) -> None:
+    def _log_start(self, train_state: TrainState, layout: Layout) -> None:
         found = versions()
         log.info("%s", ", ".join(f"{name} {version}" for name, version in found.items()))
         start = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "step": position.step,
+            "step": train_state.step,
             "tensor_ranks": layout.tensor,
             "data_ranks": layout.data,
             "slurm_job": os.environ.get("SLURM_JOB_ID"),

@@ -4,7 +4,7 @@ import json
 import logging
 from typing import Any
 
-from pretrain.checkpoint.store import Description
+from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.runs.schedule import Schedule
@@ -35,8 +35,10 @@ def _differences(saved: dict[str, Any], now: dict[str, Any]) -> str:
     )
 
 
-def check_continuation(saved: Description, config: RunConfig, data_fingerprint: str, allow_changes: bool) -> None:
-    run, position = config.run_path, saved.position
+def check_continuation(
+    saved: CheckpointMetadata, config: RunConfig, data_fingerprint: str, allow_changes: bool
+) -> None:
+    run, train_state = config.run_path, saved.train_state
     if changes := _differences(_identity(saved.config, saved.data_fingerprint), _identity(config, data_fingerprint)):
         raise UserError(f"{run} holds a different run:{changes}\nFor a new run, add --set run_dir=ANOTHER_FOLDER.")
     if changes := _differences(_recipe(saved.config), _recipe(config)):
@@ -45,19 +47,19 @@ def check_continuation(saved: Description, config: RunConfig, data_fingerprint: 
                 f"{run} was trained with other settings:{changes}\nAdd --allow-changes to go on with the new ones, or "
                 "--set run_dir=ANOTHER_FOLDER for a new run."
             )
-        log.warning("Going on from step %d with changed settings:%s", position.step, changes)
+        log.warning("Going on from step %d with changed settings:%s", train_state.step, changes)
     if config.data.seq_len != saved.config.data.seq_len:
         log.warning("Another context cuts and orders the text anew, so some of it comes again within this pass.")
 
-    before, after = Schedule(saved.config, position), Schedule(config, position)
-    if after.last_step < position.step:
+    before, after = Schedule(saved.config, train_state), Schedule(config, train_state)
+    if after.last_step < train_state.step:
         raise UserError(
-            f"{run} is at step {position.step}, past this budget's {after.last_step} steps. Raise train.steps or "
+            f"{run} is at step {train_state.step}, past this budget's {after.last_step} steps. Raise train.steps or "
             "train.tokens, or add --set run_dir=ANOTHER_FOLDER for a new run."
         )
     if after.last_step != before.last_step:
         log.warning(
             "The run now ends at step %d, not %d. The cosine is redrawn to that end, so the next step's rate is %.3g "
             "where it would have been %.3g, and the result differs from a run planned this long from the start.",
-            *(after.last_step, before.last_step, after.rate(position.step + 1), before.rate(position.step + 1)),
+            *(after.last_step, before.last_step, after.rate(train_state.step + 1), before.rate(train_state.step + 1)),
         )

@@ -2,12 +2,12 @@
 
 import math
 
-from pretrain.checkpoint.store import Position
+from pretrain.checkpoint.store import TrainState
 from pretrain.config.schema import RunConfig
 
 
 class Schedule:
-    def __init__(self, config: RunConfig, start: Position) -> None:
+    def __init__(self, config: RunConfig, start: TrainState) -> None:
         self._settings, self._length = config.optimizer, config.total_steps
         # A budget in tokens stays one if the batch was changed on the way: the curve then follows the tokens.
         self._shift = start.tokens // config.tokens_per_step - start.step if config.train.tokens else 0

@@ -11,8 +11,8 @@ from typing import Any
 from pretrain.errors import UserError
 from pretrain.runtime.rank_info import RankInfo
 
-JOIN_SECONDS = 600
-GREETING_SECONDS = 5
+JOIN_TIMEOUT_SECONDS = 600
+HANDSHAKE_SECONDS = 5
 # A stopped process's kernel still acknowledges, so only a lost node runs into this.
 LOST_NODE_MILLISECONDS = 40_000
 MAX_MESSAGE_BYTES = 2**20
@@ -22,7 +22,7 @@ class Channel:
     """JSON messages, one a line."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(GREETING_SECONDS)
+        connection.settimeout(HANDSHAKE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, LOST_NODE_MILLISECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection, self._unread = connection, b""
@@ -59,7 +59,7 @@ def connect(info: RankInfo, job: str, cancelled: Callable[[], bool]) -> dict[int
     """Channels by rank: rank 0 gets one to every other, the others one to rank 0. `job` tells jobs apart."""
     if info.ranks == 1:
         return {}
-    deadline = time.monotonic() + JOIN_SECONDS
+    deadline = time.monotonic() + JOIN_TIMEOUT_SECONDS
 
     def still_waiting() -> bool:
         if cancelled():
@@ -82,12 +82,14 @@ def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict
         listener.settimeout(0.5)
         while missing := sorted(set(range(1, info.ranks)) - set(channels)):
             if not still_waiting():
-                raise UserError(f"Ranks {missing} did not join within {JOIN_SECONDS} s. Did they get the same command?")
+                raise UserError(
+                    f"Ranks {missing} did not join within {JOIN_TIMEOUT_SECONDS} s. Did they get the same command?"
+                )
             with suppress(TimeoutError):
                 channel = Channel(listener.accept()[0])
-                greeting = (channel.receive() or [{}])[0]
-                if greeting.get("job") == job and greeting.get("rank") in missing:
-                    channel.host, channels[greeting["rank"]] = greeting["host"], channel
+                handshake = (channel.receive() or [{}])[0]
+                if handshake.get("job") == job and handshake.get("rank") in missing:
+                    channel.host, channels[handshake["rank"]] = handshake["host"], channel
                     channel.send(welcome=job)
                 else:
                     channel.close()
@@ -97,13 +99,15 @@ def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict
 def _call(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> Channel:
     while still_waiting():
         with suppress(OSError):
-            channel = Channel(socket.create_connection((info.address, info.port), GREETING_SECONDS))
+            channel = Channel(socket.create_connection((info.address, info.port), HANDSHAKE_SECONDS))
             channel.send(job=job, rank=info.rank, host=channel.host)
             if channel.receive_exactly(welcome=job):
                 return channel
             channel.close()
         time.sleep(0.2)
-    raise UserError(f"Rank {info.rank} could not reach rank 0 at {info.address}:{info.port} in {JOIN_SECONDS} s.")
+    raise UserError(
+        f"Rank {info.rank} could not reach rank 0 at {info.address}:{info.port} in {JOIN_TIMEOUT_SECONDS} s."
+    )
 
 
 def listening_address(info: RankInfo) -> str:

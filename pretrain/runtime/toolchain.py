@@ -30,16 +30,16 @@ def compilers() -> list[str]:
 def require_compiler(config: RunConfig) -> None:
     # ninja lies beside the interpreter, which is not on PATH unless the environment was activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
-    ways_round = ["--set train.compile=false"] * config.train.compile
-    ways_round += ["--set parallel.offload_tables=false"] * needs_host_adam(config)
+    workarounds = ["--set train.compile=false"] * config.train.compile
+    workarounds += ["--set parallel.offload_tables=false"] * needs_host_adam(config)
     headers = Path(sysconfig.get_path("include"), "Python.h")
     missing = [f"a C++ compiler ({name} was not found)" for name in compilers() if not shutil.which(name)]
     missing += [f"Python's headers ({headers} was not found)"] * (not headers.exists())
     missing += ["ninja"] * (needs_host_adam(config) and not shutil.which("ninja"))
-    if ways_round and missing:
+    if workarounds and missing:
         raise UserError(
             f"This run needs {missing[0]}. Install it or load its module (CXX names another compiler), or train "
-            f"without: {' '.join(ways_round)}"
+            f"without: {' '.join(workarounds)}"
         )
 
 
@@ -64,8 +64,8 @@ def build_host_adam() -> None:
 
     folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "building").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with (folder / "building").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         # The kernel frees the lock above when its holder dies. torch's own is a file that a killed build leaves behind.
         (folder / "cpu_adam" / "lock").unlink(missing_ok=True)
         if not (folder / "cpu_adam" / "cpu_adam.so").exists():

@@ -16,13 +16,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from pretrain.errors import UserError, may_pass
+from pretrain.errors import UserError, is_transient
 from pretrain.runtime.rank_info import RankInfo
 from pretrain.runtime.rendezvous import Channel
 
 TICK_SECONDS = 0.5
 # A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
-ECHO_SECONDS = 1.0
+PEER_ERROR_DELAY_SECONDS = 1.0
 ANSWER_SECONDS = 8.0
 SILENT_TICKS = 6
 
@@ -65,7 +65,7 @@ class Watchdog:
         except (UserError, OSError) as error:
             if isinstance(error, UserError) or error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT):
                 # A Slurm job is requeued after 1, and not after 2.
-                self._fail(1 if may_pass(error) else 2, f"Error: {error}")
+                self._fail(1 if is_transient(error) else 2, f"Error: {error}")
             self._crash()
         except BaseException:
             self._crash()
@@ -78,7 +78,7 @@ class Watchdog:
 
     def _crash(self) -> NoReturn:
         report = f"Rank {self._info.rank} on {socket.gethostname()} failed:\n{traceback.format_exc().rstrip()}"
-        time.sleep(ECHO_SECONDS if self._channels else 0)
+        time.sleep(PEER_ERROR_DELAY_SECONDS if self._channels else 0)
         self._fail(1, report)
 
     def _fail(self, code: int, message: str) -> NoReturn:
@@ -130,7 +130,7 @@ class Watchdog:
 
     def _lost(self, message: str) -> NoReturn:
         # Where rank 0 is the one lost, rank 1 speaks, and the others give it time to.
-        time.sleep(ECHO_SECONDS if self._info.rank > 1 else 0)
+        time.sleep(PEER_ERROR_DELAY_SECONDS if self._info.rank > 1 else 0)
         self._end(1, f"Error: {message}" if self._info.rank <= 1 else "")
 
     def _end(self, code: int, message: str = "") -> NoReturn:

@@ -11,7 +11,7 @@ from pretrain.runs.status import read_status
 from pretrain.study.spec import Spec
 
 # Settings that leave a finished run's result as it is.
-INCIDENTAL: dict[str, Any] = dict.fromkeys(("run_dir", "parallel", "checkpoint", "wandb", "monitor"), True) | {
+RESULT_NEUTRAL: dict[str, Any] = dict.fromkeys(("run_dir", "parallel", "checkpoint", "wandb", "monitor"), True) | {
     "train": {
         *("micro_batch_size", "compile", "activation_checkpointing", "attention_kernel", "loss_chunk_tokens"),
         *("deterministic", "max_skipped_steps", "stall_minutes", "check_memory"),
@@ -28,8 +28,8 @@ def is_trained(config: RunConfig) -> bool:
     """With other settings it is not, and `train` then says whether the run can go on."""
     if read_status(config.run_path).get("state") != "finished":
         return False
-    return load_config(config.run_path / "config.json").model_dump(exclude=INCIDENTAL) == config.model_dump(
-        exclude=INCIDENTAL
+    return load_config(config.run_path / "config.json").model_dump(exclude=RESULT_NEUTRAL) == config.model_dump(
+        exclude=RESULT_NEUTRAL
     )
 
 

@@ -10,18 +10,18 @@ from pretrain.config.schema import RunConfig
 from pretrain.model.architecture import Architecture
 from pretrain.model.decoder import Decoder, LanguageModel
 from pretrain.parallel.device import Device
-from pretrain.parallel.groups import Groups
+from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import MegatronLayers, sum_gradient_over
 from pretrain.parallel.loss import ChunkedLoss
-from pretrain.train.fitness import compute_dtype, uses_flash
 from pretrain.train.optim.engine import Engine, Weight
-from pretrain.train.tables.row_exchange import RowExchange, turn_of
+from pretrain.train.preflight import compute_dtype, uses_flash
+from pretrain.train.tables.row_exchange import RowExchange, shard_shift
 from pretrain.train.tables.tables import Exchange, Tables
 from pretrain.train.tables.whole_exchange import TableLookup, WholeExchange
 
 
 @dataclass(frozen=True)
-class Parts:
+class ShardedModel:
     decoder: Decoder
     loss: ChunkedLoss
     backbone: Engine
@@ -33,7 +33,7 @@ class Parts:
         return [self.backbone, self.tables.engine] if self.tables else [self.backbone]
 
 
-def build(config: RunConfig, groups: Groups, device: Device) -> Parts:
+def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedModel:
     arch, dtype = config.model.architecture, compute_dtype(config)
     flash = uses_flash(config, device)
     device.prepare_for(dtype)
@@ -76,7 +76,7 @@ def build(config: RunConfig, groups: Groups, device: Device) -> Parts:
         chunk_tokens=config.train.loss_chunk_tokens,
         compiled=config.train.compile,
     )
-    return Parts(model.model, loss, backbone, tables, flash)
+    return ShardedModel(model.model, loss, backbone, tables, flash)
 
 
 def _exchange(
@@ -84,7 +84,7 @@ def _exchange(
     weights: list[Weight],
     layers: MegatronLayers,
     config: RunConfig,
-    groups: Groups,
+    groups: ProcessGroups,
     device: Device,
 ) -> Exchange:
     arch, by_rows = config.model.architecture, config.parallel.table_exchange == "rows"
@@ -94,26 +94,29 @@ def _exchange(
         return rows if arch.memory_target == "hidden" else layers.own_kv_heads(rows)
 
     if by_rows:
-        weights = [w._replace(turn=turn_of(index, len(weights), groups.data.size())) for index, w in enumerate(weights)]
+        weights = [
+            w._replace(shard_shift=shard_shift(index, len(weights), groups.data.size()))
+            for index, w in enumerate(weights)
+        ]
     offload, scale = config.parallel.offload_tables, config.optimizer.table_lr_scale
     lookup = TableLookup(tables, own_heads)
     engine = Engine(lookup, weights, config, groups, device, resident=False, offload=offload, lr_scale=scale)
     return RowExchange(engine, arch, groups, device) if by_rows else WholeExchange(engine, device)
 
 
-def _shard_over_data_ranks(module: nn.Module, groups: Groups, dtype: torch.dtype) -> None:
+def _shard_over_data_ranks(module: nn.Module, groups: ProcessGroups, dtype: torch.dtype) -> None:
     """At once, so that no rank holds more than one table while the model is built."""
     deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype)
 
 
-def _join_shared_gradients(weights: list[Weight], arch: Architecture, groups: Groups) -> None:
+def _join_shared_gradients(weights: list[Weight], arch: Architecture, groups: ProcessGroups) -> None:
     per_head = ["q_norm", "k_norm"] + (["m_norm", "m_mix"] if arch.memory_target != "hidden" else [])
     for weight in weights:
         layer = weight.name.split(".")[-2]
         if layer in per_head:
             sum_gradient_over(groups.tensor, weight.parameter)
         elif layer in ("k_proj", "v_proj"):
-            sum_gradient_over(groups.same_kv_head, weight.parameter)
+            sum_gradient_over(groups.kv_replicas, weight.parameter)
 
 
 def _compile(decoder: Decoder, whole_blocks: bool) -> None:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import peak_flops
-from pretrain.checkpoint.store import Description, Position
+from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
@@ -23,15 +23,15 @@ from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.parallel.device import Device
-from pretrain.parallel.groups import Groups
+from pretrain.parallel.groups import ProcessGroups
 from pretrain.runs.directory import RunDirectory
 from pretrain.runs.metrics import Metrics
 from pretrain.runs.schedule import Schedule
 from pretrain.runtime.signals import StopRequest
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
+from pretrain.train.async_save import AsyncSaver
 from pretrain.train.init_from import initial_model
-from pretrain.train.saver import Saver
 from pretrain.train.trainer import StepResult, Trainer
 from pretrain.train.validation import validate
 
@@ -53,10 +53,10 @@ class Job:
     # None except on rank 0.
     directory: RunDirectory | None
     checkpoint: Path | None
-    position: Position
+    train_state: TrainState
 
 
-class Agreement(NamedTuple):
+class RankSummary(NamedTuple):
     """The largest of each over the ranks."""
 
     signal_number: int
@@ -67,67 +67,67 @@ class Agreement(NamedTuple):
 
 class Loop:
     def __init__(self, job: Job) -> None:
-        self._job, self._config, self._position = job, job.config, job.position
-        self._schedule = Schedule(job.config, job.position)
-        self._groups = Groups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
+        self._job, self._config, self._train_state = job, job.config, job.train_state
+        self._schedule = Schedule(job.config, job.train_state)
+        self._groups = ProcessGroups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
         if job.checkpoint:
-            state.load_checkpoint(self._trainer.parts, job.checkpoint, job.position.updates)
+            state.load_checkpoint(self._trainer.model, job.checkpoint, job.train_state.updates)
         elif folder := initial_model(job.config):
-            state.import_weights(self._trainer.parts, folder)
+            state.import_weights(self._trainer.model, folder)
         else:
-            state.draw_weights(self._trainer.parts, job.config.seed)
-        self._saver = Saver(job.config.run_path, job.directory, job.run_data.tokenizer_folder, self._groups.saving)
+            state.initialize_weights(self._trainer.model, job.config.seed)
+        self._saver = AsyncSaver(job.config.run_path, job.directory, job.run_data.tokenizer_folder, self._groups.saving)
         self._saved_at, self._save_owed = time.monotonic(), False
         self._metrics = None
         if job.directory:
-            self._metrics = Metrics(job.config, job.directory.id, job.position.step + 1, self._schedule.stop_step)
+            self._metrics = Metrics(job.config, job.directory.id, job.train_state.step + 1, self._schedule.stop_step)
 
     def run(self) -> None:
-        timed, stop_signal = self._trainer.stopwatch.phase, 0
+        timed, stop_signal = self._trainer.timer.phase, 0
         with closing(self._training_batches()) as batches:
-            while self._position.step < self._schedule.stop_step and not stop_signal:
-                step = self._position.step + 1
+            while self._train_state.step < self._schedule.stop_step and not stop_signal:
+                step = self._train_state.step + 1
                 with self._profiled(step):
                     with timed("data"):
                         batch = next(batches)
                     result = self._trainer.step(batch, self._schedule.rate(step))
-                agreed = self._agree()
+                summary = self._summarise_ranks()
                 self._job.watchdog.heartbeat(self._config.train.stall_minutes)
-                stop_signal = agreed.signal_number
-                self._record(result, agreed)
+                stop_signal = summary.signal_number
+                self._record(result, summary)
                 self._handle_skip(result)
                 with timed("saving"):
-                    self._save_if_due(agreed)
+                    self._save_if_due(summary)
         self._job.watchdog.heartbeat()
         self._saver.wait()
         self._finish(stop_signal)
 
     def _training_batches(self) -> Generator[Batch, None, None]:
-        size, first = self._config.train.global_batch_size, self._position.tokens // self._config.data.seq_len
-        starts = range(first, first + (self._schedule.stop_step - self._position.step) * size, size)
+        size, first = self._config.train.global_batch_size, self._train_state.tokens // self._config.data.seq_len
+        starts = range(first, first + (self._schedule.stop_step - self._train_state.step) * size, size)
         return prefetch(lambda start: self._batch("train", start, size), starts, workers=1, depth=PREFETCHED_STEPS)
 
     def _batch(self, split: str, start: int, size: int) -> Batch:
         loader = self._job.run_data.train if split == "train" else self._job.run_data.validation
         return loader.batch(start, size, self._job.layout, self._groups.data.rank())
 
-    def _agree(self) -> Agreement:
+    def _summarise_ranks(self) -> RankSummary:
         minutes = self._config.checkpoint.every_minutes
         overdue = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
         own = torch.tensor([self._job.stop.signal_number, overdue, *self._job.device.peak_bytes()])
         dist.all_reduce(own, dist.ReduceOp.MAX, self._groups.host)
-        return Agreement(*own.tolist())
+        return RankSummary(*own.tolist())
 
-    def _record(self, result: StepResult, agreed: Agreement) -> None:
-        config, before = self._config, self._position
-        seconds = {"saving": 0.0} | self._trainer.stopwatch.take()
-        self._position = now = Position(
+    def _record(self, result: StepResult, summary: RankSummary) -> None:
+        config, before = self._config, self._train_state
+        seconds = {"saving": 0.0} | self._trainer.timer.take()
+        self._train_state = now = TrainState(
             step=before.step + 1,
             tokens=before.tokens + config.tokens_per_step,
             updates=before.updates + (not result.skipped),
             skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
-            train_seconds=before.train_seconds + sum(seconds.values()) * (before != self._job.position),
+            train_seconds=before.train_seconds + sum(seconds.values()) * (before != self._job.train_state),
         )
         speed = config.tokens_per_step / sum(seconds.values())
         peak = peak_flops(config, self._job.device.name)
@@ -138,11 +138,11 @@ class Loop:
             "grad_norm": result.grad_norm,
             "lr": self._schedule.rate(now.step),
             "tokens_per_second": round(speed, 1),
-            "table_grad_norm": result.table_grad_norm if self._trainer.parts.tables else None,
+            "table_grad_norm": result.table_grad_norm if self._trainer.model.tables else None,
             "skipped": result.skipped,
             "mfu": round(speed * flops_per_token(config) / (peak * self._job.layout.ranks), 4) if peak else None,
-            "peak_device_bytes": agreed.peak_device_bytes,
-            "peak_host_bytes": agreed.peak_host_bytes,
+            "peak_device_bytes": summary.peak_device_bytes,
+            "peak_host_bytes": summary.peak_host_bytes,
             "seconds": {name: round(value, 5) for name, value in seconds.items()},
             "train_seconds": round(now.train_seconds, 3),
         }
@@ -156,7 +156,7 @@ class Loop:
             self._metrics.add(record)
 
     def _handle_skip(self, result: StepResult) -> None:
-        step, streak = self._position.step, self._position.skipped_in_a_row
+        step, streak = self._train_state.step, self._train_state.skipped_in_a_row
         if result.skipped:
             cause = "gradient" if math.isfinite(result.loss) else "loss"
             log.warning("Step %d was skipped: its %s is not finite.", step, cause)
@@ -168,20 +168,20 @@ class Loop:
                 "saving. To go on from its last checkpoint with a lower optimizer.lr, add --allow-changes."
             )
 
-    def _save_if_due(self, agreed: Agreement) -> None:
+    def _save_if_due(self, summary: RankSummary) -> None:
         self._saver.raise_if_failed()
-        position, settings = self._position, self._config.checkpoint
+        train_state, settings = self._train_state, self._config.checkpoint
         if not settings.keep:
             return
         # A routine save waits for a step that was not skipped.
-        self._save_owed |= bool(settings.every_steps and position.step % settings.every_steps == 0)
-        routine = (self._save_owed or agreed.save_overdue) and not position.skipped_in_a_row
-        stopping = agreed.signal_number or position.step == self._schedule.stop_step
-        if routine or stopping or settings.is_milestone(position.step):
+        self._save_owed |= bool(settings.every_steps and train_state.step % settings.every_steps == 0)
+        routine = (self._save_owed or summary.save_overdue) and not train_state.skipped_in_a_row
+        stopping = summary.signal_number or train_state.step == self._schedule.stop_step
+        if routine or stopping or settings.is_milestone(train_state.step):
             if self._metrics:
                 self._metrics.sync()
-            description = Description(position, self._config, self._job.run_data.fingerprint)
-            self._saver.start(lambda: state.host_copy(self._trainer.parts), description)
+            metadata = CheckpointMetadata(train_state, self._config, self._job.run_data.fingerprint)
+            self._saver.start(lambda: state.host_copy(self._trainer.model), metadata)
             self._saved_at, self._save_owed = time.monotonic(), False
 
     @contextmanager
@@ -197,7 +197,7 @@ class Loop:
     def _finish(self, stop_signal: int) -> None:
         if not (self._metrics and self._job.directory):
             return
-        step = self._position.step
+        step = self._train_state.step
         if step == self._schedule.last_step:
             outcome, message = "finished", f"Finished {step} steps in {self._config.run_path}."
         elif step == self._schedule.stop_step:

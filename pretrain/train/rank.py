@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from pretrain.analysis.counts import count_parameters
 from pretrain.checkpoint import store
-from pretrain.checkpoint.store import Position
+from pretrain.checkpoint.store import TrainState
 from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, load_config
 from pretrain.config.schema import RunConfig
@@ -58,11 +58,11 @@ def _train(
     os.environ.update(rank_environment(ranks_on_host) | dict(os.environ))
 
     from pretrain.parallel.device import Device
-    from pretrain.train.fitness import require_fit
     from pretrain.train.init_from import initial_model
+    from pretrain.train.preflight import check_machine
 
     device = Device(info.local_rank)
-    require_fit(config, layout, device, ranks_on_host)
+    check_machine(config, layout, device, ranks_on_host)
     if watchdog.broadcast(device.is_cuda) != device.is_cuda:
         raise UserError(f"Only one of {hosts[0]} and {hosts[info.rank]} has GPUs. Run `pretrain doctor` on both.")
     if info.rank == 0 and not store.checkpoints_in(config.run_path):
@@ -74,14 +74,16 @@ def _train(
     found = directory.open(run_data, layout, allow_changes) if directory else None
     shared = watchdog.broadcast(found and str(found))
     checkpoint = Path(shared) if shared else None
-    position = store.describe(checkpoint).position if checkpoint else Position()
-    schedule = Schedule(config, position)
-    if position.step >= schedule.stop_step:
+    train_state = store.read_metadata(checkpoint).train_state if checkpoint else TrainState()
+    schedule = Schedule(config, train_state)
+    if train_state.step >= schedule.stop_step:
         if directory:
-            directory.update_status(state="finished" if position.step == schedule.last_step else "stopped")
-        log.info("%s is already at step %d of %d. Nothing to do.", config.run_path, position.step, schedule.last_step)
+            directory.update_status(state="finished" if train_state.step == schedule.last_step else "stopped")
+        log.info(
+            "%s is already at step %d of %d. Nothing to do.", config.run_path, train_state.step, schedule.last_step
+        )
         return
-    _announce(config, layout, run_data, position, f"{layout.ranks} × {device.name}")
+    _announce(config, layout, run_data, train_state, f"{layout.ranks} × {device.name}")
 
     from pretrain.train.distributed import join_through
     from pretrain.train.loop import Job, Loop
@@ -92,11 +94,11 @@ def _train(
         device.make_deterministic()
     watchdog.heartbeat()
     join_through(watchdog, info, device)
-    Loop(Job(config, layout, run_data, device, watchdog, stop, directory, checkpoint, position)).run()
+    Loop(Job(config, layout, run_data, device, watchdog, stop, directory, checkpoint, train_state)).run()
 
 
-def _announce(config: RunConfig, layout: Layout, run_data: RunData, position: Position, devices: str) -> None:
-    count, last_step = count_parameters(config.model.architecture), Schedule(config, position).last_step
+def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state: TrainState, devices: str) -> None:
+    count, last_step = count_parameters(config.model.architecture), Schedule(config, train_state).last_step
     tables = f" ({count.tables:,} in tables)" if count.tables else ""
     log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
     log.info("%s", f"{devices}: {layout}, {os.environ['OMP_NUM_THREADS']} threads a rank")
@@ -109,5 +111,5 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, position: Po
         log.info("%s", f"Validation uses {validated:,} tokens, which is all that the data holds out.")
     if config.optimizer.warmup_steps > last_step:
         log.warning("The run ends within its %d warm-up steps (optimizer.warmup_steps).", config.optimizer.warmup_steps)
-    if position.step:
-        log.info("Resuming from step %d.", position.step)
+    if train_state.step:
+        log.info("Resuming from step %d.", train_state.step)

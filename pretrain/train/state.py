@@ -2,35 +2,35 @@
 
 from pathlib import Path
 
-from pretrain.checkpoint.pieces import KINDS, Piece
+from pretrain.checkpoint.slices import KINDS, TensorSlice
 from pretrain.checkpoint.tensors import TensorReader
 from pretrain.export.model_folder import ModelFolder
-from pretrain.train import initial
-from pretrain.train.build import Parts
+from pretrain.train import initialization
+from pretrain.train.build import ShardedModel
 
 
-def draw_weights(parts: Parts, seed: int) -> None:
-    for engine in parts.engines:
-        for piece in engine.pieces("weights"):
-            initial.draw(piece, parts.decoder.arch, seed)
-        engine.zero.publish_weights()
+def initialize_weights(model: ShardedModel, seed: int) -> None:
+    for engine in model.engines:
+        for part in engine.slices("weights"):
+            initialization.initialize(part, model.decoder.arch, seed)
+        engine.zero.copy_master_weights()
 
 
-def load_checkpoint(parts: Parts, folder: Path, updates: int) -> None:
+def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:
     reader = TensorReader(folder)
-    for engine in parts.engines:
-        reader.fill([piece for kind in KINDS for piece in engine.pieces(kind)])
+    for engine in model.engines:
+        reader.fill([part for kind in KINDS for part in engine.slices(kind)])
         engine.zero.set_update_count(updates)
-        engine.zero.publish_weights()
+        engine.zero.copy_master_weights()
 
 
-def host_copy(parts: Parts) -> list[Piece]:
+def host_copy(model: ShardedModel) -> list[TensorSlice]:
     """This rank's share of a checkpoint, which later steps leave alone."""
-    pieces = [piece for engine in parts.engines for kind in KINDS for piece in engine.pieces(kind, primary_only=True)]
-    return [piece._replace(values=piece.values.to("cpu", copy=True)) for piece in pieces]
+    slices = [part for engine in model.engines for kind in KINDS for part in engine.slices(kind, primary_only=True)]
+    return [part._replace(values=part.values.to("cpu", copy=True)) for part in slices]
 
 
-def import_weights(parts: Parts, folder: ModelFolder) -> None:
-    for engine in parts.engines:
-        folder.fill(engine.pieces("weights"))
-        engine.zero.publish_weights()
+def import_weights(model: ShardedModel, folder: ModelFolder) -> None:
+    for engine in model.engines:
+        folder.fill(engine.slices("weights"))
+        engine.zero.copy_master_weights()

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain.data.batches import Batch
-from pretrain.train.tables.row_buffer import Rows
+from pretrain.train.tables.row_buffer import RowBuffer
 from pretrain.train.trainer import Trainer
 
 
 def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[], None]) -> dict[str, Any]:
     """`key_norm` and `memory_norm` are root-mean-square lengths of one head's vector, a figure for each layer."""
-    parts = trainer.parts
+    model = trainer.model
     zeros = functools.partial(torch.zeros, dtype=torch.float64, device=trainer.device.torch)
-    loss, squares, tokens = zeros(1), zeros(2, parts.decoder.arch.num_layers), 0
+    loss, squares, tokens = zeros(1), zeros(2, model.decoder.arch.num_layers), 0
     real = zeros(0)
 
     def add_squares(kind: int, layer: int, values: Tensor) -> None:
@@ -26,23 +26,23 @@ def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[],
 
     # Eager, since compiling a second set of graphs would cost more than validation does.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
-        for layer, block in enumerate(parts.decoder.blocks if parts.tables else ()):
+        for layer, block in enumerate(model.decoder.blocks if model.tables else ()):
             hook = block.attn.k_proj.register_forward_hook(lambda _, __, keys, layer=layer: add_squares(0, layer, keys))
             hooks.enter_context(hook)
         for batch in batches:
-            embedded = Rows(parts.decoder.embeddings(trainer.device.put(batch.distinct_ids)))
-            memory = parts.tables.look_up(batch.distinct_ids) if parts.tables else {}
+            embedded = RowBuffer(model.decoder.embeddings(trainer.device.put(batch.distinct_ids)))
+            memory = model.tables.look_up(batch.distinct_ids) if model.tables else {}
             for micro in trainer.micro_batches(batch):
                 real = micro.targets >= 0
-                loss += parts.loss.total(trainer.hidden_states(micro, embedded, memory), micro.targets)
+                loss += model.loss.total(trainer.hidden_states(micro, embedded, memory), micro.targets)
                 for layer, rows in memory.items():
-                    add_squares(1, layer, rows.read(micro.places))
+                    add_squares(1, layer, rows.read(micro.indices))
             tokens += batch.global_tokens
             heartbeat()
 
     means = torch.cat([loss, squares.flatten()]) / (tokens * trainer.groups.tensor.size())
     dist.all_reduce(means)
-    if not parts.tables:
+    if not model.tables:
         return {"val_loss": means[0].item()}
-    keys, memories = (means[1:].view(2, -1) * parts.decoder.arch.head_dim).sqrt().tolist()
+    keys, memories = (means[1:].view(2, -1) * model.decoder.arch.head_dim).sqrt().tolist()
     return {"val_loss": means[0].item(), "key_norm": keys, "memory_norm": memories}

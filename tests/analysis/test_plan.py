@@ -35,9 +35,9 @@ def test_advice_makes_it_fit(cli):
     options = ["--config", "ma_2048_20B", "--gpu", "a100-40gb", "--set", "train.micro_batch_size=32"]
     advice = plan(cli, *options)["advice"]
     assert "on each GPU" in advice
-    cures = re.findall(r"^  (--set.*)", advice, re.M)
-    assert cures
-    assert all(plan(cli, *options, *cure.split())["fits"] for cure in cures)
+    fixes = re.findall(r"^  (--set.*)", advice, re.M)
+    assert fixes
+    assert all(plan(cli, *options, *fix.split())["fits"] for fix in fixes)
 
 
 def test_passes_over_prepared_data(cli, prepared):

@@ -14,12 +14,12 @@ from pretrain.export.model_folder import llama_name
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run
 from tests.support.models import relative_error
-from tests.support.small import lively_weights, small_config
+from tests.support.small import random_weights, small_config
 
 
 def test_the_stock_baseline_computes_memory_attention():
     arch, ids = small_config().model.architecture, torch.arange(9)
-    llama, weights = LlamaForCausalLM(llama_config(arch, 16)), lively_weights(arch)
+    llama, weights = LlamaForCausalLM(llama_config(arch, 16)), random_weights(arch)
     add_memory(llama, arch)
     llama.load_state_dict(
         {

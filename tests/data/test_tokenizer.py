@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from pretrain.data.tokenizer import Encoder, tokenizer_files
 from pretrain.export.writer import export
 from tests.support.models import write_checkpoint
-from tests.support.small import lively_weights, small_config
+from tests.support.small import random_weights, small_config
 from tests.support.texts import paragraphs
 
 AWKWARD = st.sampled_from(
@@ -51,7 +51,7 @@ def source(request, prepared, tmp_path_factory):
 def both(request, source, prepared, tmp_path_factory):
     folder, encoder = tmp_path_factory.mktemp("export"), Encoder(tokenizer_files(str(source)))
     config = small_config(f"model.attention={request.param}", f"model.vocab_size={encoder.vocab_size}")
-    write_checkpoint(folder, config, lively_weights(config.model.architecture), prepared / "tokenizer")
+    write_checkpoint(folder, config, random_weights(config.model.architecture), prepared / "tokenizer")
     export(str(folder), folder / "export", tokenizer=str(source))
     return encoder, AutoTokenizer.from_pretrained(folder / "export")
 

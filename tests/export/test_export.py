@@ -15,7 +15,7 @@ from pretrain.export.model_folder import ModelFolder
 from pretrain.model.norm import rms_norm
 from tests.support import reference
 from tests.support.commands import Job, fingerprint_of, run
-from tests.support.models import lively_export, load, relative_error
+from tests.support.models import load, random_export, relative_error
 from tests.support.small import VARIANTS
 
 IDS = torch.tensor([[1, 50, 60, 50, 399, 7, 8, 9, 400]])
@@ -39,7 +39,7 @@ for options in ({}, {"tables": "mapped", "recall": True}):
 @pytest.mark.parametrize("fold", [True, False])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
-    folder, arch, weights = lively_export(tmp_path, prepared, *VARIANTS[variant], fold=fold, shard_bytes=60_000)
+    folder, arch, weights = random_export(tmp_path, prepared, *VARIANTS[variant], fold=fold, shard_bytes=60_000)
     model = load(folder)
     assert isinstance(model, LlamaForCausalLM) == (variant == "standard")
     assert relative_error(model(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
@@ -48,7 +48,7 @@ def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
 
 
 def test_a_llama_export_ignores_the_tables_epsilon_and_has_a_format_version(cli, tmp_path, prepared):
-    folder = lively_export(tmp_path, prepared, "model.attention=standard", "model.memory_norm_eps=1e-6")[0]
+    folder = random_export(tmp_path, prepared, "model.attention=standard", "model.memory_norm_eps=1e-6")[0]
     edit_config(folder, format_version=2)
     cli("generate", folder, "--prompt", "The").refused("Upgrade pretrain")
 
@@ -68,7 +68,7 @@ def test_a_tp2_run_exports_and_generates(cli, trained, tmp_path):
 
 
 def test_an_export_runs_without_this_package(tmp_path, prepared):
-    folder, _, _ = lively_export(tmp_path, prepared)
+    folder, _, _ = random_export(tmp_path, prepared)
     from transformers import AutoTokenizer
 
     model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
@@ -90,7 +90,7 @@ def test_an_export_runs_without_this_package(tmp_path, prepared):
     ],
 )
 def test_importing_the_package_spares_the_remote_code(tmp_path, prepared, imports):
-    folder, _, _ = lively_export(tmp_path, prepared)
+    folder, _, _ = random_export(tmp_path, prepared)
     for file in folder.glob("*.py"):
         file.unlink()
     code = f"{imports}; print(type(AutoModelForCausalLM.from_pretrained({str(folder)!r})).__module__)"
@@ -105,7 +105,7 @@ def test_the_authors_layout_is_folded(cli, tmp_path, prepared):
         "model.qk_norm=true",
         "model.window=4",
     ]
-    folder, arch, weights = lively_export(tmp_path, prepared, *settings, fold=False)
+    folder, arch, weights = random_export(tmp_path, prepared, *settings, fold=False)
     theirs = {"model_type": "memory", "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4, "num_kv_heads": None}
     theirs |= {"intermediate_size": None, "hidden_ratio": 4, "vocab_size": 401, "qk_norm": True, "use_gate": True}
     (folder / "config.json").write_text(json.dumps(theirs | {"window_size": 4, "rope_theta": 10000, "norm_eps": 1e-6}))
@@ -116,7 +116,7 @@ def test_the_authors_layout_is_folded(cli, tmp_path, prepared):
 
 
 def test_a_run_starts_from_an_unfolded_export(tmp_path, prepared):
-    folder, _, weights = lively_export(tmp_path, prepared, fold=False)
+    folder, _, weights = random_export(tmp_path, prepared, fold=False)
     job = Job(tmp_path / "job", prepared, f"train.init_from={folder}", "train.steps=1", "optimizer.lr=1e-30")
     job.run("model.vocab_size=402").refused("--set model.vocab_size=401")
     job.run("model.vocab_size=401", ranks=2).ok()
@@ -166,14 +166,14 @@ def first_shard(folder):
     ],
 )
 def test_a_broken_model_folder(cli, tmp_path, prepared, harm, message):
-    folder, _, _ = lively_export(tmp_path, prepared, shard_bytes=60_000)
+    folder, _, _ = random_export(tmp_path, prepared, shard_bytes=60_000)
     harm(folder)
     cli("generate", folder, "--prompt", "a").refused(message)
 
 
 def test_what_generate_refuses(cli, tmp_path, prepared, trained):
-    standard, _, _ = lively_export(tmp_path / "a", prepared, *VARIANTS["standard"])
-    projected, _, _ = lively_export(tmp_path / "b", prepared, *VARIANTS["projection_plus_memory"])
+    standard, _, _ = random_export(tmp_path / "a", prepared, *VARIANTS["standard"])
+    projected, _, _ = random_export(tmp_path / "b", prepared, *VARIANTS["projection_plus_memory"])
     cli("generate", standard, "--prompt", "").refused("prompt is empty")
     cli("generate", standard, "--prompt", "a", "--tables", "host").refused("has no tables")
     cli("generate", standard, "--prompt", "a", "--cache", "recall").refused("has no tables")

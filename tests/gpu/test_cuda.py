@@ -7,7 +7,7 @@ from pretrain.model import kernels
 from tests.support.adamw import deviations, plain_run
 from tests.support.cases import run_cases
 from tests.support.commands import Job
-from tests.support.models import generated, lively_export, load, relative_error
+from tests.support.models import generated, load, random_export, relative_error
 from tests.support.small import VARIANTS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu-check`")
@@ -61,7 +61,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus):
 
 @pytest.mark.parametrize("variant", ["ma", "gate_qk_norm_window"])
 def test_host_tables_and_recall(tmp_path, prepared, variant):
-    folder, _, _ = lively_export(tmp_path, prepared, "model.num_layers=6", *VARIANTS[variant])
+    folder, _, _ = random_export(tmp_path, prepared, "model.num_layers=6", *VARIANTS[variant])
     text, logits = generated(load(folder).cuda())
     for place in ("host", "mapped"):
         model = load(folder, tables=place, device_map="cuda")
@@ -88,9 +88,9 @@ def test_flash_attn_matches_sdpa(case, window):
     boundaries, found = torch.tensor([0, 20, 64, 65, 128], dtype=torch.int32, device=device), []
     for flash in (True, False):
         if case == "documents":
-            visible = kernels.within_documents(boundaries, 2, 64, flash=flash, window=window)
+            mask = kernels.document_mask(boundaries, 2, 64, flash=flash, window=window)
         else:
-            visible = kernels.visibility(queries, 64, device, flash=flash, window=window)
-        mixed = kernels.attend(*inputs, visible)
+            mask = kernels.causal_mask(queries, 64, device, flash=flash, window=window)
+        mixed = kernels.attend(*inputs, mask)
         found.append([mixed, *torch.autograd.grad(mixed.square().sum(), inputs)])
     assert max(map(relative_error, *found)) < 0.03

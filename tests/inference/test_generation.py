@@ -8,27 +8,27 @@ from pretrain.inference import recall
 from pretrain.inference.installed_config import MemoryAttentionConfig
 from pretrain.inference.installed_model import MemoryAttentionForCausalLM
 from pretrain.model.keys import config_keys
-from tests.support.models import generated, lively_export, load, padded_prompts, relative_error
+from tests.support.models import generated, load, padded_prompts, random_export, relative_error
 from tests.support.small import VARIANTS
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, prepared):
-    return lively_export(tmp_path_factory.mktemp("export"), prepared, "model.num_layers=5")[0]
+    return random_export(tmp_path_factory.mktemp("export"), prepared, "model.num_layers=5")[0]
 
 
 @pytest.mark.parametrize("fold", [True, False])
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "standard"])
 def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, variant, fold):
     """Left-padded, and past the training context of 16."""
-    folder, arch, _ = lively_export(tmp_path, prepared, *VARIANTS[variant], fold=fold)
+    folder, arch, _ = random_export(tmp_path, prepared, *VARIANTS[variant], fold=fold)
     text, logits = generated(load(folder))
     beams = generated(load(folder), num_beams=3)[0]
     others = [generated(load(folder), use_cache=False)]
     if arch.has_tables:
         for place in ("host", "mapped"):
             assert torch.equal(generated(load(folder, tables=place))[1], logits)
-    if recall.recall_obstacle(arch):
+    if recall.why_no_recall(arch):
         with pytest.raises(ValueError, match="recall cache cannot be used: this model"):
             load(folder, recall=True)
     else:
@@ -40,7 +40,7 @@ def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, 
 
 
 def test_recall_in_pieces_and_in_several_prefills(folder, monkeypatch):
-    monkeypatch.setattr(recall, "CPU_PIECE", 1)
+    monkeypatch.setattr(recall, "CPU_BLOCK", 1)
     monkeypatch.setattr(recall, "BAG_TOKENS", 3)
     model, ids = load(folder, recall=True), padded_prompts()["input_ids"]
     cache = recall.RecallCache(model.config)

@@ -5,14 +5,14 @@ import torch
 from transformers import LlamaForCausalLM
 
 from pretrain.bench.llama import llama_config
-from pretrain.checkpoint.pieces import Piece
+from pretrain.checkpoint.slices import TensorSlice
 from pretrain.export.model_folder import llama_name
 from pretrain.model.decoder import LanguageModel
-from pretrain.model.kernels import visibility, within_documents
+from pretrain.model.kernels import causal_mask, document_mask
 from pretrain.model.layers import Layers
-from pretrain.train.initial import draw
+from pretrain.train.initialization import initialize
 from tests.support import reference
-from tests.support.small import VARIANTS, lively_weights, seeded_weights, small_config
+from tests.support.small import VARIANTS, random_weights, seeded_weights, small_config
 
 IDS = torch.randint(40, (2, 12), generator=torch.Generator().manual_seed(0))
 
@@ -20,22 +20,22 @@ IDS = torch.randint(40, (2, 12), generator=torch.Generator().manual_seed(0))
 def built(overrides):
     arch = small_config(*overrides).model.architecture
     model = LanguageModel(arch, Layers()).double()
-    model.load_state_dict(lively_weights(arch))
+    model.load_state_dict(random_weights(arch))
     return model, arch
 
 
-def logits(model, ids, visible=None, recompute=False):
+def logits(model, ids, mask=None, recompute=False):
     decoder, tokens = model.model, ids.shape[1]
-    visible = visible or visibility(tokens, tokens, ids.device, flash=False, window=decoder.arch.window)
+    mask = mask or causal_mask(tokens, tokens, ids.device, flash=False, window=decoder.arch.window)
     memory, positions = decoder.resident_memory(ids), torch.arange(tokens)[None]
-    return model.lm_head(decoder(decoder.embeddings(ids), memory, positions, visible, recompute=recompute))
+    return model.lm_head(decoder(decoder.embeddings(ids), memory, positions, mask, recompute=recompute))
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_gradients_follow_the_equations(variant, recompute):
     model, arch = built(VARIANTS[variant])
-    weights = {name: values.requires_grad_() for name, values in lively_weights(arch).items()}
+    weights = {name: values.requires_grad_() for name, values in random_weights(arch).items()}
     found, wanted = (
         logits(model, IDS, recompute=recompute),
         torch.stack([reference.logits(weights, arch, ids) for ids in IDS]),
@@ -62,8 +62,8 @@ def test_the_variants_all_differ():
 
 def test_a_masked_document_is_read_as_if_alone():
     model, _ = built([])
-    visible = within_documents(torch.tensor([0, 5, 12, 24], dtype=torch.int32), 2, 12, flash=False, window=None)
-    packed = logits(model, IDS, visible)
+    mask = document_mask(torch.tensor([0, 5, 12, 24], dtype=torch.int32), 2, 12, flash=False, window=None)
+    packed = logits(model, IDS, mask)
     torch.testing.assert_close(packed[0, 5:], logits(model, IDS[:1, 5:])[0])
     torch.testing.assert_close(packed[1], logits(model, IDS[1:])[0])
 
@@ -71,7 +71,7 @@ def test_a_masked_document_is_read_as_if_alone():
 def test_standard_attention_is_transformers_llama():
     model, arch = built(VARIANTS["standard"])
     llama = LlamaForCausalLM(llama_config(arch, 16))
-    llama.load_state_dict({llama_name(name): values for name, values in lively_weights(arch).items()})
+    llama.load_state_dict({llama_name(name): values for name, values in random_weights(arch).items()})
     torch.testing.assert_close(logits(model, IDS).float(), llama(IDS).logits, rtol=1e-5, atol=2e-5)
 
 
@@ -97,6 +97,6 @@ def test_a_pair_starts_with_the_same_values_in_the_weights_it_shares():
     ],
 )
 def test_starting_values(variant, name, value):
-    piece = Piece(f"weights/model.layers.1.{name}.weight", (1,), (0,), torch.empty(1))
-    draw(piece, small_config(*VARIANTS[variant]).model.architecture, 0)
-    assert piece.values.item() == value
+    part = TensorSlice(f"weights/model.layers.1.{name}.weight", (1,), (0,), torch.empty(1))
+    initialize(part, small_config(*VARIANTS[variant]).model.architecture, 0)
+    assert part.values.item() == value

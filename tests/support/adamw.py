@@ -77,7 +77,7 @@ def deviations(result, expected):
         origin = expected["start"][name] if kind == "weights" else 0
         # An fp32 weight holds an update only to its own last bit, and a norm weight near 1 moves by little.
         last_bit = torch.finfo(torch.float32).eps * wanted.norm() if kind == "weights" else 0
-        excess = ((result["state"][key] - wanted).norm() - last_bit).clamp(min=0)
-        error = (excess / (wanted - origin).norm().clamp(min=1e-30)).item()
+        overflow = ((result["state"][key] - wanted).norm() - last_bit).clamp(min=0)
+        error = (overflow / (wanted - origin).norm().clamp(min=1e-30)).item()
         worst[kind] = max(worst.get(kind, 0.0), error if math.isfinite(error) else math.inf)
     return worst

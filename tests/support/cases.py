@@ -44,8 +44,8 @@ def run_cases(ranks, cases, folder, timeout=1500):
 class Watcher(Traffic):
     """Also notes what is allocated, and which collectives run inside a backward pass."""
 
-    def __init__(self, stopwatch):
-        super().__init__(lambda: stopwatch.current)
+    def __init__(self, timer):
+        super().__init__(lambda: timer.current)
         self.shapes, self.in_backward = Counter(), Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -75,16 +75,16 @@ def without_syncs(function):
 @functools.cache
 def groups_for(tensor, kv_heads):
     """Every group has threads of its own, which would pile up over the cases."""
-    from pretrain.parallel.groups import Groups
+    from pretrain.parallel.groups import ProcessGroups
 
-    return Groups(tensor, kv_heads)
+    return ProcessGroups(tensor, kv_heads)
 
 
 def run_case(case, device, folder):
     import torch.distributed as dist
 
-    from pretrain.checkpoint.store import Position
-    from pretrain.checkpoint.tensors import TensorReader, write_pieces
+    from pretrain.checkpoint.store import TrainState
+    from pretrain.checkpoint.tensors import TensorReader, write_slices
     from pretrain.config.layout import layout_for
     from pretrain.data.run_data import RunData
     from pretrain.runs.schedule import Schedule
@@ -104,12 +104,12 @@ def run_case(case, device, folder):
         trainer._accumulate = without_syncs(trainer._accumulate)
     first = case.get("resume_after", 0)
     if first:
-        state.load_checkpoint(trainer.parts, Path(case["resume_from"]), first)
+        state.load_checkpoint(trainer.model, Path(case["resume_from"]), first)
     elif folder_of_weights := initial_model(config):
-        state.import_weights(trainer.parts, folder_of_weights)
+        state.import_weights(trainer.model, folder_of_weights)
     else:
-        state.draw_weights(trainer.parts, config.seed)
-    watcher, schedule, steps = Watcher(trainer.stopwatch), Schedule(config, Position()), []
+        state.initialize_weights(trainer.model, config.seed)
+    watcher, schedule, steps = Watcher(trainer.timer), Schedule(config, TrainState()), []
     for step in range(first + 1, schedule.stop_step + 1):
         batch = run_data.train.batch((step - 1) * size, size, layout, groups.data.rank())
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
@@ -127,12 +127,12 @@ def run_case(case, device, folder):
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
     result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.distinct_ids)}
-    result["state_on_host"] = [all(p.values.is_cpu for p in e.pieces("exp_avg")) for e in trainer.parts.engines]
+    result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.engines]
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
     result["folder"] = str(folder)
     if case.get("save", True):
-        write_pieces(state.host_copy(trainer.parts), folder, groups.saving)
+        write_slices(state.host_copy(trainer.model), folder, groups.saving)
         reader = TensorReader(folder)
         result["state"] = {key: reader.whole(key) for key in reader.shapes()}
     return result

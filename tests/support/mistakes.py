@@ -33,7 +33,7 @@ def replicated_kv_head_is_not_summed(patch):
 
 def heads_are_sliced_without_joining_gradients(patch):
     def sliced(self, rows):
-        copies = self._groups.same_kv_head.size()
+        copies = self._groups.kv_replicas.size()
         return rows.chunk(self._size // copies, dim=-2)[self._rank // copies]
 
     patch.setattr(MegatronLayers, "own_kv_heads", sliced)

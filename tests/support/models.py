@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from pretrain.checkpoint import store
 from pretrain.export.writer import export
-from tests.support.small import lively_weights, small_config
+from tests.support.small import random_weights, small_config
 
 
 def write_checkpoint(folder, config, weights, tokenizer):
@@ -15,13 +15,13 @@ def write_checkpoint(folder, config, weights, tokenizer):
     state = {f"weights/{name}": values for name, values in weights.items()}
     torch.distributed.checkpoint.save(state, checkpoint_id=staging, no_dist=True)
     shutil.copytree(tokenizer, staging / "tokenizer")
-    return store.publish(staging, folder, store.Description(store.Position(1, 112), config, "none"), {})
+    return store.publish(staging, folder, store.CheckpointMetadata(store.TrainState(1, 112), config, "none"), {})
 
 
-def lively_export(folder, prepared, *overrides, **options):
+def random_export(folder, prepared, *overrides, **options):
     """Returns the export, its architecture and its weights."""
     config = small_config("model.vocab_size=401", *overrides)
-    weights = lively_weights(config.model.architecture, torch.float32)
+    weights = random_weights(config.model.architecture, torch.float32)
     checkpoint = write_checkpoint(folder / "run", config, weights, prepared / "tokenizer")
     export(str(checkpoint), folder / "export", **options)
     return folder / "export", config.model.architecture, {name: values.double() for name, values in weights.items()}

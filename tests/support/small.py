@@ -5,12 +5,12 @@ import json
 import numpy as np
 import torch
 
-from pretrain.checkpoint.pieces import Piece
+from pretrain.checkpoint.slices import TensorSlice
 from pretrain.config.load import _merge, _parse_override, validate
 from pretrain.data.indexed import ShardWriter
 from pretrain.files import bundled
 from pretrain.model.decoder import tensor_shapes
-from pretrain.train.initial import draw
+from pretrain.train.initialization import initialize
 
 # A vocabulary that no tensor size divides, and a batch that neither two nor three data ranks divide.
 SETTINGS = {
@@ -87,11 +87,11 @@ def write_random_corpus(folder, vocab_size=301, documents=600, seed=0, shuffled=
 def seeded_weights(arch, seed):
     weights = {name: torch.empty(shape) for name, shape in tensor_shapes(arch).items()}
     for name, values in weights.items():
-        draw(Piece(name, tuple(values.shape), (0,) * values.dim(), values), arch, seed)
+        initialize(TensorSlice(name, tuple(values.shape), (0,) * values.dim(), values), arch, seed)
     return weights
 
 
-def lively_weights(arch, dtype=torch.float64, seed=0):
+def random_weights(arch, dtype=torch.float64, seed=0):
     """Large enough that attention is far from uniform, with vectors that have left their starting values."""
     generator = torch.Generator().manual_seed(seed)
     return {

@@ -108,10 +108,10 @@ def test_a_gradient_that_is_not_finite_skips_both_engines(job):
     torch.testing.assert_close(job.state(3), job.state(2), rtol=0, atol=0)
     job.run(*settings, ranks=2).ok()
     assert [record["skipped"] for record in job.metrics()] == [False, False, True, False, False]
-    assert store.describe(job.checkpoints()[5]).position.updates == 4
+    assert store.read_metadata(job.checkpoints()[5]).train_state.updates == 4
 
     unbroken = Job(
-        job.folder / "unbroken", store.describe(job.checkpoints()[5]).config.data.path, "validation.every_steps=20"
+        job.folder / "unbroken", store.read_metadata(job.checkpoints()[5]).config.data.path, "validation.every_steps=20"
     )
     with unbroken.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
         running.finish().ok()

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.store import Description, Position
+from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.schema import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.runs.resume import check_continuation
@@ -95,25 +95,27 @@ def test_a_changed_run_is_refused_once_and_left_alone(job, undisturbed):
 def test_what_no_flag_allows(overrides, fingerprint, message):
     with pytest.raises(UserError, match=message):
         check_continuation(
-            Description(Position(3, 336), small_config(), "a"), small_config(*overrides), fingerprint, True
+            CheckpointMetadata(TrainState(3, 336), small_config(), "a"), small_config(*overrides), fingerprint, True
         )
 
 
 @pytest.mark.parametrize("override", ["optimizer.eps=1", "train.global_batch_size=8", "data.seq_len=8"])
 def test_what_needs_the_flag(override):
-    saved = Description(Position(3, 336), small_config(), "a")
+    saved = CheckpointMetadata(TrainState(3, 336), small_config(), "a")
     check_continuation(saved, small_config(override), "a", True)
     with pytest.raises(UserError, match="--allow-changes"):
         check_continuation(saved, small_config(override), "a", False)
 
 
 def test_the_schedule():
-    schedule = Schedule(small_config("train.steps=12", "train.stop_at_step=4"), Position())
+    schedule = Schedule(small_config("train.steps=12", "train.stop_at_step=4"), TrainState())
     assert [schedule.rate(step) for step in (1, 2, 7, 12)] == pytest.approx([0.005, 0.01, 0.0055, 0.001])
     assert (schedule.stop_step, schedule.last_step) == (4, 12)
 
 
 def test_a_budget_in_tokens_survives_a_change_of_batch():
-    doubled = Schedule(small_config("train.tokens=2240", "train.global_batch_size=14"), Position(step=10, tokens=1120))
+    doubled = Schedule(
+        small_config("train.tokens=2240", "train.global_batch_size=14"), TrainState(step=10, tokens=1120)
+    )
     assert doubled.last_step == 15
     assert doubled.rate(15) == pytest.approx(0.001)

@@ -15,7 +15,7 @@ from pretrain.errors import UserError
 from pretrain.parallel.device import Device
 from pretrain.runs.lock import LEASE_SECONDS, RunLock
 from pretrain.runtime.rank_info import RankInfo, rank_environment
-from pretrain.train import fitness
+from pretrain.train import preflight
 from tests.support.commands import BIN, PRETRAIN, Running, free_port, run
 from tests.support.small import small_config, write_random_corpus
 
@@ -131,9 +131,9 @@ def test_slurm_gives_the_place_and_the_threads(monkeypatch):
 
 
 def test_gpus_that_torch_cannot_use_are_an_error(monkeypatch):
-    monkeypatch.setattr(fitness, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(preflight, "has_gpu_driver", lambda: True)
     with pytest.raises(UserError, match="cannot use the GPUs"):
-        fitness.require_fit(small_config(), layout_for(small_config(), 1), Device(0), 1)
+        preflight.check_machine(small_config(), layout_for(small_config(), 1), Device(0), 1)
 
 
 def test_prepared_data_without_its_tokenizer_is_refused(prepared, tmp_path):

@@ -64,7 +64,7 @@ def prepare(
             raise UserError(f"The sources have no text: every {data.text_field!r} is empty or null.")
     except UserError:
         if not part:
-            workspace.abandon_if_bare()
+            workspace.remove_if_no_shards()
         raise
     if part:
         return None

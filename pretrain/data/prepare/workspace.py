@@ -59,7 +59,7 @@ class Workspace:
             shutil.rmtree(staged)
         return tokenizer.read_files(self.folder / "tokenizer")
 
-    def abandon_if_bare(self) -> None:
+    def remove_if_no_shards(self) -> None:
         """A first attempt that failed before its first shard must not bind the next one to its settings."""
         if [path.name for path in self.staging.glob("*.json")] == [self._claim.name]:
             for name in ("tokenizer", *SPLITS, UNFINISHED):

@@ -10,10 +10,10 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch import Tensor, nn
 
 from pretrain.analysis.memory import REDUCE_BUCKET, SUB_GROUP
-from pretrain.checkpoint.pieces import Piece, pieces_of
+from pretrain.checkpoint.slices import TensorSlice, slices_of
 from pretrain.config.schema import RunConfig
 from pretrain.parallel.device import Device
-from pretrain.parallel.groups import Groups
+from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import Placement
 from pretrain.train.optim.zero_internals import Zero3
 
@@ -25,7 +25,7 @@ class Weight(NamedTuple):
     parameter: nn.Parameter
     placement: Placement
     # Data rank r holds share r + turn of the parameter.
-    turn: int = 0
+    shard_shift: int = 0
 
 
 class Engine:
@@ -36,7 +36,7 @@ class Engine:
         module: nn.Module,
         weights: Sequence[Weight],
         config: RunConfig,
-        groups: Groups,
+        groups: ProcessGroups,
         device: Device,
         *,
         resident: bool,
@@ -63,13 +63,13 @@ class Engine:
         )
         self.zero = Zero3(zero)
 
-    def pieces(self, kind: str, *, primary_only: bool = False) -> Iterator[Piece]:
+    def slices(self, kind: str, *, primary_only: bool = False) -> Iterator[TensorSlice]:
         """Views of this rank's share of the fp32 weights, or of an Adam moment."""
-        for name, parameter, place, turn in self.weights:
+        for name, parameter, place, shard_shift in self.weights:
             if place.primary or not primary_only:
                 flat = self.zero.shard(parameter, kind)
-                start = (self._groups.data.rank() + turn) % self._groups.data.size() * len(flat)
-                yield from pieces_of(f"{kind}/{name}", flat, start, place.local, place.offset, place.whole)
+                start = (self._groups.data.rank() + shard_shift) % self._groups.data.size() * len(flat)
+                yield from slices_of(f"{kind}/{name}", flat, start, place.local, place.offset, place.whole)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

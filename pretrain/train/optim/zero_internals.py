@@ -93,7 +93,7 @@ class Zero3:
             count = updates if self._on_host else torch.tensor(float(updates), device=master.device)
             self._adam.state[master]["step"] = count
 
-    def publish_weights(self) -> None:
+    def copy_master_weights(self) -> None:
         """Carry the fp32 master weights into the ones that the model computes with."""
         zero = self._zero
         for working, master in zip(zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat, strict=True):

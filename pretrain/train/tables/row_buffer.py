@@ -6,26 +6,26 @@ import torch
 from torch import Tensor
 
 
-class Rows:
+class RowBuffer:
     def __init__(self, values: Tensor) -> None:
         """`values` has a row for each of the step's distinct IDs."""
         training = torch.is_grad_enabled()
         self._values = values.detach().contiguous().requires_grad_(training)
         self.gradient = torch.zeros(values.shape if training else 0, dtype=torch.float32, device=values.device)
 
-    def read(self, places: Tensor) -> Tensor:
-        return _Read.apply(self._values, places, self.gradient)
+    def read(self, indices: Tensor) -> Tensor:
+        return _Read.apply(self._values, indices, self.gradient)
 
 
 class _Read(torch.autograd.Function):
     """Indexing whose backward pass adds into a buffer, where autograd's would allocate one for each micro-batch."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, places: Tensor, buffer: Tensor) -> Tensor:
-        ctx.places, ctx.buffer = places.flatten(), buffer
-        return values.index_select(0, ctx.places).unflatten(0, places.shape).detach()
+    def forward(ctx: Any, values: Tensor, indices: Tensor, buffer: Tensor) -> Tensor:
+        ctx.indices, ctx.buffer = indices.flatten(), buffer
+        return values.index_select(0, ctx.indices).unflatten(0, indices.shape).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.buffer.flatten(1).index_add_(0, ctx.places, gradient.float().reshape(len(ctx.places), -1))
+        ctx.buffer.flatten(1).index_add_(0, ctx.indices, gradient.float().reshape(len(ctx.indices), -1))
         return None, None, None

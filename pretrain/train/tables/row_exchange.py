@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pretrain.model.architecture import Architecture
 from pretrain.parallel.device import Device
-from pretrain.parallel.groups import Groups
+from pretrain.parallel.groups import ProcessGroups
 from pretrain.train.optim.engine import Engine, Weight
 from pretrain.train.optim.zero_internals import squared_norm
 
 
-def turn_of(table: int, tables: int, data_ranks: int) -> int:
+def shard_shift(table: int, tables: int, data_ranks: int) -> int:
     """Each table's shares are dealt from another rank on. Low IDs are the frequent ones, and all ranks want them."""
     return table * max(data_ranks // tables, 1) % data_ranks
 
@@ -38,7 +38,7 @@ class Route(NamedTuple):
 class RowExchange:
     """ZeRO-3 still holds and steps every row: its dense gradient is zero but for the touched ones."""
 
-    def __init__(self, engine: Engine, arch: Architecture, groups: Groups, device: Device) -> None:
+    def __init__(self, engine: Engine, arch: Architecture, groups: ProcessGroups, device: Device) -> None:
         self.engine, self._arch, self._groups, self._device = engine, arch, groups, device
         self._tensor, self._data = groups.tensor.size(), groups.data.size()
         self._slices = 1 if arch.memory_target == "hidden" else min(self._tensor, arch.num_kv_heads)
@@ -52,8 +52,10 @@ class RowExchange:
 
     def fetch(self, token_ids: np.ndarray) -> list[Tensor]:
         wanted = self._everyones_ids(token_ids)
-        by_turn = {turn: self._route(turn, token_ids, wanted) for turn in {w.turn for w in self.engine.weights}}
-        self._routes = [by_turn[weight.turn] for weight in self.engine.weights]
+        by_shift = {
+            shift: self._route(shift, token_ids, wanted) for shift in {w.shard_shift for w in self.engine.weights}
+        }
+        self._routes = [by_shift[weight.shard_shift] for weight in self.engine.weights]
         return [self._rows(weight, route) for weight, route in zip(self.engine.weights, self._routes, strict=True)]
 
     def send_back(self, gradients: Iterator[Tensor]) -> Tensor:
@@ -91,15 +93,15 @@ class RowExchange:
         dist.all_gather(list(everyone.split(1)), bits, group=self._groups.data)
         return np.unpackbits(everyone.cpu().numpy(), axis=1, count=own.shape[1]).view(bool)
 
-    def _route(self, turn: int, token_ids: np.ndarray, wanted: np.ndarray) -> Route:
+    def _route(self, shift: int, token_ids: np.ndarray, wanted: np.ndarray) -> Route:
         tensor, data, rows, put = self._tensor, self._data, self._share_rows, self._device.put
-        first = (self._groups.tensor.rank() * data + (self._groups.data.rank() + turn) % data) * rows
+        first = (self._groups.tensor.rank() * data + (self._groups.data.rank() + shift) % data) * rows
         # Ranks are numbered data rank first, and the tensor ranks of one data rank read the same IDs.
         reader, row = np.nonzero(wanted[:, first : first + rows].repeat(tensor, axis=0))
         served = row * self._slices + reader % tensor * self._slices // tensor
         touched, places = np.unique(served, return_inverse=True)
         vocabulary_shard, share = np.divmod(token_ids // rows, data)
-        owners = (share - turn) % data * tensor + vocabulary_shard
+        owners = (share - shift) % data * tensor + vocabulary_shard
         by_owner = np.argsort(owners, kind="stable")
         served_counts, owner_counts = (
             np.bincount(ranks, minlength=tensor * data).tolist() for ranks in (reader, owners)

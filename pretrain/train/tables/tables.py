@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pretrain.model.attention import Attention
 from pretrain.train.optim.engine import Engine
-from pretrain.train.tables.row_buffer import Rows
+from pretrain.train.tables.row_buffer import RowBuffer
 
 
 class Exchange(Protocol):
@@ -30,13 +30,13 @@ class Tables:
         self._exchange, self.engine = exchange, exchange.engine
         self._raw: dict[int, Tensor] = {}
 
-    def look_up(self, token_ids: np.ndarray) -> dict[int, Rows]:
+    def look_up(self, token_ids: np.ndarray) -> dict[int, RowBuffer]:
         """Norm(E[token]) by layer."""
         raw = dict(zip(self._norms, self._exchange.fetch(token_ids), strict=True))
         self._raw = raw if torch.is_grad_enabled() else {}
-        return {layer: Rows(self._norms[layer](rows.detach())) for layer, rows in raw.items()}
+        return {layer: RowBuffer(self._norms[layer](rows.detach())) for layer, rows in raw.items()}
 
-    def backward(self, memory: dict[int, Rows]) -> Tensor:
+    def backward(self, memory: dict[int, RowBuffer]) -> Tensor:
         """Empties `memory` as it goes. Returns this rank's term of the tables' squared gradient norm."""
         return self._exchange.send_back(self._before_norm(layer, memory.pop(layer).gradient) for layer in self._norms)
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 OWN_EXPORT = "last-scored-export"
 
 
-def open_subject(name: str, out: Path, dtype: str | None) -> Loaded:
+def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
     """A run is exported first, into `out`."""
     out.mkdir(parents=True, exist_ok=True)
     if is_run_or_checkpoint(Path(name).expanduser()):

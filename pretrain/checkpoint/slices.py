@@ -9,16 +9,16 @@ from torch import Tensor
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     key: str
     whole: tuple[int, ...]
     offset: tuple[int, ...]
     values: Tensor
 
 
-def pieces_of(
+def slices_of(
     key: str, flat: Tensor, start: int, local: tuple[int, ...], offset: tuple[int, ...], whole: tuple[int, ...]
-) -> Iterator[Piece]:
+) -> Iterator[TensorSlice]:
     """Views of `flat`, the run from `start` of a flattened `local` block at `offset` in `whole`, without padding.
 
     A run of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row.
@@ -31,5 +31,5 @@ def pieces_of(
         rows = (stop - position) // width if column == 0 else 0
         shape = (rows, width) if rows else (1, min(width - column, stop - position))
         values = flat[position - start : position - start + math.prod(shape)].view(shape[: len(local)])
-        yield Piece(key, whole, tuple(a + b for a, b in zip(offset, (row, column), strict=False)), values)
+        yield TensorSlice(key, whole, tuple(a + b for a, b in zip(offset, (row, column), strict=False)), values)
         position += values.numel()

@@ -4,11 +4,11 @@ import socket
 
 import torch
 
-from pretrain.analysis.memory import Machine, shortfall
+from pretrain.analysis.memory import Machine, memory_advice
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.model.kernels import flash_obstacle
+from pretrain.model.kernels import why_no_flash
 from pretrain.parallel.device import Device
 from pretrain.runtime.resources import has_gpu_driver, host_memory_bytes
 
@@ -18,10 +18,10 @@ def compute_dtype(config: RunConfig) -> torch.dtype:
 
 
 def uses_flash(config: RunConfig, device: Device) -> bool:
-    obstacle = flash_obstacle(device.torch, compute_dtype(config), config.model.architecture.head_dim)
-    if obstacle and config.train.attention_kernel == "flash":
-        raise UserError(f"train.attention_kernel asks for flash-attn, but {obstacle}. Set it to auto or sdpa.")
-    return obstacle is None and config.train.attention_kernel != "sdpa"
+    reason = why_no_flash(device.torch, compute_dtype(config), config.model.architecture.head_dim)
+    if reason and config.train.attention_kernel == "flash":
+        raise UserError(f"train.attention_kernel asks for flash-attn, but {reason}. Set it to auto or sdpa.")
+    return reason is None and config.train.attention_kernel != "sdpa"
 
 
 def require_usable_gpus() -> None:
@@ -33,9 +33,9 @@ def require_usable_gpus() -> None:
         )
 
 
-def require_fit(config: RunConfig, layout: Layout, device: Device, ranks_on_host: int) -> None:
+def check_machine(config: RunConfig, layout: Layout, device: Device, ranks_on_host: int) -> None:
     require_usable_gpus()
     uses_flash(config, device)
     machine = Machine(device.memory_bytes, host_memory_bytes(), ranks_on_host)
-    if config.train.check_memory and (problem := shortfall(config, layout, machine)):
+    if config.train.check_memory and (problem := memory_advice(config, layout, machine)):
         raise UserError(f"{problem}\nThe figures are calculated. To try anyway: --set train.check_memory=false")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from torch.profiler import record_function
 
 
-class Stopwatch:
+class PhaseTimer:
     def __init__(self, synchronize: Callable[[], None]) -> None:
         self._synchronize = synchronize
         self._seconds: dict[str, float] = defaultdict(float)

@@ -29,7 +29,7 @@ def lacks_bf16() -> bool:
 
 
 @functools.cache
-def widen_bf16_products() -> torch.library.Library:
+def emulate_bf16_matmuls() -> torch.library.Library:
     """For the rest of the process, compiled code included. The cache keeps the registration alive."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns of any replaced kernel

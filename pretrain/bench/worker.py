@@ -18,11 +18,11 @@ from pretrain.config.load import load_config, with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch, batch_of
 from pretrain.parallel.device import Device
-from pretrain.parallel.groups import Groups
+from pretrain.parallel.groups import ProcessGroups
 from pretrain.runtime import toolchain
 from pretrain.train import state
 from pretrain.train.distributed import join
-from pretrain.train.fitness import compute_dtype
+from pretrain.train.preflight import compute_dtype
 from pretrain.train.trainer import Trainer
 
 # With this exponent 16K tokens of a 32,000-piece vocabulary hold about 3,500 distinct IDs, as English text does.
@@ -36,7 +36,7 @@ def random_batch(config: RunConfig, layout: Layout, seed: list[int]) -> Batch:
     return batch_of(tokens[..., :-1], tokens[..., 1:].copy(), None, len(chances), config.tokens_per_step)
 
 
-class Contestant:
+class Worker:
     def __init__(self, line: str, config: RunConfig, device: Device) -> None:
         ours = line in ("ma", "standard")
         changes = (
@@ -48,11 +48,11 @@ class Contestant:
         self._step: Callable[[Batch], Any] = lambda batch: None
         device.prepare_for(compute_dtype(config))
         if ours:
-            groups = Groups(self._layout.tensor, config.model.architecture.num_kv_heads)
+            groups = ProcessGroups(self._layout.tensor, config.model.architecture.num_kv_heads)
             self._trainer = trainer = Trainer(self._config, groups, device)
-            state.draw_weights(trainer.parts, config.seed)
+            state.initialize_weights(trainer.model, config.seed)
             self._step = lambda batch: trainer.step(batch, config.optimizer.lr).loss
-            self._traffic = Traffic(lambda: trainer.stopwatch.current)
+            self._traffic = Traffic(lambda: trainer.timer.current)
         elif line != "peak":
             from pretrain.bench.baselines import StockLlama
 
@@ -63,7 +63,7 @@ class Contestant:
         self._steps += 1
         batch = random_batch(self._config, self._layout, [self._steps, dist.get_rank() // self._layout.tensor])
         seconds, loss = self._timed(lambda: self._step(batch))
-        return {"seconds": seconds, "loss": loss, "phases": self._trainer and self._trainer.stopwatch.take()}
+        return {"seconds": seconds, "loss": loss, "phases": self._trainer and self._trainer.timer.take()}
 
     def multiply(self) -> dict[str, Any]:
         """All ranks at once, as in a step."""
@@ -109,9 +109,9 @@ def serve(line: str, folder: Path, answers: TextIO) -> None:
     device = Device(rank)
     toolchain.build_host_adam()
     join(dist.FileStore(str(folder / f"{line}.store"), ranks), rank, ranks, device)
-    contestant = Contestant(line, load_config(folder / "config.json"), device)
+    worker = Worker(line, load_config(folder / "config.json"), device)
     for request in sys.stdin:
-        print(json.dumps(getattr(contestant, request.strip())() | {"device": device.name}), file=answers, flush=True)
+        print(json.dumps(getattr(worker, request.strip())() | {"device": device.name}), file=answers, flush=True)
     os._exit(0)
 
 

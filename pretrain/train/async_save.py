@@ -10,16 +10,16 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.pieces import Piece
-from pretrain.checkpoint.store import Description
-from pretrain.checkpoint.tensors import write_pieces
+from pretrain.checkpoint.slices import TensorSlice
+from pretrain.checkpoint.store import CheckpointMetadata
+from pretrain.checkpoint.tensors import write_slices
 from pretrain.errors import UserError
 from pretrain.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
 
-class Saver:
+class AsyncSaver:
     def __init__(
         self, run: Path, directory: RunDirectory | None, tokenizer: Path | None, group: dist.ProcessGroup
     ) -> None:
@@ -28,10 +28,10 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def start(self, copy_state: Callable[[], list[Piece]], description: Description) -> None:
+    def start(self, copy_state: Callable[[], list[TensorSlice]], metadata: CheckpointMetadata) -> None:
         """Waits for the save before, so that there is never more than one copy of the state."""
         self.wait()
-        self._saving = self._thread.submit(self._save, copy_state(), description)
+        self._saving = self._thread.submit(self._save, copy_state(), metadata)
 
     def raise_if_failed(self) -> None:
         if self._saving is not None and self._saving.done():
@@ -42,18 +42,16 @@ class Saver:
             self._saving.result()
             self._saving = None
 
-    def _save(self, pieces: list[Piece], description: Description) -> None:
-        staging = store.staging_folder(self._run, description.position.step)
+    def _save(self, slices: list[TensorSlice], metadata: CheckpointMetadata) -> None:
+        staging = store.staging_folder(self._run, metadata.train_state.step)
         try:
-            write_pieces(pieces, staging, self._group)
-            pieces.clear()
+            write_slices(slices, staging, self._group)
+            slices.clear()
             own = {file.name: store.checksum(file) for file in staging.glob(f"__{self._group.rank()}_*")}
             gathered: list[dict[str, str]] = [{}] * self._group.size()
             dist.all_gather_object(gathered, own, group=self._group)
             if self._directory:
-                self._publish(
-                    self._directory, staging, description, {k: v for part in gathered for k, v in part.items()}
-                )
+                self._publish(self._directory, staging, metadata, {k: v for part in gathered for k, v in part.items()})
         except (CheckpointException, OSError) as error:
             if self._directory is None and isinstance(error, CheckpointException):
                 return  # rank 0 has the same exception, and ends the job once it has cleaned up
@@ -61,19 +59,19 @@ class Saver:
             raise self._explained(cause, staging) from cause
 
     def _publish(
-        self, directory: RunDirectory, staging: Path, description: Description, checksums: dict[str, str]
+        self, directory: RunDirectory, staging: Path, metadata: CheckpointMetadata, checksums: dict[str, str]
     ) -> None:
         directory.lock.require_held()
         if self._tokenizer:
             (staging / "tokenizer").mkdir()
             for file in self._tokenizer.iterdir():
                 shutil.copyfile(file, staging / "tokenizer" / file.name)
-        folder = store.publish(staging, self._run, description, checksums)
-        directory.update_status(checkpoint_step=description.position.step)
+        folder = store.publish(staging, self._run, metadata, checksums)
+        directory.update_status(checkpoint_step=metadata.train_state.step)
         log.info("Saved %s", folder)
         # A run whose last gradients were not finite may have gone wrong, so it displaces nothing.
-        if not description.position.skipped_in_a_row:
-            store.prune(self._run, description.config.checkpoint)
+        if not metadata.train_state.skipped_in_a_row:
+            store.prune(self._run, metadata.config.checkpoint)
 
     def _explained(self, cause: BaseException, staging: Path) -> UserError:
         free = shutil.disk_usage(self._run).free

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.checkpoint.pieces import pieces_of
+from pretrain.checkpoint.slices import slices_of
 
 
 @given(rows=st.integers(1, 9), width=st.integers(1, 7), padding=st.integers(0, 3), ranks=st.integers(1, 8))
@@ -12,7 +12,7 @@ def test_flat_shards_cover_a_tensor_once_and_leave_out_its_padding(rows, width, 
     share = math.ceil((rows + padding) * width / ranks)
     flat, rebuilt = torch.arange(1.0, share * ranks + 1), torch.zeros(rows, width)
     for rank, shard in enumerate(flat.split(share)):
-        for piece in pieces_of("w", shard, rank * share, (rows + padding, width), (0, 0), (rows, width)):
-            (top, left), (height, span) = piece.offset, piece.values.shape
-            rebuilt[top : top + height, left : left + span] += piece.values
+        for part in slices_of("w", shard, rank * share, (rows + padding, width), (0, 0), (rows, width)):
+            (top, left), (height, span) = part.offset, part.values.shape
+            rebuilt[top : top + height, left : left + span] += part.values
     assert torch.equal(rebuilt.flatten(), flat[: rows * width])
