@@ -19,7 +19,9 @@ from pretrain.config.schema import RunConfig
 from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
 from pretrain.inference.modeling_memory_attention import MemoryAttentionForCausalLM
 from pretrain.inference.recall import RecallCache
+from pretrain.model.decoder import meta_model
 from pretrain.model.keys import config_keys
+from pretrain.model.roles import declared_weights
 from pretrain.parallel.device import Device
 
 log = logging.getLogger(__name__)
@@ -48,9 +50,8 @@ def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) ->
         model.eval()
     llama = models["Llama"].model
     llama.rotary_emb = type(llama.rotary_emb)(llama.config).to(device)
-    models["MA-Offload"].host_tables.tensors = {
-        name: table.cpu() for name, table in weights.items() if "m_proj" in name
-    }
+    tables = [name for name, _, role in declared_weights(meta_model(memory)) if role.is_table]
+    models["MA-Offload"].host_tables.tensors = {name: weights[name].cpu() for name in tables}
     return models
 
 

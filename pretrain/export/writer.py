@@ -10,18 +10,15 @@ from torch import Tensor
 from pretrain.data import tokenizer as tokenizers
 from pretrain.errors import UserError
 from pretrain.export import metadata
+from pretrain.export.folding import ROWS_AT_A_TIME, foldable_tables, folded_table, looked_up_rows
 from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name
 from pretrain.export.remote_code import write_code
 from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
 from pretrain.files import published_folder, write_json
-from pretrain.model.attention import Attention
 from pretrain.model.decoder import tensor_shapes
-from pretrain.model.layers import Layers
-from pretrain.model.norm import rms_norm
 from pretrain.progress import Progress
 
 SHARD_BYTES = 2**30
-ROWS_AT_A_TIME = 4096
 
 
 def export(
@@ -78,11 +75,18 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
             shards.append([])
         shards[-1].append(name)
     stored_as = llama_name if metadata.is_llama(source.arch) else str
+    to_fold = foldable_tables(source) if fold else {}
+
+    def exported(name: str) -> Tensor:
+        if name in to_fold:
+            return folded_table(source, to_fold[name], dtype)
+        return source.tensor(name).to(dtype, copy=True)
+
     weight_map: dict[str, str] = {}
     with Progress("exporting", sum(sizes.values()), "B") as progress:
         for number, names in enumerate(shards, start=1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-            tensors = {stored_as(name): _exported(source, name, fold, dtype) for name in names}
+            tensors = {stored_as(name): exported(name) for name in names}
             save_file(tensors, folder / file, metadata={"format": "pt"})
             # safetensors makes its files private, whatever the umask.
             (folder / file).chmod((folder / "config.json").stat().st_mode)
@@ -93,38 +97,17 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
 
 
-def _exported(source: Source, name: str, fold: bool, dtype: torch.dtype) -> Tensor:
-    values, arch = source.tensor(name), source.arch
-    if not (fold and not source.folded and arch.memory_norm and name.endswith("m_proj.weight")):
-        return values.to(dtype, copy=True)
-    weight, folded = source.tensor(name.replace("m_proj", "m_norm")), torch.empty(values.shape, dtype=dtype)
-    for rows, out in zip(values.split(ROWS_AT_A_TIME), folded.split(ROWS_AT_A_TIME), strict=True):
-        out.copy_(rms_norm(rows.float().unflatten(1, (-1, arch.head_dim)), weight, arch.memory_norm_eps).flatten(1))
-    return folded
-
-
 @torch.no_grad()
 def check_export(written: ModelFolder, source: Source, dtype: torch.dtype) -> None:
     """Reads the folder back. Each folded table must give, for every token, what the unfolded layer looks up."""
     if written.arch != source.arch:
         raise RuntimeError(f"The export describes {written.arch}, not {source.arch}")
+    folded = foldable_tables(source) if written.folded else {}
     for name in tensor_shapes(written.arch, written.folded):
         found = written.tensor(name)
-        is_fold = written.folded and not source.folded and name.endswith("m_proj.weight")
-        wanted = _looked_up(source, int(name.split(".")[2])) if is_fold else source.tensor(name)
+        wanted = looked_up_rows(source, folded[name]) if name in folded else source.tensor(name)
         for found_rows, wanted_rows in zip(found.split(ROWS_AT_A_TIME), wanted.split(ROWS_AT_A_TIME), strict=True):
             if not found_rows.isfinite().all():
                 raise UserError(f"{name} in {source.path} is not finite. Export an earlier checkpoint.")
             if not torch.equal(found_rows, wanted_rows.to(dtype)):
                 raise UserError(f"{name} did not read back as it should, so nothing was written. Is the disk sound?")
-
-
-def _looked_up(source: Source, layer: int) -> Tensor:
-    with torch.device("meta"):
-        attention = Attention(source.arch, Layers(), layer, folded=False)
-    names = [name for name, _ in attention.named_parameters() if name.startswith(("m_proj", "m_norm"))]
-    weights = {name: source.tensor(f"model.layers.{layer}.attn.{name}").float() for name in names}
-    attention.load_state_dict(weights, strict=False, assign=True)
-    return torch.cat(
-        [attention.look_up(ids).flatten(1) for ids in torch.arange(source.arch.vocab_size).split(ROWS_AT_A_TIME)]
-    )

@@ -17,6 +17,7 @@ from pretrain.model.attention import Context
 from pretrain.model.decoder import Decoder
 from pretrain.model.kernels import attend, causal_mask, why_no_flash
 from pretrain.model.layers import Layers
+from pretrain.model.roles import role_of
 from pretrain.model.rope import Rotation, rotation_at
 
 TABLE_LOCATIONS = ("device", "host", "mapped")
@@ -170,10 +171,10 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _init_weights(self, module: nn.Module) -> None:
-        weight = getattr(module, "weight", None)
-        if weight is not None and weight.dim() == 1 and not getattr(weight, "_is_hf_initialized", False):
-            name = next(name for name, other in self.named_parameters() if other is weight)
-            nn.init.constant_(weight, self.model.arch.starting_value(name))
+        weight, role = getattr(module, "weight", None), role_of(module)
+        is_loaded = getattr(weight, "_is_hf_initialized", False)
+        if weight is not None and role and role.initial_value is not None and not is_loaded:
+            nn.init.constant_(weight, role.initial_value)
         else:
             super()._init_weights(module)
 

@@ -52,9 +52,3 @@ class Architecture:
     def value_source_of(self, layer: int) -> str:
         """A layer without a table is standard attention."""
         return self.value_source if layer in self.table_layers else "projection"
-
-    def starting_value(self, vector_name: str) -> float:
-        """Of a one-dimensional weight."""
-        if vector_name.endswith("m_mix.weight"):
-            return MIXES[self.memory_mix].start or 0.0
-        return 0.0 if vector_name.endswith("_res.weight") else 1.0

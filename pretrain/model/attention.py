@@ -11,6 +11,7 @@ from .kernels import AttentionMask, attend
 from .layers import Layers
 from .mixes import MIXES
 from .norm import RMSNorm
+from .roles import KV_MATRIX, MATRIX, TABLE, SumOver, declare, vector
 from .rope import Rotation, rotate
 
 
@@ -32,17 +33,21 @@ class Attention(nn.Module):
         self.head_dim, self.layers = head_dim, layers
         self.value_source = arch.value_source_of(layer)
         self.memory_target = arch.memory_target if layer in arch.table_layers else None
-        self.q_proj = layers.column(hidden, hidden)
-        self.k_proj = layers.kv_heads(hidden, kv_heads, head_dim)
-        self.v_proj = layers.kv_heads(hidden, kv_heads, head_dim) if self.value_source == "projection" else None
+        self.q_proj = declare(layers.column(hidden, hidden), MATRIX)
+        self.k_proj = declare(layers.kv_heads(hidden, kv_heads, head_dim), KV_MATRIX)
+        projected = self.value_source == "projection"
+        self.v_proj = declare(layers.kv_heads(hidden, kv_heads, head_dim), KV_MATRIX) if projected else None
         if self.memory_target:
-            self.m_proj = layers.embedding(arch.vocab_size, arch.kv_size)
-            self.m_norm = RMSNorm(head_dim, arch.memory_norm_eps) if arch.memory_norm and not folded else nn.Identity()
-            self.m_mix = MemoryMix(arch)
-        self.q_norm = RMSNorm(head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.gate = layers.column(hidden, hidden) if arch.gate else None
-        self.o_proj = layers.row(hidden, hidden)
+            # Memory that joins the hidden state is whole on every rank. Any other is split by head.
+            sum_over = SumOver.NONE if self.memory_target == "hidden" else SumOver.ALL
+            normalised = arch.memory_norm and not folded
+            self.m_proj = declare(layers.embedding(arch.vocab_size, arch.kv_size), TABLE)
+            self.m_norm = RMSNorm(head_dim, arch.memory_norm_eps, sum_over) if normalised else nn.Identity()
+            self.m_mix = MemoryMix(arch, sum_over)
+        self.q_norm = RMSNorm(head_dim, arch.norm_eps, SumOver.ALL) if arch.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(head_dim, arch.norm_eps, SumOver.ALL) if arch.qk_norm else nn.Identity()
+        self.gate = declare(layers.column(hidden, hidden), MATRIX) if arch.gate else None
+        self.o_proj = declare(layers.row(hidden, hidden), MATRIX)
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
@@ -92,10 +97,12 @@ class Attention(nn.Module):
 
 
 class MemoryMix(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, sum_over: SumOver) -> None:
         super().__init__()
         self.rule = MIXES[arch.memory_mix]
-        self.weight = nn.Parameter(torch.full([arch.mix_size], self.rule.start or 0.0)) if arch.mix_size else None
+        start = float(self.rule.start or 0)
+        self.weight = nn.Parameter(torch.full([arch.mix_size], start)) if arch.mix_size else None
+        declare(self, vector(start, sum_over))
 
     def forward(self, x: Tensor, memory: Tensor) -> Tensor:
         return self.rule.combine(x, across_query_groups(memory, x.shape[-2]), self.weight)  # type: ignore[arg-type]

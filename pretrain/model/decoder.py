@@ -13,6 +13,7 @@ from .kernels import AttentionMask
 from .layers import Layers
 from .norm import RMSNorm
 from .residual import Stream, residual_for
+from .roles import INPUT_EMBEDDING, LM_HEAD, MATRIX, declare
 from .rope import rotation_at
 
 # Gives a layer its Norm(E[token]) for the tokens in hand, as [batch, tokens, kv_heads, head_dim].
@@ -23,9 +24,9 @@ class MLP(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers) -> None:
         super().__init__()
         self.layers = layers
-        self.gate_proj = layers.column(arch.hidden_size, arch.intermediate_size)
-        self.up_proj = layers.column(arch.hidden_size, arch.intermediate_size)
-        self.down_proj = layers.row(arch.intermediate_size, arch.hidden_size)
+        self.gate_proj = declare(layers.column(arch.hidden_size, arch.intermediate_size), MATRIX)
+        self.up_proj = declare(layers.column(arch.hidden_size, arch.intermediate_size), MATRIX)
+        self.down_proj = declare(layers.row(arch.intermediate_size, arch.hidden_size), MATRIX)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layers.copy_to_tensor_ranks(x)
@@ -60,7 +61,7 @@ class Decoder(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
         self.arch = arch
-        self.embeddings = layers.embedding(arch.vocab_size, arch.hidden_size)
+        self.embeddings = declare(layers.embedding(arch.vocab_size, arch.hidden_size), INPUT_EMBEDDING)
         self.layers = nn.ModuleList(Block(arch, layers, layer, folded) for layer in range(arch.num_layers))
         self.final_res = residual_for(arch, 2 * arch.num_layers)
         self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
@@ -102,9 +103,14 @@ class LanguageModel(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
         self.model = Decoder(arch, layers, folded)
-        self.lm_head = layers.logits(arch.hidden_size, arch.vocab_size)
+        self.lm_head = declare(layers.logits(arch.hidden_size, arch.vocab_size), LM_HEAD)
+
+
+def meta_model(arch: Architecture, folded: bool = False) -> LanguageModel:
+    """A model with no storage, from which to read names, shapes and roles."""
+    with torch.device("meta"):
+        return LanguageModel(arch, Layers(), folded)
 
 
 def tensor_shapes(arch: Architecture, folded: bool = False) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        return {name: tuple(weight.shape) for name, weight in LanguageModel(arch, Layers(), folded).named_parameters()}
+    return {name: tuple(weight.shape) for name, weight in meta_model(arch, folded).named_parameters()}

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .roles import SumOver, declare, vector
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -10,9 +12,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float, sum_over: SumOver = SumOver.NONE) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
+        declare(self, vector(1.0, sum_over))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .architecture import Architecture
+from .roles import declare, vector
 
 # One running sum; or, with AttnRes, the embedding and then a sum for each block of sublayers.
 Stream = tuple[Tensor, ...]
@@ -21,6 +22,7 @@ class AttnRes(Residual):
     def __init__(self, arch: Architecture, sublayer: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(arch.hidden_size))
+        declare(self, vector(0.0))
         self.eps, self.opens_block = arch.norm_eps, sublayer % arch.attnres_block_size == 0
 
     def forward(self, stream: Stream) -> Tensor:

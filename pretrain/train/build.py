@@ -7,13 +7,15 @@ import torch
 from torch import nn
 
 from pretrain.config.schema import RunConfig
-from pretrain.model.architecture import Architecture
 from pretrain.model.decoder import Decoder, LanguageModel
+from pretrain.model.roles import SumOver, declared_weights
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import MegatronLayers, sum_gradient_over
 from pretrain.parallel.loss import ChunkedLoss
-from pretrain.train.optim.engine import Engine, Weight
+from pretrain.train.optim.engine import Engine
+from pretrain.train.optim.optimizers import require_each_weight_once
+from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype, uses_flash
 from pretrain.train.tables.row_exchange import RowExchange, shard_shift
 from pretrain.train.tables.tables import Exchange, Tables
@@ -45,17 +47,14 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
 
     dense: list[Weight] = []
     sparse: list[Weight] = []
-    for name, module in model.named_modules():
-        if next(module.parameters(recurse=False), None) is None:
-            continue
+    for name, module, role in declared_weights(model):
         placement = layers.placement(module)
         module.to_empty(device=device.torch)
         parameter = module.get_parameter("weight")
         nn.init.zeros_(parameter)  # padding rows must stay finite
-        if module in table_modules:
+        if role.is_table:
             _shard_over_data_ranks(module, groups, dtype)
-        (sparse if module in table_modules else dense).append(Weight(f"{name}.weight", parameter, placement))
-    assert len(dense) + len(sparse) == len(list(model.parameters())), "a parameter would not be trained"
+        (sparse if role.is_table else dense).append(Weight(name, parameter, role, placement))
 
     # The engine gets the parameters without their modules, whose ZeRO-3 hooks would break up the compiled graphs.
     holder = nn.ParameterList(weight.parameter for weight in dense)
@@ -63,7 +62,8 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     for weight in dense:
         weight.parameter.grad_dtype = torch.float32
     tables = Tables(attentions, _exchange(table_modules, sparse, layers, config, groups, device)) if sparse else None
-    _join_shared_gradients(dense, arch, groups)
+    require_each_weight_once(model, backbone.optimized + (tables.engine.optimized if tables else []))
+    _sum_shared_gradients(dense, groups)
     if config.train.compile:
         _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
 
@@ -98,9 +98,8 @@ def _exchange(
             w._replace(shard_shift=shard_shift(index, len(weights), groups.data.size()))
             for index, w in enumerate(weights)
         ]
-    offload, scale = config.parallel.offload_tables, config.optimizer.table_lr_scale
     lookup = TableLookup(tables, own_heads)
-    engine = Engine(lookup, weights, config, groups, device, resident=False, offload=offload, lr_scale=scale)
+    engine = Engine(lookup, weights, config, groups, device, resident=False, offload=config.parallel.offload_tables)
     return RowExchange(engine, arch, groups, device) if by_rows else WholeExchange(engine, device)
 
 
@@ -109,14 +108,11 @@ def _shard_over_data_ranks(module: nn.Module, groups: ProcessGroups, dtype: torc
     deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype)
 
 
-def _join_shared_gradients(weights: list[Weight], arch: Architecture, groups: ProcessGroups) -> None:
-    per_head = ["q_norm", "k_norm"] + (["m_norm", "m_mix"] if arch.memory_target != "hidden" else [])
+def _sum_shared_gradients(weights: list[Weight], groups: ProcessGroups) -> None:
+    ranks = {SumOver.KV_REPLICAS: groups.kv_replicas, SumOver.ALL: groups.tensor}
     for weight in weights:
-        layer = weight.name.split(".")[-2]
-        if layer in per_head:
-            sum_gradient_over(groups.tensor, weight.parameter)
-        elif layer in ("k_proj", "v_proj"):
-            sum_gradient_over(groups.kv_replicas, weight.parameter)
+        if weight.role.sum_over is not SumOver.NONE:
+            sum_gradient_over(ranks[weight.role.sum_over], weight.parameter)
 
 
 def _compile(decoder: Decoder, whole_blocks: bool) -> None:

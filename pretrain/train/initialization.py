@@ -6,17 +6,17 @@ import numpy as np
 import torch
 
 from pretrain.checkpoint.slices import TensorSlice
-from pretrain.model.architecture import Architecture
+from pretrain.model.roles import Role
 
 STANDARD_DEVIATION = 0.02
 # Each block of rows has a stream of its own, so that a rank draws little more than its share.
 BLOCK_ROWS = 64
 
 
-def initialize(part: TensorSlice, arch: Architecture, seed: int) -> None:
-    """Fill a piece of a weight. NumPy, because torch's normal draws depend on the CPU's vector width."""
-    if len(part.whole) == 1:
-        part.values.fill_(arch.starting_value(part.key))
+def initialize(part: TensorSlice, role: Role, seed: int) -> None:
+    """Fills a slice of a weight. It uses NumPy, because torch's normal draws depend on the CPU's vector width."""
+    if role.initial_value is not None:
+        part.values.fill_(role.initial_value)
         return
     name = int.from_bytes(hashlib.sha256(part.key.removeprefix("weights/").encode()).digest()[:16], "big")
     (top, left), (height, width) = part.offset, part.values.shape

@@ -11,8 +11,9 @@ from pretrain.train.build import ShardedModel
 
 def initialize_weights(model: ShardedModel, seed: int) -> None:
     for engine in model.engines:
-        for part in engine.slices("weights"):
-            initialization.initialize(part, model.decoder.arch, seed)
+        for weight in engine.weights:
+            for part in engine.slices_of(weight, "weights"):
+                initialization.initialize(part, weight.role, seed)
         engine.zero.copy_master_weights()
 
 

@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 from pretrain.checkpoint import store
 from pretrain.checkpoint.tensors import TensorReader
 from pretrain.errors import UserError
+from pretrain.export import folding
 from pretrain.export import writer as exporter
 from pretrain.export.model_folder import ModelFolder
 from pretrain.model.norm import rms_norm
@@ -138,7 +139,7 @@ def test_nothing_is_overwritten_unasked(cli, trained, tmp_path):
 
 
 def test_a_wrong_fold_is_never_published(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporter, "rms_norm", lambda x, weight, eps: rms_norm(x, weight, 1e-6))
+    monkeypatch.setattr(folding, "rms_norm", lambda x, weight, eps: rms_norm(x, weight, 1e-6))
     with pytest.raises(UserError, match=r"m_proj\.weight did not read back"):
         exporter.export(str(trained), tmp_path / "out")
     assert not any(tmp_path.iterdir())

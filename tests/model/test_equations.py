@@ -5,12 +5,10 @@ import torch
 from transformers import LlamaForCausalLM
 
 from pretrain.bench.llama import llama_config
-from pretrain.checkpoint.slices import TensorSlice
 from pretrain.export.model_folder import llama_name
 from pretrain.model.decoder import LanguageModel
 from pretrain.model.kernels import causal_mask, document_mask
 from pretrain.model.layers import Layers
-from pretrain.train.initialization import initialize
 from tests.support import reference
 from tests.support.small import VARIANTS, random_weights, seeded_weights, small_config
 
@@ -85,18 +83,3 @@ def test_a_pair_starts_with_the_same_values_in_the_weights_it_shares():
     assert table.std().item() == pytest.approx(0.02, rel=0.05)
     assert not torch.equal(table, memory["model.layers.1.attn.m_proj.weight"])
     assert not torch.equal(table, other_seed["model.layers.0.attn.m_proj.weight"])
-
-
-@pytest.mark.parametrize(
-    ("variant", "name", "value"),
-    [
-        ("lerp_projection", "m_mix", 0.5),
-        ("bank_of_values", "m_mix", 1),
-        ("ma_attnres", "attn_res", 0),
-        ("ma", "m_norm", 1),
-    ],
-)
-def test_starting_values(variant, name, value):
-    part = TensorSlice(f"weights/model.layers.1.{name}.weight", (1,), (0,), torch.empty(1))
-    initialize(part, small_config(*VARIANTS[variant]).model.architecture, 0)
-    assert part.values.item() == value

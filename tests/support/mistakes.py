@@ -11,10 +11,10 @@ from pretrain.train.optim import engine
 
 
 def _without_summing(patch, layers):
-    join = build._join_shared_gradients
+    join = build._sum_shared_gradients
     patch.setattr(
         build,
-        "_join_shared_gradients",
+        "_sum_shared_gradients",
         lambda weights, *rest: join([w for w in weights if w.name.split(".")[-2] not in layers], *rest),
     )
 

@@ -9,7 +9,8 @@ from pretrain.checkpoint.slices import TensorSlice
 from pretrain.config.load import _merge, _parse_override, validate
 from pretrain.data.indexed import ShardWriter
 from pretrain.files import bundled
-from pretrain.model.decoder import tensor_shapes
+from pretrain.model.decoder import meta_model, tensor_shapes
+from pretrain.model.roles import declared_weights
 from pretrain.train.initialization import initialize
 
 # A vocabulary that no tensor size divides, and a batch that neither two nor three data ranks divide.
@@ -84,18 +85,22 @@ def write_random_corpus(folder, vocab_size=301, documents=600, seed=0, shuffled=
     return folder
 
 
+def roles(arch):
+    return {name: role for name, _, role in declared_weights(meta_model(arch))}
+
+
 def seeded_weights(arch, seed):
     weights = {name: torch.empty(shape) for name, shape in tensor_shapes(arch).items()}
-    for name, values in weights.items():
-        initialize(TensorSlice(name, tuple(values.shape), (0,) * values.dim(), values), arch, seed)
+    for (name, values), role in zip(weights.items(), roles(arch).values(), strict=True):
+        initialize(TensorSlice(name, tuple(values.shape), (0,) * values.dim(), values), role, seed)
     return weights
 
 
 def random_weights(arch, dtype=torch.float64, seed=0):
-    """Large enough that attention is far from uniform, with vectors that have left their starting values."""
-    generator = torch.Generator().manual_seed(seed)
+    """Large enough that attention is far from uniform, with vectors that have left their initial values."""
+    generator, role_of = torch.Generator().manual_seed(seed), roles(arch)
     return {
-        name: (len(shape) == 1) * arch.starting_value(name)
+        name: (role_of[name].initial_value or 0)
         + 0.25 * torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
         for name, shape in tensor_shapes(arch).items()
     }

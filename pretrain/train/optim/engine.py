@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch import Tensor, nn
 
 from pretrain.analysis.memory import REDUCE_BUCKET, SUB_GROUP
@@ -14,18 +13,11 @@ from pretrain.checkpoint.slices import TensorSlice, slices_of
 from pretrain.config.schema import RunConfig
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
-from pretrain.parallel.layers import Placement
+from pretrain.train.optim.optimizers import build_optimizer, set_learning_rate
+from pretrain.train.optim.weights import Weight
 from pretrain.train.optim.zero_internals import Zero3
 
 EVERYTHING = 2**62
-
-
-class Weight(NamedTuple):
-    name: str
-    parameter: nn.Parameter
-    placement: Placement
-    # Data rank r holds share r + turn of the parameter.
-    shard_shift: int = 0
 
 
 class Engine:
@@ -41,35 +33,27 @@ class Engine:
         *,
         resident: bool,
         offload: bool,
-        lr_scale: float = 1.0,
     ) -> None:
         self.weights, self._groups, self._device = weights, groups, device
-        settings = config.optimizer
-        matrices = [weight.parameter for weight in weights if len(weight.placement.whole) == 2]
-        vectors = [weight.parameter for weight in weights if len(weight.placement.whole) == 1]
-        parameter_groups: list[dict[str, Any]] = [
-            {"params": matrices, "weight_decay": settings.weight_decay, "lr_scale": lr_scale},
-            {"params": vectors, "weight_decay": 0.0, "lr_scale": lr_scale},
-        ]
-        parameter_groups = [group for group in parameter_groups if group["params"]]
-        options: dict[str, Any] = {"lr": settings.lr, "betas": (settings.beta1, settings.beta2), "eps": settings.eps}
-        if offload:
-            self._adam = DeepSpeedCPUAdam(parameter_groups, adamw_mode=True, **options)
-        else:
-            self._adam = torch.optim.AdamW(parameter_groups, fused=True, **options)
+        self._optimizer = build_optimizer(config.optimizer, weights, on_host=offload)
+        # Noted now, because DeepSpeed replaces them with its flat fp32 shards.
+        self.optimized = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         engine_config = _deepspeed_config(config, resident=resident, offload=offload, cuda=device.is_cuda)
         self.deepspeed, zero, _, _ = deepspeed.initialize(
-            model=module, optimizer=self._adam, mpu=groups, config=engine_config, dist_init_required=False
+            model=module, optimizer=self._optimizer, mpu=groups, config=engine_config, dist_init_required=False
         )
         self.zero = Zero3(zero)
 
     def slices(self, kind: str, *, primary_only: bool = False) -> Iterator[TensorSlice]:
         """Views of this rank's share of the fp32 weights, or of an Adam moment."""
-        for name, parameter, place, shard_shift in self.weights:
-            if place.primary or not primary_only:
-                flat = self.zero.shard(parameter, kind)
-                start = (self._groups.data.rank() + shard_shift) % self._groups.data.size() * len(flat)
-                yield from slices_of(f"{kind}/{name}", flat, start, place.local, place.offset, place.whole)
+        for weight in self.weights:
+            if weight.placement.primary or not primary_only:
+                yield from self.slices_of(weight, kind)
+
+    def slices_of(self, weight: Weight, kind: str) -> Iterator[TensorSlice]:
+        flat, placement, data = self.zero.shard(weight.parameter, kind), weight.placement, self._groups.data
+        start = (data.rank() + weight.shard_shift) % data.size() * len(flat)
+        return slices_of(f"{kind}/{weight.name}", flat, start, placement.local, placement.offset, placement.whole)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -95,8 +79,7 @@ class Engine:
         return sum((term.to(zero.device) for term in self.zero.squared_gradient_norms(counted)), zero)
 
     def step(self, lr: float, joint_norm: float) -> None:
-        for group in self._adam.param_groups:
-            group["lr"] = lr * group["lr_scale"]
+        set_learning_rate(self._optimizer, lr)
         self.zero.before_step(joint_norm)
         self.deepspeed.step()
         self.zero.gather_resident()

@@ -11,7 +11,8 @@ from torch import Tensor
 from pretrain.model.architecture import Architecture
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
-from pretrain.train.optim.engine import Engine, Weight
+from pretrain.train.optim.engine import Engine
+from pretrain.train.optim.weights import Weight
 from pretrain.train.optim.zero_internals import squared_norm
 
 

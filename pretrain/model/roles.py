@@ -1,0 +1,77 @@
+"""What training needs to know about a weight. The model declares it where the weight is defined."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from torch import nn
+
+
+class OptimizerGroup(Enum):
+    """The optimizer's config gives each group its learning rate and weight decay."""
+
+    BLOCK_MATRIX = auto()
+    INPUT_EMBEDDING = auto()
+    LM_HEAD = auto()
+    TABLE = auto()
+    VECTOR = auto()
+
+
+class SumOver(Enum):
+    """Which tensor-parallel ranks sum the gradient. The data-parallel ranks always reduce it as well."""
+
+    # The weight is split between the ranks, or each rank computes its whole gradient.
+    NONE = auto()
+    # With fewer KV heads than ranks, several ranks hold one KV head, and each sees only its own query heads.
+    KV_REPLICAS = auto()
+    # All heads share the weight, and each rank sees only its own heads.
+    ALL = auto()
+
+
+@dataclass(frozen=True)
+class Role:
+    optimizer_group: OptimizerGroup
+    # A table is read by row and has its own engine. Every other weight is dense.
+    is_table: bool = False
+    # A constant, or None for random values from N(0, 0.02²).
+    initial_value: float | None = None
+    sum_over: SumOver = SumOver.NONE
+
+
+MATRIX = Role(OptimizerGroup.BLOCK_MATRIX)
+KV_MATRIX = Role(OptimizerGroup.BLOCK_MATRIX, sum_over=SumOver.KV_REPLICAS)
+INPUT_EMBEDDING = Role(OptimizerGroup.INPUT_EMBEDDING)
+LM_HEAD = Role(OptimizerGroup.LM_HEAD)
+TABLE = Role(OptimizerGroup.TABLE, is_table=True)
+
+
+def vector(initial_value: float, sum_over: SumOver = SumOver.NONE) -> Role:
+    return Role(OptimizerGroup.VECTOR, initial_value=initial_value, sum_over=sum_over)
+
+
+def declare(module: nn.Module, role: Role) -> nn.Module:
+    """Gives `module.weight` its role. The module keeps it, because loading and sharding replace the parameter."""
+    module.role = role  # type: ignore[assignment]
+    return module
+
+
+def role_of(module: nn.Module) -> Role | None:
+    return vars(module).get("role")
+
+
+class DeclaredWeight(NamedTuple):
+    name: str
+    module: nn.Module
+    role: Role
+
+
+def declared_weights(model: nn.Module) -> list[DeclaredWeight]:
+    """Every parameter of `model`, in the order of definition. A parameter without a role is an error."""
+    weights = []
+    for prefix, module in model.named_modules():
+        for name, _ in module.named_parameters(prefix, recurse=False):
+            role = role_of(module)
+            if role is None or name != f"{prefix}.weight":
+                raise TypeError(f"{name} has no role. Make it the `weight` of its own module, and `declare` a role.")
+            weights.append(DeclaredWeight(name, module, role))
+    return weights

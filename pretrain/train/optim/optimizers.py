@@ -1,0 +1,62 @@
+"""Builds an optimizer from its config and the roles of its weights."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from torch import nn
+
+from pretrain.config.schema import OptimizerConfig
+from pretrain.model.roles import OptimizerGroup
+from pretrain.train.optim.weights import Weight
+
+# One entry of a torch optimizer's `param_groups`.
+ParamGroup = dict[str, Any]
+
+
+class GroupSettings(NamedTuple):
+    lr_scale: float = 1.0
+    decays: bool = True
+
+
+def group_settings(config: OptimizerConfig) -> dict[OptimizerGroup, GroupSettings]:
+    return {
+        OptimizerGroup.BLOCK_MATRIX: GroupSettings(),
+        OptimizerGroup.INPUT_EMBEDDING: GroupSettings(),
+        OptimizerGroup.LM_HEAD: GroupSettings(),
+        OptimizerGroup.TABLE: GroupSettings(lr_scale=config.table_lr_scale),
+        OptimizerGroup.VECTOR: GroupSettings(decays=False),
+    }
+
+
+def param_groups(config: OptimizerConfig, weights: Sequence[Weight]) -> list[ParamGroup]:
+    """Weights with equal settings share an entry, since ZeRO-3 flattens and steps each entry separately."""
+    settings, members = group_settings(config), defaultdict(list)
+    for weight in weights:
+        members[settings[weight.role.optimizer_group]].append(weight.parameter)
+    return [
+        {"params": parameters, "lr_scale": lr_scale, "weight_decay": config.weight_decay if decays else 0.0}
+        for (lr_scale, decays), parameters in members.items()
+    ]
+
+
+def build_optimizer(config: OptimizerConfig, weights: Sequence[Weight], *, on_host: bool) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
+    if on_host:
+        return DeepSpeedCPUAdam(param_groups(config, weights), adamw_mode=True, **options)
+    return torch.optim.AdamW(param_groups(config, weights), fused=True, **options)
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+
+
+def require_each_weight_once(model: nn.Module, optimized: Iterable[nn.Parameter]) -> None:
+    """A weight in no group would never train, and a weight in two would be stepped twice."""
+    counts = Counter(map(id, optimized))
+    for name, parameter in model.named_parameters():
+        if (count := counts[id(parameter)]) != 1:
+            raise RuntimeError(f"{name} is in {count} optimizer groups, and must be in exactly one.")
