@@ -75,7 +75,7 @@ class StockLlama:
 
     def step(self, batch: Batch) -> float:
         losses = []
-        for ids, targets in zip(*map(self._device.put, (batch.distinct_ids[batch.inputs], batch.targets)), strict=True):
+        for ids, targets in zip(*map(self._device.put, (batch.input_ids, batch.targets)), strict=True):
             loss = self._engine(input_ids=ids, labels=targets, shift_labels=targets, use_cache=False).loss
             self._engine.backward(loss)
             self._engine.step()

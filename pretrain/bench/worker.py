@@ -16,7 +16,7 @@ from pretrain.bench.traffic import Traffic
 from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import load_config, with_overrides
 from pretrain.config.schema import RunConfig
-from pretrain.data.batches import Batch, batch_of
+from pretrain.data.batches import Batch
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.runtime import toolchain
@@ -33,7 +33,7 @@ def random_batch(config: RunConfig, layout: Layout, seed: list[int]) -> Batch:
     chances = np.arange(1, config.model.vocab_size + 1) ** -ZIPF_EXPONENT
     shape = (layout.accumulation, layout.micro_batch_size, config.data.seq_len + 1)
     tokens = np.random.default_rng(seed).choice(len(chances), shape, p=chances / chances.sum())
-    return batch_of(tokens[..., :-1], tokens[..., 1:].copy(), None, len(chances), config.tokens_per_step)
+    return Batch(tokens[..., :-1].copy(), tokens[..., 1:].copy(), None, config.tokens_per_step)
 
 
 class Worker:
@@ -51,7 +51,7 @@ class Worker:
             groups = ProcessGroups(self._layout.tensor, config.model.architecture.num_kv_heads)
             self._trainer = trainer = Trainer(self._config, groups, device)
             state.initialize_weights(trainer.model, config.seed)
-            self._step = lambda batch: trainer.step(batch, config.optimizer.lr).loss
+            self._step = lambda batch: trainer.step(trainer.index(batch), config.optimizer.lr).loss
             self._traffic = Traffic(lambda: trainer.timer.current)
         elif line != "peak":
             from pretrain.bench.baselines import StockLlama
@@ -76,8 +76,8 @@ class Worker:
         """Peak memory so far, then the traffic of one more step, as sums over the ranks."""
         peaks, traffic = self._device.peak_bytes(), self._traffic
         batch = random_batch(self._config, self._layout, [0, dist.get_rank() // self._layout.tensor])
-        if self._trainer:
-            self._trainer.host_worker.submit(traffic.__enter__).result()  # a mode sees only its own thread
+        if tables := self._trainer and self._trainer.model.tables:
+            tables.update.worker.submit(traffic.__enter__).result()  # a dispatch mode sees only its own thread
         if self._device.is_cuda or dist.get_world_size() > 1:  # one CPU rank has nowhere to send anything
             with torch.compiler.set_stance("force_eager"), traffic:
                 self._step(batch)
@@ -90,7 +90,7 @@ class Worker:
         }
         totals = torch.tensor(list(counts.values()), device=self._device.torch)
         dist.all_reduce(totals)
-        return dict(zip(counts, totals.tolist(), strict=True)) | {"distinct_ids": len(batch.distinct_ids)}
+        return dict(zip(counts, totals.tolist(), strict=True)) | {"distinct_ids": len(np.unique(batch.input_ids))}
 
     def _timed(self, work: Callable[[], Any]) -> tuple[float, Any]:
         self._meet()

@@ -15,25 +15,14 @@ MASKED = -100
 
 @dataclass(frozen=True)
 class Batch:
-    """One rank's part of a step. Arrays are [micro-batches, sequences, tokens] unless noted."""
+    """One rank's part of a step. Arrays are [micro-batches, sequences, tokens]."""
 
-    # The distinct input IDs, sorted, and for each input its place among them.
-    distinct_ids: np.ndarray
-    inputs: np.ndarray
+    input_ids: np.ndarray
     targets: np.ndarray
     # True at the first token of a document; None where documents may see each other.
     document_starts: np.ndarray | None
     # Targets that count, over all ranks.
     global_tokens: int
-
-
-def batch_of(
-    ids: np.ndarray, targets: np.ndarray, starts: np.ndarray | None, vocab_size: int, global_tokens: int
-) -> Batch:
-    # Marking IDs takes one pass where np.unique would sort.
-    seen = np.zeros(vocab_size, bool)
-    seen[ids] = True
-    return Batch(np.flatnonzero(seen), (np.cumsum(seen) - 1)[ids], targets, starts, global_tokens)
 
 
 def sequences_in(stream: TokenStream, seq_len: int) -> int:
@@ -85,4 +74,4 @@ class Loader:
         targets = tokens[:, 1:].copy()
         targets[len(own) :] = MASKED
         marked = starts.reshape(shape) if self._mask_documents else None
-        return batch_of(tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, self._vocab_size, size * length)
+        return Batch(tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, size * length)

@@ -76,7 +76,7 @@ class HostTables:
             if name not in self.tensors or self.tensors[name].shape != self._shape:
                 raise ValueError(f"The model's files have no {name} of shape {self._shape}.")
 
-    def rows(self, token_ids: Tensor, device: torch.device, prefetch: Prefetch) -> Iterator[Tensor]:
+    def rows(self, row_ids: Tensor, device: torch.device, prefetch: Prefetch) -> Iterator[Tensor]:
         """Each table's rows on `device`, in order. The worker never waits for the reader, so neither can hang."""
         if not self.tensors:
             raise ValueError("Host tables are read from a model's files. Load the model with from_pretrained.")
@@ -85,7 +85,7 @@ class HostTables:
 
         def top_up() -> None:
             while groups and len(pending) < prefetch.depth:
-                pending.append(_worker().submit(self._bring, groups.popleft(), token_ids, device))
+                pending.append(_worker().submit(self._bring, groups.popleft(), row_ids, device))
 
         def arrivals() -> Iterator[Tensor]:
             while pending:
@@ -100,16 +100,14 @@ class HostTables:
         top_up()
         return arrivals()
 
-    def _bring(
-        self, names: list[str], token_ids: Tensor, device: torch.device
-    ) -> tuple[Tensor, torch.cuda.Event | None]:
+    def _bring(self, names: list[str], row_ids: Tensor, device: torch.device) -> tuple[Tensor, torch.cuda.Event | None]:
         is_cuda, tables = device.type == "cuda", [self.tensors[name] for name in names]
         if is_cuda:
             torch.cuda.set_device(device)  # both are for this thread alone
             torch.cuda.set_stream(_copy_stream(device))
         # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.
-        staging = torch.empty(len(names), len(token_ids), self._shape[1], dtype=tables[0].dtype, pin_memory=is_cuda)
+        staging = torch.empty(len(names), len(row_ids), self._shape[1], dtype=tables[0].dtype, pin_memory=is_cuda)
         for table, out in zip(tables, staging, strict=True):
-            torch.index_select(table, 0, token_ids, out=out)
+            torch.index_select(table, 0, row_ids, out=out)
         rows = staging.to(device, non_blocking=is_cuda)
         return rows, _copy_stream(device).record_event() if is_cuda else None

@@ -51,7 +51,8 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
         self.host_tables = None
         if tables != "device":
-            self.host_tables = HostTables(arch.table_layers, (arch.vocab_size, arch.kv_size), tables == "mapped")
+            shape = (self.model.table_index.num_rows, arch.kv_size)
+            self.host_tables = HostTables(arch.table_layers, shape, tables == "mapped")
             self._keys_to_ignore_on_load_unexpected = [r"\.m_proj\."]
             for layer in arch.table_layers:
                 del self.model.blocks[layer].attn.m_proj
@@ -124,9 +125,10 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
     def _table_rows(self, token_ids: Tensor | None, decoding: bool) -> Callable[[int], TableRows]:
         """Layers ask in order, and only the rows of the layer in hand are kept."""
         blocks, has_norm = self.model.blocks, self.model.arch.memory_norm and not self.config.folded
-        if token_ids is None or not self.model.arch.has_tables or not (self.host_tables or has_norm):
-            return lambda layer: TableRows(blocks[layer].attn.m_proj.weight, token_ids)  # type: ignore[arg-type]
-        distinct, indices = token_ids.unique(return_inverse=True)
+        row_ids = None if token_ids is None else self.model.table_index.row_ids(token_ids)
+        if row_ids is None or not self.model.arch.has_tables or not (self.host_tables or has_norm):
+            return lambda layer: TableRows(blocks[layer].attn.m_proj.weight, row_ids)  # type: ignore[arg-type]
+        distinct, indices = row_ids.unique(return_inverse=True)
         arriving = self.host_tables and self.host_tables.rows(distinct.cpu(), indices.device, self.prefetches[decoding])
         dtype = self.model.norm.weight.dtype
 

@@ -13,6 +13,7 @@ from .mixes import MIXES
 from .norm import RMSNorm
 from .roles import KV_MATRIX, MATRIX, TABLE, SumOver, declare, vector
 from .rope import Rotation, rotate
+from .table_index import table_index
 
 
 class Context(NamedTuple):
@@ -41,7 +42,7 @@ class Attention(nn.Module):
             # Memory that joins the hidden state is whole on every rank. Any other is split by head.
             sum_over = SumOver.NONE if self.memory_target == "hidden" else SumOver.ALL
             normalised = arch.memory_norm and not folded
-            self.m_proj = declare(layers.embedding(arch.vocab_size, arch.kv_size), TABLE)
+            self.m_proj = declare(layers.embedding(table_index(arch).num_rows, arch.kv_size), TABLE)
             self.m_norm = RMSNorm(head_dim, arch.memory_norm_eps, sum_over) if normalised else nn.Identity()
             self.m_mix = MemoryMix(arch, sum_over)
         self.q_norm = RMSNorm(head_dim, arch.norm_eps, SumOver.ALL) if arch.qk_norm else nn.Identity()
@@ -52,9 +53,9 @@ class Attention(nn.Module):
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
 
-    def look_up(self, token_ids: Tensor) -> Tensor:
+    def look_up(self, row_ids: Tensor) -> Tensor:
         """Norm(E[token]) from this layer's own table."""
-        return self.m_norm(self.split_heads(self.m_proj(token_ids)))
+        return self.m_norm(self.split_heads(self.m_proj(row_ids)))
 
     def add_memory(self, memory: Tensor | None, target: str, x: Tensor) -> Tensor:
         """x + memory if `target` is where this layer's memory enters, which by default is the value."""

@@ -15,6 +15,7 @@ from .norm import RMSNorm
 from .residual import Stream, residual_for
 from .roles import INPUT_EMBEDDING, LM_HEAD, MATRIX, declare
 from .rope import rotation_at
+from .table_index import table_index
 
 # Gives a layer its Norm(E[token]) for the tokens in hand, as [batch, tokens, kv_heads, head_dim].
 Memory = Callable[[int], Tensor]
@@ -60,7 +61,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
-        self.arch = arch
+        self.arch, self.table_index = arch, table_index(arch)
         self.embeddings = declare(layers.embedding(arch.vocab_size, arch.hidden_size), INPUT_EMBEDDING)
         self.layers = nn.ModuleList(Block(arch, layers, layer, folded) for layer in range(arch.num_layers))
         self.final_res = residual_for(arch, 2 * arch.num_layers)
@@ -71,7 +72,8 @@ class Decoder(nn.Module):
         return cast(Sequence[Block], self.layers)
 
     def resident_memory(self, token_ids: Tensor) -> Memory:
-        return lambda layer: self.blocks[layer].attn.look_up(token_ids)
+        row_ids = self.table_index.row_ids(token_ids)
+        return lambda layer: self.blocks[layer].attn.look_up(row_ids)
 
     def forward(
         self,

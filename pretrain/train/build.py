@@ -1,4 +1,4 @@
-"""Builds one rank's share of the model under its engines. Nothing has values until it is drawn or loaded."""
+"""Builds one rank's shard of the model, under its engines. The weights are zero until initialised or loaded."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,8 @@ from pretrain.train.optim.engine import Engine
 from pretrain.train.optim.optimizers import require_each_weight_once
 from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype, uses_flash
-from pretrain.train.tables.row_exchange import RowExchange, shard_shift
-from pretrain.train.tables.tables import Exchange, Tables
-from pretrain.train.tables.whole_exchange import TableLookup, WholeExchange
+from pretrain.train.tables.build import build_tables
+from pretrain.train.tables.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,9 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     layers = MegatronLayers(groups, dtype)
     with torch.device("meta"):
         model = LanguageModel(arch, layers).to(dtype)
-    attentions = {layer: model.model.blocks[layer].attn for layer in arch.table_layers}
-    table_modules = [attention.m_proj for attention in attentions.values()]
 
     dense: list[Weight] = []
-    sparse: list[Weight] = []
+    table_weights: list[Weight] = []
     for name, module, role in declared_weights(model):
         placement = layers.placement(module)
         module.to_empty(device=device.torch)
@@ -54,14 +51,14 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         nn.init.zeros_(parameter)  # padding rows must stay finite
         if role.is_table:
             _shard_over_data_ranks(module, groups, dtype)
-        (sparse if role.is_table else dense).append(Weight(name, parameter, role, placement))
+        (table_weights if role.is_table else dense).append(Weight(name, parameter, role, placement))
 
     # The engine gets the parameters without their modules, whose ZeRO-3 hooks would break up the compiled graphs.
     holder = nn.ParameterList(weight.parameter for weight in dense)
     backbone = Engine(holder, dense, config, groups, device, resident=True, offload=False)
     for weight in dense:
         weight.parameter.grad_dtype = torch.float32
-    tables = Tables(attentions, _exchange(table_modules, sparse, layers, config, groups, device)) if sparse else None
+    tables = build_tables(model.model, table_weights, layers, config, groups, device) if table_weights else None
     require_each_weight_once(model, backbone.optimized + (tables.engine.optimized if tables else []))
     _sum_shared_gradients(dense, groups)
     if config.train.compile:
@@ -79,32 +76,8 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     return ShardedModel(model.model, loss, backbone, tables, flash)
 
 
-def _exchange(
-    tables: list[nn.Module],
-    weights: list[Weight],
-    layers: MegatronLayers,
-    config: RunConfig,
-    groups: ProcessGroups,
-    device: Device,
-) -> Exchange:
-    arch, by_rows = config.model.architecture, config.parallel.table_exchange == "rows"
-
-    def own_heads(rows: torch.Tensor) -> torch.Tensor:
-        rows = rows.unflatten(-1, (-1, arch.head_dim))
-        return rows if arch.memory_target == "hidden" else layers.own_kv_heads(rows)
-
-    if by_rows:
-        weights = [
-            w._replace(shard_shift=shard_shift(index, len(weights), groups.data.size()))
-            for index, w in enumerate(weights)
-        ]
-    lookup = TableLookup(tables, own_heads)
-    engine = Engine(lookup, weights, config, groups, device, resident=False, offload=config.parallel.offload_tables)
-    return RowExchange(engine, arch, groups, device) if by_rows else WholeExchange(engine, device)
-
-
 def _shard_over_data_ranks(module: nn.Module, groups: ProcessGroups, dtype: torch.dtype) -> None:
-    """At once, so that no rank holds more than one table while the model is built."""
+    """Done as soon as a table is allocated, so that no rank ever holds more than one unsharded table."""
     deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype)
 
 

@@ -32,7 +32,7 @@ from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.async_save import AsyncSaver
 from pretrain.train.init_from import initial_model
-from pretrain.train.trainer import StepResult, Trainer
+from pretrain.train.trainer import IndexedBatch, StepResult, Trainer
 from pretrain.train.validation import validate
 
 log = logging.getLogger(__name__)
@@ -103,10 +103,14 @@ class Loop:
         self._saver.wait()
         self._finish(stop_signal)
 
-    def _training_batches(self) -> Generator[Batch, None, None]:
+    def _training_batches(self) -> Generator[IndexedBatch, None, None]:
         size, first = self._config.train.global_batch_size, self._train_state.tokens // self._config.data.seq_len
         starts = range(first, first + (self._schedule.stop_step - self._train_state.step) * size, size)
-        return prefetch(lambda start: self._batch("train", start, size), starts, workers=1, depth=PREFETCHED_STEPS)
+
+        def load(start: int) -> IndexedBatch:
+            return self._trainer.index(self._batch("train", start, size))
+
+        return prefetch(load, starts, workers=1, depth=PREFETCHED_STEPS)
 
     def _batch(self, split: str, start: int, size: int) -> Batch:
         loader = self._job.run_data.train if split == "train" else self._job.run_data.validation

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,25 @@ from torch import Tensor
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
 from pretrain.model.kernels import causal_mask, document_mask
+from pretrain.model.table_index import TokenIndex
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.train.build import build
 from pretrain.train.tables.row_buffer import RowBuffer
+from pretrain.train.tables.selection import RowSelection, select_rows
 from pretrain.train.timer import PhaseTimer
 
 
+class IndexedBatch(NamedTuple):
+    """A batch, with the rows that it reads from the input embedding and from the tables."""
+
+    batch: Batch
+    embedding_rows: RowSelection
+    table_rows: RowSelection
+
+
 class MicroBatch(NamedTuple):
-    indices: Tensor
+    number: int
     targets: Tensor
     boundaries: Tensor | None
 
@@ -41,66 +50,79 @@ class Trainer:
         self.config, self.groups, self.device = config, groups, device
         self.model = build(config, groups, device)
         self.timer = PhaseTimer(device.synchronize)
-        self.host_worker = ThreadPoolExecutor(1, initializer=device.enter_thread)
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
-        """The same update as AdamW on the whole model, with the tables touched once."""
+    def index(self, batch: Batch) -> IndexedBatch:
+        """Uses no weights and no collectives, so any thread may call it ahead of the step."""
+        embedding_index, table_index = TokenIndex(self.config.model.vocab_size), self.model.decoder.table_index
+        rows = {index: select_rows(index, batch.input_ids) for index in {embedding_index, table_index}}
+        return IndexedBatch(batch, rows[embedding_index], rows[table_index])
+
+    def step(self, indexed: IndexedBatch, lr: float) -> StepResult:
+        """Gives the same update as AdamW on the whole model, but reads and writes the tables only once."""
         model, timed = self.model, self.timer.phase
-        # 1. Look up the step's distinct IDs, and normalise their rows.
+        # 1. Look up the step's distinct rows, and normalise them.
         with timed("rows"):
-            embeddings = model.decoder.embeddings(self.device.put(batch.distinct_ids))
-            embedded, memory = RowBuffer(embeddings), model.tables.look_up(batch.distinct_ids) if model.tables else {}
+            embeddings, embedded, memory = self.look_up(indexed)
 
         with timed("backbone"), model.backbone.accumulating():
             # 2. The micro-batches read those rows, and add their gradients into the rows' buffers.
-            loss = self._accumulate(batch, embedded, memory)
+            loss = self._accumulate(indexed.batch, embedded, memory)
             embeddings.backward(embedded.gradient)
             # 3. One backward pass carries the row gradients into the tables.
             with timed("rows"):
                 table_term = model.tables.backward(memory) if model.tables else torch.zeros_like(loss)
 
-        # 4. Both engines step under one gradient norm, the host's Adam beside the device's.
+        # 4. Both engines clip by one gradient norm, and step at the same time.
         with timed("backbone"):
             result = self._totals(loss, table_term)
-            table_update = model.tables and self.host_worker.submit(model.tables.engine.step, lr, result.grad_norm)
+            if model.tables:
+                model.tables.update.start(lr, result.grad_norm)
             model.backbone.step(lr, result.grad_norm)
         with timed("table_update"):
-            if table_update:
-                table_update.result()
+            if model.tables:
+                model.tables.update.wait()
         return result
+
+    def look_up(self, indexed: IndexedBatch) -> tuple[Tensor, RowBuffer, dict[int, RowBuffer]]:
+        """The input embedding's rows, a buffer over them, and a buffer of Norm(E[token]) for each table."""
+        (_, embedding_rows, table_rows), tables, put = indexed, self.model.tables, self.device.put
+        embeddings = self.model.decoder.embeddings(put(embedding_rows.row_ids))
+        memory = tables.look_up(table_rows.row_ids, put(table_rows.inverse)) if tables else {}
+        return embeddings, RowBuffer(embeddings, put(embedding_rows.inverse)), memory
 
     def _accumulate(self, batch: Batch, embedded: RowBuffer, memory: Mapping[int, RowBuffer]) -> Tensor:
         """Returns this rank's share of the mean loss."""
         model, losses = self.model, []
         # DeepSpeed averages over the data ranks, where the loss is a mean over all their tokens.
         scale = self.groups.data.size() / batch.global_tokens
-        for number, micro in enumerate(self.micro_batches(batch), start=1):
+        for micro in self.micro_batches(batch):
             hidden = self.hidden_states(micro, embedded, memory)
             loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, scale)
-            with model.backbone.reducing_as_ready(model.decoder.parameters() if number == len(batch.inputs) else ()):
+            is_last = micro.number == len(batch.targets) - 1
+            with model.backbone.reducing_as_ready(model.decoder.parameters() if is_last else ()):
                 hidden.backward(gradient)
             losses.append(loss)
         return torch.stack(losses).sum() / batch.global_tokens
 
     def micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
         put = self.device.put
-        for index, (indices, targets) in enumerate(zip(put(batch.inputs), put(batch.targets), strict=True)):
+        for number, targets in enumerate(put(batch.targets)):
             boundaries = None
             if batch.document_starts is not None:
-                boundaries = put(np.flatnonzero(np.append(batch.document_starts[index], True)).astype(np.int32))
+                boundaries = put(np.flatnonzero(np.append(batch.document_starts[number], True)).astype(np.int32))
                 torch._dynamo.maybe_mark_dynamic(boundaries, 0)
-            yield MicroBatch(indices, targets, boundaries)
+            yield MicroBatch(number, targets, boundaries)
 
     def hidden_states(self, micro: MicroBatch, embedded: RowBuffer, memory: Mapping[int, RowBuffer]) -> Tensor:
-        (sequences, tokens), device = micro.indices.shape, self.device.torch
+        (sequences, tokens), device = micro.targets.shape, self.device.torch
         flash, window = self.model.flash, self.config.model.window
         if micro.boundaries is None:
             mask = causal_mask(tokens, tokens, device, flash=flash, window=window)
         else:
             mask = document_mask(micro.boundaries, sequences, tokens, flash=flash, window=window)
         return self.model.decoder(
-            embedded.read(micro.indices),
-            lambda layer: memory[layer].read(micro.indices),
+            embedded.read(micro.number),
+            lambda layer: memory[layer].read(micro.number),
             torch.arange(tokens, device=device)[None],
             mask,
             recompute=self.config.train.activation_checkpointing and torch.is_grad_enabled(),

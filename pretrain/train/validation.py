@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain.data.batches import Batch
-from pretrain.train.tables.row_buffer import RowBuffer
 from pretrain.train.trainer import Trainer
 
 
@@ -30,13 +29,12 @@ def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[],
             hook = block.attn.k_proj.register_forward_hook(lambda _, __, keys, layer=layer: add_squares(0, layer, keys))
             hooks.enter_context(hook)
         for batch in batches:
-            embedded = RowBuffer(model.decoder.embeddings(trainer.device.put(batch.distinct_ids)))
-            memory = model.tables.look_up(batch.distinct_ids) if model.tables else {}
+            _, embedded, memory = trainer.look_up(trainer.index(batch))
             for micro in trainer.micro_batches(batch):
                 real = micro.targets >= 0
                 loss += model.loss.total(trainer.hidden_states(micro, embedded, memory), micro.targets)
                 for layer, rows in memory.items():
-                    add_squares(1, layer, rows.read(micro.indices))
+                    add_squares(1, layer, rows.read(micro.number))
             tokens += batch.global_tokens
             heartbeat()
 

@@ -17,7 +17,7 @@ from tests.support.small import small_config, write_megatron
 def sequences(run_data, config, step, ranks=1):
     layout, size = layout_for(config, ranks), config.train.global_batch_size
     batches = [run_data.train.batch(step * size, size, layout, rank) for rank in range(layout.data)]
-    return np.concatenate([b.distinct_ids[b.inputs][b.targets[..., 0] >= 0] for b in batches])
+    return np.concatenate([b.input_ids[b.targets[..., 0] >= 0] for b in batches])
 
 
 @given(size=st.integers(1, 3000), key=st.text(max_size=3))
@@ -44,7 +44,7 @@ def test_each_pass_has_every_token_once_as_a_target_in_a_new_order(tmp_path):
     passes = [run_data.train.batch(start, 100, Layout(1, 1, 100, 1), 0) for start in (0, 100)]
     for batch in passes:
         assert sorted(batch.targets.flatten()) == list(range(1, 1601))
-        assert np.array_equal(batch.distinct_ids[batch.inputs] + 1, batch.targets)
+        assert np.array_equal(batch.input_ids + 1, batch.targets)
         assert abs(np.corrcoef(batch.targets[0, :, 0], np.arange(100))[0, 1]) < 0.3
     assert not np.array_equal(passes[0].targets, passes[1].targets)
     assert run_data.passes() == [2.1]
@@ -63,7 +63,7 @@ def test_document_starts_are_where_bos_is(prepared):
         small_config(f"data.path={prepared}", "model.vocab_size=400", "data.mask_documents=true", "data.seq_len=512")
     )
     batch = run_data.train.batch(0, 7, Layout(1, 1, 7, 1), 0)
-    assert np.array_equal(batch.document_starts[..., 1:], batch.distinct_ids[batch.inputs][..., 1:] == 1)
+    assert np.array_equal(batch.document_starts[..., 1:], batch.input_ids[..., 1:] == 1)
     assert batch.document_starts[..., 1:].any()
 
 
@@ -76,7 +76,7 @@ def test_files_from_megatrons_own_builder_train_as_they_are(tmp_path):
     builder.finalize(str(tmp_path / "web_text.idx"))
     run_data = RunData(small_config(f"data.path={tmp_path / 'web_text'}", "data.mask_documents=true"))
     batch = run_data.train.batch(0, 7, Layout(1, 1, 7, 1), 0)
-    assert np.array_equal((batch.distinct_ids[batch.inputs] + 1) % 30, batch.targets)
+    assert np.array_equal((batch.input_ids + 1) % 30, batch.targets)
     assert np.array_equal(batch.document_starts[..., 1:], batch.targets[..., :-1] == 0)
     assert len(run_data.corpora[0].validation) == 90
 

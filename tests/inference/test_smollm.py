@@ -60,7 +60,7 @@ def test_the_first_loss_is_transformers_own(hub_model, tmp_path, tensor):
     batch = RunData(small_config(*settings)).train.batch(0, 2, Layout(1, 1, 2, 1), 0)
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(
-            torch.from_numpy(batch.distinct_ids[batch.inputs[0]])
+            torch.from_numpy(batch.input_ids[0])
         ).logits
     wanted = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.targets).flatten()).item()
     assert wanted < 5, "an untrained model would have 10.8"

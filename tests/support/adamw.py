@@ -13,7 +13,7 @@ from tests.support.small import seeded_weights, small_config
 
 def batch_loss(weights, config, loader, position, size):
     batch = loader.batch(position, size, Layout(1, 1, size, 1), 0)
-    inputs, targets = torch.from_numpy(batch.distinct_ids[batch.inputs[0]]), torch.from_numpy(batch.targets[0])
+    inputs, targets = torch.from_numpy(batch.input_ids[0]), torch.from_numpy(batch.targets[0])
     documents = [None] * size if batch.document_starts is None else batch.document_starts[0].cumsum(1).tolist()
     arch = config.model.architecture
     logits = [reference.logits(weights, arch, ids, own) for ids, own in zip(inputs, documents, strict=True)]

@@ -111,7 +111,7 @@ def run_case(case, device, folder):
         state.initialize_weights(trainer.model, config.seed)
     watcher, schedule, steps = Watcher(trainer.timer), Schedule(config, TrainState()), []
     for step in range(first + 1, schedule.stop_step + 1):
-        batch = run_data.train.batch((step - 1) * size, size, layout, groups.data.rank())
+        batch = trainer.index(run_data.train.batch((step - 1) * size, size, layout, groups.data.rank()))
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
             steps.append(trainer.step(batch, schedule.rate(step)))
         # Validating on the way must not disturb the steps after it.
@@ -126,7 +126,7 @@ def run_case(case, device, folder):
     sent = torch.tensor([watcher.sent["rows"]])
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
-    result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.distinct_ids)}
+    result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.table_rows.row_ids)}
     result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.engines]
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}

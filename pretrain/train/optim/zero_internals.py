@@ -8,6 +8,8 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
+from pretrain.train.optim.norms import squared_norm
+
 OPTIMIZER_NAMES = (
     "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition",
     "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
@@ -135,12 +137,3 @@ class Zero3:
             group = self._adam.param_groups[0]
             settings = (group["lr"], *group["betas"], group["eps"], group["weight_decay"], True, False)
             self._adam.ds_opt_adam.create_adam(self._adam.opt_id, *settings)
-
-
-def squared_norm(flat: Tensor, run: int = 4096) -> Tensor:
-    """Short runs in fp32 and their sum in fp64: one long fp32 sum drifts on a CPU, and all in fp64 is slow."""
-    whole_runs = len(flat) // run * run
-    norms = [
-        torch.linalg.vector_norm(part, dim=1) for part in (flat[:whole_runs].view(-1, run), flat[None, whole_runs:])
-    ]
-    return torch.cat(norms).double().square().sum()

@@ -1,4 +1,4 @@
-"""A step's rows: looked up once, read by every micro-batch, with their gradients gathered in fp32."""
+"""A step's rows: looked up once, read by every micro-batch, with their gradients accumulated in fp32."""
 
 from typing import Any
 
@@ -7,14 +7,15 @@ from torch import Tensor
 
 
 class RowBuffer:
-    def __init__(self, values: Tensor) -> None:
-        """`values` has a row for each of the step's distinct IDs."""
+    def __init__(self, values: Tensor, inverse: Tensor) -> None:
+        """`values` has the rows of a `RowSelection`, and `inverse` is that selection's."""
+        self._inverse = inverse
         training = torch.is_grad_enabled()
         self._values = values.detach().contiguous().requires_grad_(training)
         self.gradient = torch.zeros(values.shape if training else 0, dtype=torch.float32, device=values.device)
 
-    def read(self, indices: Tensor) -> Tensor:
-        return _Read.apply(self._values, indices, self.gradient)
+    def read(self, micro_batch: int) -> Tensor:
+        return _Read.apply(self._values, self._inverse[micro_batch], self.gradient)
 
 
 class _Read(torch.autograd.Function):

@@ -17,21 +17,21 @@ class TableLookup(nn.Module):
         super().__init__()
         self.tables, self._own_heads = nn.ModuleList(tables), own_heads
 
-    def forward(self, token_ids: Tensor) -> list[Tensor]:
-        return [self._own_heads(table(token_ids)) for table in self.tables]
+    def forward(self, row_ids: Tensor) -> list[Tensor]:
+        return [self._own_heads(table(row_ids)) for table in self.tables]
 
 
 class WholeExchange:
     def __init__(self, engine: Engine, device: Device) -> None:
-        self.engine, self._device = engine, device
+        self._engine, self._device = engine, device
         self._fetched: list[Tensor] = []
 
-    def fetch(self, token_ids: np.ndarray) -> list[Tensor]:
-        rows = self.engine.deepspeed(self._device.put(token_ids))
+    def fetch(self, row_ids: np.ndarray) -> list[Tensor]:
+        rows = self._engine.deepspeed(self._device.put(row_ids))
         self._fetched = rows if torch.is_grad_enabled() else []
         return rows
 
     def send_back(self, gradients: Iterator[Tensor]) -> Tensor:
         pairs, self._fetched = zip(self._fetched, list(gradients), strict=True), []
-        self.engine.deepspeed.backward(sum((rows * gradient).sum() for rows, gradient in pairs))
-        return self.engine.squared_gradient_norm()
+        self._engine.deepspeed.backward(sum((rows * gradient).sum() for rows, gradient in pairs))
+        return self._engine.squared_gradient_norm()
