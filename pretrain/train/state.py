@@ -1,4 +1,4 @@
-"""A trainer's weights and Adam moments: drawn, loaded, or copied out."""
+"""Initialises, loads and copies out a model's weights and Adam moments."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ def initialize_weights(model: ShardedModel, seed: int) -> None:
         for weight in engine.weights:
             for part in engine.slices_of(weight, "weights"):
                 initialization.initialize(part, weight.role, seed)
-        engine.zero.copy_master_weights()
+        engine.copy_master_weights()
 
 
 def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:
@@ -22,11 +22,11 @@ def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:
     for engine in model.engines:
         reader.fill([part for kind in KINDS for part in engine.slices(kind)])
         engine.zero.set_update_count(updates)
-        engine.zero.copy_master_weights()
+        engine.copy_master_weights()
 
 
 def host_copy(model: ShardedModel) -> list[TensorSlice]:
-    """This rank's share of a checkpoint, which later steps leave alone."""
+    """This rank's shards for a checkpoint. They are copies, so later steps do not change them."""
     slices = [part for engine in model.engines for kind in KINDS for part in engine.slices(kind, primary_only=True)]
     return [part._replace(values=part.values.to("cpu", copy=True)) for part in slices]
 
@@ -34,4 +34,4 @@ def host_copy(model: ShardedModel) -> list[TensorSlice]:
 def import_weights(model: ShardedModel, folder: ModelFolder) -> None:
     for engine in model.engines:
         folder.fill(engine.slices("weights"))
-        engine.zero.copy_master_weights()
+        engine.copy_master_weights()

@@ -34,7 +34,7 @@ class Engine:
         resident: bool,
         offload: bool,
     ) -> None:
-        self.weights, self._groups, self._device = weights, groups, device
+        self.weights, self._groups, self._device, self._resident = weights, groups, device, resident
         self._optimizer = build_optimizer(config.optimizer, weights, on_host=offload)
         # Noted now, because DeepSpeed replaces them with its flat fp32 shards.
         self.optimized = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
@@ -42,10 +42,10 @@ class Engine:
         self.deepspeed, zero, _, _ = deepspeed.initialize(
             model=module, optimizer=self._optimizer, mpu=groups, config=engine_config, dist_init_required=False
         )
-        self.zero = Zero3(zero)
+        self.zero = Zero3(zero, self._optimizer)
 
     def slices(self, kind: str, *, primary_only: bool = False) -> Iterator[TensorSlice]:
-        """Views of this rank's share of the fp32 weights, or of an Adam moment."""
+        """Views of this rank's shards of the fp32 weights, or of an Adam moment."""
         for weight in self.weights:
             if weight.placement.primary or not primary_only:
                 yield from self.slices_of(weight, kind)
@@ -57,7 +57,7 @@ class Engine:
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Gradients add up in place, and are reduced at the end. Not after an error: that collective would hang."""
+        """Gradients accumulate in place and are reduced on exit, except after an error, when that would hang."""
         self._open_block = self.deepspeed.coalesce_grad_reduction()
         self._open_block.__enter__()
         yield
@@ -65,12 +65,12 @@ class Engine:
 
     @contextmanager
     def reducing_as_ready(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-        """Around a step's last backward pass, so that gradients travel while earlier layers still compute."""
+        """Wraps a step's last backward pass, so that gradients are reduced while earlier layers still compute."""
         with ExitStack() as hooks:
             for parameter in parameters if self._groups.data.size() > 1 else ():
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(self.zero.reduce_now))
             yield
-        self.zero.reduce_waiting()
+        self.zero.flush_bucket()
 
     def squared_gradient_norm(self) -> Tensor:
         """This rank's term of a sum over all ranks in which every value counts once."""
@@ -82,7 +82,19 @@ class Engine:
         set_learning_rate(self._optimizer, lr)
         self.zero.before_step(joint_norm)
         self.deepspeed.step()
-        self.zero.gather_resident()
+        # DeepSpeed gathers them itself only after a step that it did not skip.
+        self._gather_resident()
+
+    def copy_master_weights(self) -> None:
+        """Call this after writing to `slices("weights")`. It refreshes the weights that the model computes with."""
+        self.deepspeed.empty_partition_cache()
+        for weight in self.weights:
+            self.zero.working_shard(weight.parameter).copy_(self.zero.shard(weight.parameter, "weights"))
+        self._gather_resident()
+
+    def _gather_resident(self) -> None:
+        if self._resident:
+            self.zero.gather([weight.parameter for weight in self.weights])
 
 
 def _deepspeed_config(config: RunConfig, *, resident: bool, offload: bool, cuda: bool) -> dict[str, Any]:
