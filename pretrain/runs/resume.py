@@ -61,5 +61,5 @@ def check_continuation(
         log.warning(
             "The run now ends at step %d, not %d. The cosine is redrawn to that end, so the next step's rate is %.3g "
             "where it would have been %.3g, and the result differs from a run planned this long from the start.",
-            *(after.last_step, before.last_step, after.rate(train_state.step + 1), before.rate(train_state.step + 1)),
+            *(after.last_step, before.last_step, after.lr(train_state.step + 1), before.lr(train_state.step + 1)),
         )

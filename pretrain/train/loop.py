@@ -91,7 +91,7 @@ class Loop:
                 with self._profiled(step):
                     with timed("data"):
                         batch = next(batches)
-                    result = self._trainer.step(batch, self._schedule.rate(step))
+                    result = self._trainer.step(batch, self._schedule.lr(step))
                 summary = self._summarise_ranks()
                 self._job.watchdog.heartbeat(self._config.train.stall_minutes)
                 stop_signal = summary.signal_number
@@ -140,7 +140,7 @@ class Loop:
             "tokens": now.tokens,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
-            "lr": self._schedule.rate(now.step),
+            "lr": self._schedule.lr(now.step),
             "tokens_per_second": round(speed, 1),
             "table_grad_norm": result.table_grad_norm if self._trainer.model.tables else None,
             "skipped": result.skipped,

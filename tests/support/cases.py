@@ -113,7 +113,7 @@ def run_case(case, device, folder):
     for step in range(first + 1, schedule.stop_step + 1):
         batch = trainer.index(run_data.train.batch((step - 1) * size, size, layout, groups.data.rank()))
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
-            steps.append(trainer.step(batch, schedule.rate(step)))
+            steps.append(trainer.step(batch, schedule.lr(step)))
         # Validating on the way must not disturb the steps after it.
         if step % 3 == 0 or step == schedule.stop_step:
             count = run_data.validation_sequences

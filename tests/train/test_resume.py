@@ -109,7 +109,7 @@ def test_what_needs_the_flag(override):
 
 def test_the_schedule():
     schedule = Schedule(small_config("train.steps=12", "train.stop_at_step=4"), TrainState())
-    assert [schedule.rate(step) for step in (1, 2, 7, 12)] == pytest.approx([0.005, 0.01, 0.0055, 0.001])
+    assert [schedule.lr(step) for step in (1, 2, 7, 12)] == pytest.approx([0.005, 0.01, 0.0055, 0.001])
     assert (schedule.stop_step, schedule.last_step) == (4, 12)
 
 
@@ -118,4 +118,4 @@ def test_a_budget_in_tokens_survives_a_change_of_batch():
         small_config("train.tokens=2240", "train.global_batch_size=14"), TrainState(step=10, tokens=1120)
     )
     assert doubled.last_step == 15
-    assert doubled.rate(15) == pytest.approx(0.001)
+    assert doubled.lr(15) == pytest.approx(0.001)

@@ -1,0 +1,30 @@
+"""Builds the learning-rate schedule from the optimizer's config."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pretrain.config.schema import OptimizerConfig
+
+# Gives the learning rate at a step. Steps count from 1 to the run's total.
+LRSchedule = Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class WarmupCosine:
+    """Linear warm-up, then a cosine decay that reaches its minimum at the last step."""
+
+    peak: float
+    final_ratio: float
+    warmup_steps: int
+    total_steps: int
+
+    def __call__(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        cosine = (1 + math.cos(math.pi * (step - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
+        return self.peak * (self.final_ratio + (1 - self.final_ratio) * cosine)
+
+
+def build_lr_schedule(config: OptimizerConfig, total_steps: int) -> LRSchedule:
+    return WarmupCosine(config.lr, config.final_lr_ratio, config.warmup_steps, total_steps)
