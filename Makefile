@@ -4,6 +4,8 @@ PYTHON := .venv/bin/python
 INSTALLED := .venv/.installed
 endif
 PRETRAIN := $(PYTHON) -m pretrain
+# A file stays with one worker, because its tests share launches.
+PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 
 .PHONY: demo test test-slow lint install gpu-check
 
@@ -11,10 +13,10 @@ demo: $(INSTALLED)
 	$(PRETRAIN) demo
 
 test: $(INSTALLED)
-	$(PYTHON) -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(INSTALLED)
-	$(PYTHON) -m pytest -m slow
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .

@@ -1,5 +1,9 @@
 import os
 
+# Tests run side by side, and runs that are compared bit for bit need equal thread counts. torch reads it on import.
+if not os.environ.get("PRETRAIN_TEST_GPU"):
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 from hypothesis import settings
 

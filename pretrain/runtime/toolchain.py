@@ -7,7 +7,6 @@ import logging
 import os
 import platform
 import shutil
-import sys
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -44,14 +43,16 @@ def require_compiler(config: RunConfig) -> None:
 
 
 def use_node_local_caches() -> None:
-    """Both builds are for this very CPU, and a home folder is shared with nodes that have another."""
+    """Both builds are specific to this CPU, and a home folder may be shared with nodes that have another model."""
     root = Path(os.environ.get("PRETRAIN_CACHE") or Path(tempfile.gettempdir(), f"pretrain-{os.getuid()}"))
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     if root.stat().st_uid != os.getuid():
         raise UserError(f"The build cache {root} belongs to another user. Set PRETRAIN_CACHE to a node-local folder.")
     features = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))]
     versions = [importlib.metadata.version(name) for name in ("torch", "deepspeed")]
-    identity = [platform.machine(), *features[:1], sys.prefix, os.environ.get("CXX"), *versions]
+    # The builds refer to torch's and Python's headers by path. Environments that share both can share the builds.
+    headers = [str(importlib.metadata.distribution("torch").locate_file("")), sysconfig.get_path("include")]
+    identity = [platform.machine(), *features[:1], *headers, os.environ.get("CXX"), *versions]
     folder = root / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pretrain.analysis.curves import read_curve
-from tests.support.commands import PRETRAIN, run
+from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 
 
@@ -23,7 +23,7 @@ def sample(request, tmp_path):
 
 def test_a_stored_run_goes_on_with_its_stored_data(sample):
     folder, expected = sample
-    run([*PRETRAIN, "train", "--config", "run/config.json", "--set", "train.stop_at_step=null"], cwd=folder).ok()
+    run_forked([*PRETRAIN, "train", "--config", "run/config.json", "--set", "train.stop_at_step=null"], cwd=folder).ok()
     assert read_curve(folder / "run", "training").loss.tolist() == pytest.approx(expected["losses"], rel=1e-5)
 
 

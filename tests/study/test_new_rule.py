@@ -22,8 +22,8 @@ def test_a_new_value_rule_goes_through_tp2_export_and_evaluation(tmp_path, prepa
         Job(tmp_path / f"tp{n}", prepared, "model.vocab_size=400", "model.memory_mix=gated", f"parallel.tensor={n}")
         for n in (1, 2)
     )
-    alone.run(cwd=tmp_path).ok()
-    split.run(ranks=2, cwd=tmp_path).ok()
+    alone.run(forked=False, cwd=tmp_path).ok()
+    split.run(ranks=2, forked=False, cwd=tmp_path).ok()
     learned, wanted = (job.state()["weights/model.layers.1.attn.m_mix.weight"] for job in (split, alone))
     assert 0 < (learned - wanted).norm() / wanted.norm() < 1e-4
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -14,30 +13,19 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from pretrain.bench.traffic import Traffic
-
-ROOT = Path(__file__).parents[2]
+from tests.support.commands import Running
 
 
 def run_cases(ranks, cases, folder, timeout=1500):
     """`cases` maps a name to {"set": overrides, "mistake": name, "watch": bool}. Returns rank 0's results by name."""
     (folder / "cases.json").write_text(json.dumps(cases))
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.support.cases", str(folder)],
-            cwd=ROOT,
-            env=os.environ
-            | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(ranks)
-    ]
+    command = [sys.executable, "-m", "tests.support.cases", folder]
+    environments = [{"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
     deadline = time.monotonic() + timeout
-    try:
-        while (codes := [process.poll() for process in processes]) != [0] * ranks:
-            assert not any(codes) and time.monotonic() < deadline, f"ranks ended with {codes}"
+    with Running([(command, environment) for environment in environments], folder / "log", forked=True) as running:
+        while (codes := [process.poll() for process in running.processes]) != [0] * ranks:
+            assert not any(codes) and time.monotonic() < deadline, f"{codes}\n{(folder / 'log').read_text()}"
             time.sleep(0.1)
-    finally:
-        for process in processes:
-            process.kill()
     return torch.load(folder / "results.pt")
 
 

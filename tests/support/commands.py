@@ -1,10 +1,11 @@
-"""Real `pretrain` processes."""
+"""Real `pretrain` processes. `forked=True` saves them their imports: see forking.py."""
 
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +15,9 @@ import torch
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.tensors import TensorReader
+from tests.support.forking import ROOT, fork_python
 from tests.support.small import small_settings
 
-ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PRETRAIN = [sys.executable, "-m", "pretrain"]
 
@@ -45,6 +46,25 @@ def run(command, timeout=600, env=None, **options):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
+def start(command, *, env, cwd, stdout, stderr, forked):
+    words, environment = [str(word) for word in command], os.environ | env
+    # A process that has looked for GPUs cannot hand them to a forked child.
+    if forked and not os.environ.get("PRETRAIN_TEST_GPU"):
+        return fork_python(words, env=environment, cwd=cwd, stdout=stdout, stderr=stderr)
+    with stdout.open("a") as out, stderr.open("a") as err:
+        return subprocess.Popen(words, env=environment, cwd=cwd, stdout=out, stderr=err)
+
+
+def run_forked(command, timeout=600, env=None, cwd=None):
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        process = start(command, env=env or {}, cwd=cwd or Path.cwd(), stdout=out, stderr=err, forked=True)
+        try:
+            return Outcome(process.wait(timeout), out.read_text(), err.read_text())
+        finally:
+            process.kill()
+
+
 def wait_for(condition, seconds=240, pause=0.005):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -68,16 +88,17 @@ def is_gone(process):
 class Running:
     """Processes in the background, with one log. Whatever is left of them is killed on the way out."""
 
-    def __init__(self, commands, log):
+    def __init__(self, commands, log, forked=False):
         self._log = log
-        with log.open("w") as output:
-            self.processes = [
-                subprocess.Popen([str(w) for w in words], env=os.environ | env, stdout=output, stderr=output, cwd=ROOT)
-                for words, env in commands
-            ]
+        log.write_text("")
+        self.processes = [
+            start(words, env=env, cwd=ROOT, stdout=log, stderr=log, forked=forked) for words, env in commands
+        ]
 
     def children(self):
-        return sorted(psutil.Process(self.processes[0].pid).children(), key=lambda child: int(child.environ()["RANK"]))
+        """The launcher's ranks, in the order in which it started them."""
+        children = psutil.Process(self.processes[0].pid).children()
+        return sorted(children, key=lambda child: (child.create_time(), child.pid))
 
     def until(self, condition):
         def met():
@@ -86,7 +107,7 @@ class Running:
             assert found or alive, self._log.read_text()
             return found
 
-        wait_for(met, pause=0.001)
+        wait_for(met, pause=0.002)
 
     def finish(self, timeout=300):
         codes = [process.wait(timeout) for process in self.processes]
@@ -110,18 +131,20 @@ class Job:
     def arguments(self, *overrides):
         return ["--config", self.config, *(word for o in overrides for word in ([o] if o[0] == "-" else ["--set", o]))]
 
-    def run(self, *overrides, ranks=1, **options):
-        return run([*PRETRAIN, "train", *self.arguments(*overrides), "--ranks", ranks], **options)
+    def run(self, *overrides, ranks=1, forked=True, **options):
+        command = [*PRETRAIN, "train", *self.arguments(*overrides), "--ranks", ranks]
+        return (run_forked if forked else run)(command, **options)
 
     def start(self, *overrides, ranks=2):
         command = [*PRETRAIN, "train", *self.arguments(*overrides), "--ranks", ranks]
-        return Running([(command, {})], self.folder / "log")
+        return Running([(command, {})], self.folder / "log", forked=True)
 
     def start_ranks(self, *overrides, ranks=2, program=("launch/pretrain.py",), env=None):
         """With no launcher to clean up after them."""
         shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())} | (env or {})
         command = [sys.executable, *program, *self.arguments(*overrides)]
-        return Running([(command, shared | {"RANK": str(rank)}) for rank in range(ranks)], self.folder / "log")
+        commands = [(command, shared | {"RANK": str(rank)}) for rank in range(ranks)]
+        return Running(commands, self.folder / "log", forked=True)
 
     def step(self):
         path = self.path / "metrics.jsonl"
