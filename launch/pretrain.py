@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-# A script's own folder leads the path, where this file would shadow the package. The checkout takes its place.
+# A script's own directory leads the path, where this file would shadow the package. The checkout takes its place.
 here = Path(__file__).resolve().parent
 sys.path = [str(here.parent), *(entry for entry in sys.path if Path(entry).resolve() != here)]
 

@@ -15,7 +15,7 @@ MAX_JSON_BYTES = 64 * 2**20
 
 
 def bundled(folder: str) -> Path:
-    """A top-level folder of the checkout, which a wheel carries inside the package."""
+    """A top-level directory of the checkout, which a wheel carries inside the package."""
     package = Path(__file__).parent
     in_wheel = package / "bundled" / folder
     return in_wheel if in_wheel.is_dir() else package.parent / folder
@@ -26,16 +26,21 @@ def read_json(path: Path) -> dict[str, Any]:
         members: dict[str, Any] = {}
         for key, value in pairs:
             if key in members:
-                raise UserError(f"{path} has the key {key!r} twice in one object. Keep one.")
+                raise UserError(f"{path} has the key {key!r} twice in one object. Remove one of them.")
             members[key] = value
         return members
 
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for settings. Is it the right file?")
+        raise UserError(
+            f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for a settings file. Check that it is the right "
+            "file."
+        )
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: broken JSON ({error.msg}).") from None
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: the JSON is invalid ({error.msg})."
+        ) from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(content, dict):
@@ -49,12 +54,13 @@ def check_format_version(content: dict[str, Any], newest: int, path: Path) -> No
         raise UserError(f"{path} has no format_version, so pretrain did not write it.")
     if version > newest:
         raise UserError(
-            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade pretrain."
+            f"{path} has format version {version}, but this release reads only versions up to {newest}. Upgrade "
+            "pretrain."
         )
 
 
 def sync(path: Path) -> None:
-    """Make a file, or a folder's entries, survive a power cut."""
+    """Make a file, or a directory's entries, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -82,7 +88,7 @@ def write_json(path: Path, content: Any) -> None:
 
 @contextmanager
 def published_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `path` only if the block completes."""
+    """Yield an empty directory that takes the place of `path` only if the block completes."""
     path = path.resolve()
     staging = _hidden_sibling(path)
     staging.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""A run's loss against its tokens, from a run folder or another trainer's CSV."""
+"""A run's loss against its tokens, from a run directory or another trainer's CSV."""
 
 import csv
 import json
@@ -60,7 +60,7 @@ def read_curve(path: Path, metric: str) -> Curve:
     if not file.is_file():
         raise UserError(f"{path} is neither a run with a metrics.jsonl nor a CSV file of tokens and loss.")
     if file.stat().st_size > MAX_CURVE_BYTES:
-        raise UserError(f"{file} is over the limit of {MAX_CURVE_BYTES >> 30} GiB for a loss curve. Thin it out.")
+        raise UserError(f"{file} is over the limit of {MAX_CURVE_BYTES >> 30} GiB for a loss curve. Keep fewer points.")
     try:
         lines = file.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
@@ -74,7 +74,7 @@ def read_curve(path: Path, metric: str) -> Curve:
     config = load_config(run / "config.json") if (run / "config.json").is_file() else None
     status = read_json(run / "status.json") if (run / "status.json").is_file() else {}
     if status.get("state", "finished") != "finished":
-        log.warning("%s has not finished, so its learning rate has not decayed. Its steps so far are used.", run)
+        log.warning("%s has not finished, so its learning rate has not fully decayed. Using its steps so far.", run)
     return Curve(run.resolve().name, metric, *_arrays(points, file), config, status)
 
 
@@ -85,9 +85,9 @@ def _records(lines: list[str], file: Path) -> list[dict[str, Any]]:
             records += [json.loads(line)] if line.strip() else []
         except json.JSONDecodeError:
             if number < len(lines):  # a last line without its newline is still being written
-                raise UserError(f"{file}, line {number}: broken JSON.") from None
+                raise UserError(f"{file}, line {number}: the JSON is invalid.") from None
         if records and not (isinstance(records[-1], dict) and "tokens" in records[-1]):
-            raise UserError(f"{file}, line {number} has no tokens, so this is not a run's metrics.jsonl.")
+            raise UserError(f"{file}, line {number} has no `tokens` key, so this is not a run's metrics.jsonl.")
     return records
 
 
@@ -100,13 +100,17 @@ def _csv_points(lines: list[str], file: Path, metric: str) -> list[tuple[Any, ..
     header = [name.strip().lower() for name in rows[0]] if rows else []
     loss = LOSS_KEYS[metric] if LOSS_KEYS[metric] in header else "loss"
     if header.count("tokens") != 1 or header.count(loss) != 1:
-        raise UserError(f"{file} needs one column called tokens and one called loss. It has: {', '.join(header)[:200]}")
+        raise UserError(
+            f"{file} needs one column called tokens and one called loss. Its columns are: {', '.join(header)[:200]}"
+        )
     if loss != LOSS_KEYS[metric]:
-        log.warning("%s: loss is taken as validation loss. If it is training loss, add --metric training.", file)
+        log.warning(
+            "%s: the loss column is read as validation loss. If it is training loss, add --metric training.", file
+        )
     points = []
     for (number, _), row in zip(numbered[1:], rows[1:], strict=True):
         if any(map(str.strip, row[len(header) :])):
-            raise UserError(f"{file}, line {number} has more cells than the header. Is a comma inside a number?")
+            raise UserError(f"{file}, line {number} has more cells than the header. Check for a comma inside a number.")
         cells = dict(zip(header, row, strict=False))
         if cells.get(loss, "").strip():
             place = f"{file}, line {number}"
@@ -122,7 +126,7 @@ def _number(text: str, place: str) -> float:
     try:
         return math.nan if text.strip().lower() in ("na", "n/a", "#n/a", "null", "none") else float(text)
     except ValueError:
-        raise UserError(f"{place}: {text[:40]!r} is not a number. Write a point for decimals, and no units.") from None
+        raise UserError(f"{place}: {text[:40]!r} is not a number. Use a decimal point, and no units.") from None
 
 
 def _arrays(points: list[tuple[Any, ...]], file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -132,7 +136,7 @@ def _arrays(points: list[tuple[Any, ...]], file: Path) -> tuple[np.ndarray, np.n
         raise UserError(f"{file} has tokens or losses that are not numbers.") from None
     finite = np.isfinite(table[:, :2]).all(axis=1)
     if not finite.all():
-        log.warning("%s: left out %d points whose loss is not finite.", file, (~finite).sum())
+        log.warning("%s: skipped %d points whose loss is not finite.", file, (~finite).sum())
     # Where a restart logged the same tokens again, the later row is the one that the run went on from.
     table = table[finite & (table[:, 0] > 0)][::-1]
     tokens, loss, seconds = table[np.unique(table[:, 0], return_index=True)[1]].T

@@ -17,7 +17,7 @@ from pretrain.files import write_json
 log = logging.getLogger(__name__)
 
 LEVELS = 50
-# Training loss is averaged over points within this share of a point's tokens on either side.
+# Training loss is averaged over the points within this fraction of a point's tokens on either side.
 SMOOTHING = 0.05
 
 
@@ -61,12 +61,13 @@ def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float |
     lowest, highest = float(worst_end.loss[-1]), float(best_start.loss[0])
     if lowest > highest or len(worst_end.loss) < 2:
         raise UserError(
-            f"The curves share no range of loss: {worst_end.run.name} gets no lower than {lowest:.4f}, and "
-            f"{best_start.run.name} starts at {highest:.4f}. Train longer or validate earlier: nothing is extrapolated."
+            f"The loss curves do not overlap: {worst_end.run.name} gets no lower than {lowest:.4f}, and "
+            f"{best_start.run.name} starts at {highest:.4f}. Curves are never extrapolated, so train longer or "
+            "validate earlier."
         )
     if loss is not None and not lowest - 1e-9 <= loss <= highest + 1e-9:
         raise UserError(
-            f"Not every run passes through loss {loss:g}, and nothing is extrapolated. Choose --loss from "
+            f"Not every run passes through loss {loss:g}, and curves are never extrapolated. Choose --loss from "
             f"{math.ceil(lowest * 1e4) / 1e4} to {math.floor(highest * 1e4) / 1e4}."
         )
     chosen = _at(lowest if loss is None else loss, *sides)
@@ -109,7 +110,7 @@ def _half_width(first: np.ndarray, second: np.ndarray) -> float | None:
 def _differences(runs: Sequence[Curve]) -> list[str]:
     known = [run for run in runs if run.setting]
     keys = [key for key in known[0].setting if len({run.setting[key] for run in known}) > 1] if known else []
-    return [f"The runs differ in {key}, so their losses may not compare." for key in keys]
+    return [f"The runs differ in {key}, so their losses may not be comparable." for key in keys]
 
 
 def analyse(
@@ -118,7 +119,10 @@ def analyse(
     """Writes efficiency.json and its plot. Without a `metric`, it is validation loss if every run has one."""
     for side in (baseline, candidate):
         if len({path.resolve() for path in side}) < len(side):
-            raise UserError("A run is named twice on one side, which would make the interval too narrow.")
+            raise UserError(
+                "A run is listed twice on one side, which would make the confidence interval too narrow. List each run "
+                "once."
+            )
     if (out / "efficiency.csv").resolve() in [path.resolve() for path in (*baseline, *candidate)]:
         raise UserError(f"The result would replace {out / 'efficiency.csv'}, which is an input. Choose another --out.")
     try:

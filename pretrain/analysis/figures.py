@@ -104,7 +104,7 @@ def niah_plot(result: dict[str, Any], title: str = "") -> Plot:
         axes.set_yticks(range(len(depths)), depths if axes is all_axes[0] else [""] * len(depths))
         axes.set_title(task)
     all_axes[0].set_ylabel("needle depth")
-    caption = "length (mean real prompt tokens); * is past the training context"
+    caption = "length (mean actual prompt tokens); * is beyond the training context"
     figure.supxlabel("\n".join([caption, *niah_caveats(result)]), fontsize=9.5, wrap=True)
     figure.colorbar(image, ax=all_axes, label="found, %")
     if title:

@@ -34,7 +34,7 @@ class MemoryEstimate(NamedTuple):
 
 
 def distinct_ids(config: RunConfig, tokens: int) -> int:
-    """Heaps' law through English books' 3,100 IDs in 16K tokens and 6,900 in 64K, with a margin for web text."""
+    """Heaps' law, fitted to English books (3,100 IDs in 16K tokens, 6,900 in 64K), with a margin for web text."""
     return min(round(1.5 * 3100 * (tokens / 16384) ** 0.58), tokens, config.model.vocab_size)
 
 
@@ -82,7 +82,7 @@ def _activations(config: RunConfig, layout: Layout, size: int) -> float:
     split = (arch.hidden_size * (2 + 2 * arch.gate) + 3 * arch.kv_size + 3 * arch.intermediate_size) / layout.tensor
     block = (4 * arch.hidden_size + split) * size
     if not config.train.compile:
-        # Eager code also keeps the norms' fp32 insides and the SiLU's result.
+        # Eager code also keeps the norms' fp32 activations and the SiLU's result.
         block += 16 * arch.hidden_size + size * arch.intermediate_size / layout.tensor
     sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * arch.hidden_size * size
     kept = arch.hidden_size * size if config.train.activation_checkpointing else block
@@ -99,9 +99,9 @@ def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:
 def _overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
     device, host = (sum(parts.values()) for parts in estimate_memory(config, layout, machine.device_bytes is not None))
     if machine.device_bytes is not None and device > machine.device_bytes:
-        return f"about {device / GIB:.1f} GiB on each GPU, which has {machine.device_bytes / GIB:.1f}"
+        return f"about {device / GIB:.1f} GiB per GPU, but each has {machine.device_bytes / GIB:.1f} GiB"
     if (total := host * machine.ranks_on_host) > machine.host_bytes:
-        return f"about {total / GIB:.1f} GiB of host memory on a node that has {machine.host_bytes / GIB:.1f}"
+        return f"about {total / GIB:.1f} GiB of host memory per node, but each has {machine.host_bytes / GIB:.1f} GiB"
     return None
 
 
@@ -116,11 +116,13 @@ def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | 
             fixes.append(" ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items()))
     for factor in (2, 4, 8, 16, 32, 64):
         if _overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
-            fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times the nodes"]
+            fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times as many nodes"]
             break
     if not fixes:
-        return f"This run needs {overflow}. No setting makes it fit: use nodes with more memory, or a smaller model."
-    return f"This run needs {overflow}. It would fit with any of:" + "".join(f"\n  {fix}" for fix in fixes[:3])
+        return f"This run needs {overflow}. No setting makes it fit. Use nodes with more memory, or a smaller model."
+    return f"This run needs {overflow}. It would fit with any one of these changes:" + "".join(
+        f"\n  {fix}" for fix in fixes[:3]
+    )
 
 
 def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:

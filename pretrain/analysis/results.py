@@ -1,4 +1,4 @@
-"""eval.json, niah.json and efficiency.json, put as the paper puts them."""
+"""Formats eval.json, niah.json and efficiency.json as the paper's tables do."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def read_result(path: Path) -> dict[str, Any]:
 
 
 def data_sizes(data: Path | None, tasks: Sequence[str]) -> dict[str, int] | None:
-    """Tells a sample of the tasks' local files from the whole, wherever they lie."""
+    """A digest of the tasks' local files that does not depend on where they are. It tells a sample from the whole."""
     files = [file for task in tasks for file in sorted((data / task).glob("*.jsonl"))] if data else []
     return {f"{file.parent.name}/{file.name}": file.stat().st_size for file in files} or None
 
@@ -66,7 +66,7 @@ def score(results: dict[str, Any], task: str, metric: str, filter_name: str = "n
 
 
 def average(results: dict[str, Any]) -> Score | None:
-    """Only of all seven tasks."""
+    """None unless all seven tasks were scored."""
     scores = [found for task, metric in AVERAGED.items() if (found := score(results, task, metric))]
     if len(scores) < len(AVERAGED):
         return None
@@ -84,14 +84,14 @@ def eval_table(result: dict[str, Any]) -> Table:
                 rows.append([task, label, str(found), str(result["examples"].get(task, ""))])
     mean = average(results)
     rows += [["average", "of the seven *", str(mean), ""]] if mean else []
-    notes = ["Accuracies are in per cent; ± is one standard error; * counts toward the paper's average."]
+    notes = ["Accuracies are percentages, and ± is one standard error. Rows marked * count toward the paper's average."]
     return Table(
         ["task", "metric", "score", "examples"], rows, notes + [f"PARTIAL: {why}" for why in result["partial"]]
     )
 
 
 def niah_caveats(result: dict[str, Any]) -> list[str]:
-    return [f"Not the paper's setting: {why}" for why in result["partial"]]
+    return [f"This differs from the paper's setting: {why}" for why in result["partial"]]
 
 
 def niah_table(result: dict[str, Any]) -> Table:
@@ -101,8 +101,10 @@ def niah_table(result: dict[str, Any]) -> Table:
         [task, *(f"{100 * cell['score']:.1f} ({cell['mean_tokens']:.0f})" for cell in cells)]
         for task, cells in result["tasks"].items()
     ]
-    notes = ["Per cent of needles found, with the prompts' mean real length in tokens."]
-    notes += [f"* is past the training context of {result['context']}."] * any(c["beyond_context"] for c in first)
+    notes = ["Each cell is the percentage of needles found, with the mean actual length of its prompts in tokens."]
+    notes += [f"Lengths marked * are beyond the training context of {result['context']}."] * any(
+        c["beyond_context"] for c in first
+    )
     return Table(header, rows, notes + niah_caveats(result))
 
 
@@ -119,8 +121,9 @@ def efficiency_text(result: dict[str, Any]) -> str:
             for key, label in (("flops_ratio", "FLOPs"), ("seconds_ratio", "time"))
             if result[key] is not None
         ),
-        f"Over the shared range of loss, the ratio of tokens runs from {min(ratios):.2f} to {max(ratios):.2f}.",
-        "A point within a run is not fully decayed. To confirm the ratio with a run that is, train the "
-        f"candidate anew with --set train.tokens={result['confirming_tokens']}",
+        f"Over the range of loss that all runs cover, the token ratio is between {min(ratios):.2f} and "
+        f"{max(ratios):.2f}.",
+        "The better run reaches this loss before its learning rate has fully decayed. To confirm the ratio with a "
+        f"finished run, train the candidate again with --set train.tokens={result['confirming_tokens']}",
     ]
     return "\n".join(lines)

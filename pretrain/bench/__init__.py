@@ -1,1 +1,1 @@
-"""Benchmarks: ratios of things timed in turns within one run."""
+"""Benchmarks. What they compare is timed in interleaved rounds within one run, and reported as ratios."""

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The three MA lines share their tensors, and nothing is drawn twice."""
+    """The three MA models share their tensors, so that no weight is initialised twice."""
     standard, memory = (
         with_overrides(config, [f"model.attention={kind}"]).model.architecture for kind in ("standard", "memory")
     )
@@ -56,7 +56,7 @@ def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) ->
 
 
 def filled_cache(model: Any, batch: int, tokens: int) -> Any:
-    """Random history, which costs a decode step what real history does and takes no prefill to make."""
+    """Fills the cache with random values. A decode step costs the same as on real history, and no prefill is needed."""
     config, options = model.config, {"device": model.device, "dtype": model.dtype}
     recall = getattr(model, "recall", False)
     cache = RecallCache(config) if recall else DynamicCache(config=config)

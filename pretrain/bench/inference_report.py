@@ -26,7 +26,9 @@ def inference_table(point: dict[str, Any]) -> Table:
         rows.append([name, *cells, *(f"{line[key] / 2**20:,.1f}" for key in SIZES)])
     timings = [title for phase in ("prefill", "decode") for title in (f"{phase} ms", "spread", "ratio")]
     header = [f"batch {point['batch']}, context {point['context']}", *timings, *SIZES.values()]
-    return Table(header, rows, ["Ratios are to Llama's time; Offload's and Recall's are to MA's."])
+    return Table(
+        header, rows, ["Ratios are relative to Llama's time. For MA-Offload and MA-Recall they are relative to MA's."]
+    )
 
 
 def inference_plot(result: dict[str, Any]) -> Plot:
@@ -34,7 +36,7 @@ def inference_plot(result: dict[str, Any]) -> Plot:
     batches = sorted({point["batch"] for point in points})
     measures = {
         "prefill, ms": lambda line: line["prefill"] and 1e3 * line["prefill"]["median"],
-        "decode, ms a token": lambda line: 1e3 * line["decode"]["median"],
+        "decode, ms per token": lambda line: 1e3 * line["decode"]["median"],
         "decode peak, MiB": lambda line: line["peak_decode_bytes"] / 2**20,
     }
     measures = {label: read for label, read in measures.items() if read(points[0]["lines"]["MA"]) is not None}

@@ -1,4 +1,4 @@
-"""`bench train`: our trainer beside the stock ways, on one shape, batch and set of cores."""
+"""`bench train`: our trainer against stock DeepSpeed, with the same shape, batch and cores."""
 
 import json
 import logging
@@ -69,7 +69,7 @@ class WorkerGroup:
                 for key, _ in selector.select():
                     if not (answer := self._answers[key.data].readline()):
                         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
-                        raise UserError(f"The line {self._line} failed. --lines can leave it out.\n{tail}")
+                        raise UserError(f"The trainer {self._line} failed. Use --lines to leave it out.\n{tail}")
                     answers[key.data] = json.loads(answer)
         return dict(answers[0])
 
@@ -84,7 +84,7 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
     layout = layout_for(config, ranks)
     if config.train.global_batch_size % (ranks * layout.micro_batch_size // layout.tensor):
         raise UserError(
-            f"The batch must divide into whole micro-batches on {ranks} ranks, so that all lines do the same work."
+            f"The batch must divide into whole micro-batches on {ranks} ranks, so that all trainers do the same work."
         )
     toolchain.require_compiler(with_overrides(config, ["model.attention=memory", "parallel.offload_tables=true"]))
     toolchain.use_node_local_caches()
@@ -143,7 +143,7 @@ def _line(config: RunConfig, line: str, taken: list[dict[str, Any]], warmup: int
 
 def train_table(result: dict[str, Any]) -> Table:
     on_gpu = result["machine"]["device"] != "CPU"
-    sizes = {"peak_host_bytes": "host MiB", "collective_bytes": "sent MiB", "table_collective_bytes": "of it tables"}
+    sizes = {"peak_host_bytes": "host MiB", "collective_bytes": "sent MiB", "table_collective_bytes": "of which tables"}
     sizes |= {"peak_device_bytes": "device MiB", "host_device_bytes": "host↔device MiB"} if on_gpu else {}
     rows = [
         [
@@ -160,9 +160,11 @@ def train_table(result: dict[str, Any]) -> Table:
         f"{result['ranks']} × {result['machine']['device']}",
         "tokens/s",
         "spread",
-        "our MA is",
+        "MA's speedup",
         "of peak",
         *sizes.values(),
     ]
-    notes = [f"Measured matrix-product peak: {result['peak_flops'] / 1e9:,.0f} GFLOP/s. Sizes are sums over the ranks."]
-    return Table(header, rows, notes + ["Nothing moves between host and device: there is no device."] * (not on_gpu))
+    notes = [f"The measured matmul peak is {result['peak_flops'] / 1e9:,.0f} GFLOP/s. Sizes are sums over the ranks."]
+    return Table(
+        header, rows, notes + ["This run has no GPU, so nothing is copied between host and device."] * (not on_gpu)
+    )

@@ -1,4 +1,4 @@
-"""One rank of one line of `bench train`. It does nothing until it is told to, so that lines can take turns."""
+"""One rank of one trainer in `bench train`. It works only on request, so that the trainers can be interleaved."""
 
 import json
 import os
@@ -25,7 +25,7 @@ from pretrain.train.distributed import join
 from pretrain.train.preflight import compute_dtype
 from pretrain.train.trainer import Trainer
 
-# With this exponent 16K tokens of a 32,000-piece vocabulary hold about 3,500 distinct IDs, as English text does.
+# With this exponent, 16K tokens from a vocabulary of 32,000 hold about 3,500 distinct IDs, as English text does.
 ZIPF_EXPONENT = 1.15
 
 

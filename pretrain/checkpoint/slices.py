@@ -19,9 +19,9 @@ class TensorSlice(NamedTuple):
 def slices_of(
     key: str, flat: Tensor, start: int, local: tuple[int, ...], offset: tuple[int, ...], whole: tuple[int, ...]
 ) -> Iterator[TensorSlice]:
-    """Views of `flat`, the run from `start` of a flattened `local` block at `offset` in `whole`, without padding.
+    """Views of `flat` without its padding. It is the range from `start` of a flattened `local` block of `whole`.
 
-    A run of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row.
+    A flat range of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row.
     """
     width = math.prod(local[1:])
     real_rows = min(local[0], whole[0] - offset[0])

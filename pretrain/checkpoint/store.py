@@ -1,4 +1,4 @@
-"""Checkpoint folders: their names, their description, their checksums, and which to keep."""
+"""Checkpoint directories: their names, their description, their checksums, and which to keep."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ CHECKSUMS = "checksums.json"
 
 @dataclass(frozen=True)
 class TrainState:
-    """How far a run has come. The place in the data follows from `tokens`."""
+    """How far a run has come. The position in the data follows from `tokens`."""
 
     step: int = 0
     tokens: int = 0
@@ -64,11 +64,11 @@ def checksum(path: Path) -> str:
 
 
 def damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint's files, if anything. torch itself loads a flipped bit without a word."""
+    """What is wrong with a checkpoint's files, if anything. torch itself would load a flipped bit silently."""
     try:
         expected = read_json(folder / CHECKSUMS)
     except (UserError, FileNotFoundError):
-        return f"{CHECKSUMS} is missing or broken"
+        return f"{CHECKSUMS} is missing or invalid"
     if missing := [name for name in {DESCRIPTION, ".metadata", *expected} if not _listed_file(folder, name, expected)]:
         return f"{missing[0]} is missing"
     with ThreadPoolExecutor(8) as pool:
@@ -99,7 +99,7 @@ def read_metadata(folder: Path) -> CheckpointMetadata:
 
 
 def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checksums: dict[str, str]) -> Path:
-    """Add the description and the checksums, then give the folder its name in one step."""
+    """Add the description and the checksums, then give the directory its name in one step."""
     content = {
         "format_version": CHECKPOINT_FORMAT_VERSION,
         "position": dataclasses.asdict(metadata.train_state),
@@ -128,7 +128,7 @@ def prune(run: Path, settings: CheckpointConfig) -> None:
 
 
 def _saved_as_milestone(folder: Path, step: int) -> bool:
-    """It stays one, whatever a later start sets."""
+    """A checkpoint saved as a milestone stays one, even if a later launch sets another interval."""
     try:
         return read_metadata(folder).config.checkpoint.is_milestone(step)
     except (UserError, FileNotFoundError, KeyError, TypeError):  # damaged, and so of no use

@@ -1,4 +1,4 @@
-"""Writes and reads pieces in torch.distributed.checkpoint's format. No tensor moves between ranks."""
+"""Writes and reads tensor slices in torch.distributed.checkpoint's format. No tensor moves between ranks."""
 
 import io
 from collections.abc import Sequence
@@ -55,13 +55,13 @@ class _Reading(dcp.DefaultLoadPlanner):
 
 
 def write_slices(slices: Sequence[TensorSlice], folder: Path, group: ProcessGroup) -> None:
-    """Collective. It fails if the ranks' pieces overlap or leave part of a tensor out."""
+    """Collective. It fails if the ranks' slices overlap or leave part of a tensor out."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     dcp.save({}, storage_writer=writer, planner=_Writing(slices), process_group=group)
 
 
 class TensorReader:
-    """Holds one stored piece at a time."""
+    """Holds one stored slice in memory at a time."""
 
     def __init__(self, folder: Path) -> None:
         self._storage = dcp.FileSystemReader(folder)

@@ -7,26 +7,37 @@ import click
 from pretrain.cli import options
 
 LINES = ["ma", "standard", "llama_eager", "llama_compiled", "stock_ma"]
-out_option = click.option("--out", type=options.PATH, default="runs/bench", metavar="DIR", help="Where the JSON goes.")
+out_option = click.option(
+    "--out", type=options.PATH, default="runs/bench", metavar="DIR", help="The directory for the results."
+)
 
 
 @click.group()
 def bench() -> None:
-    """Measure speed and memory beside baselines. Use a quiet machine."""
+    """Measure speed and memory against baselines. Run these on an otherwise idle machine."""
 
 
 @bench.command()
 @click.option("--config", "name", default="ma_bench_cpu", metavar="C", help=options.CONFIG_HELP)
 @options.overrides
-@click.option("--ranks", type=options.COUNTS, help="[default: 1,2 on a CPU; else one for each GPU]")
-@click.option("--lines", type=options.Several(click.Choice(LINES)), default=",".join(LINES))
-@click.option("--steps", type=options.COUNT, default=5, help="Timed steps of each line.")
-@click.option("--warmup", type=options.COUNT, default=2, help="Steps before those.")
+@click.option(
+    "--ranks",
+    type=options.COUNTS,
+    help="The numbers of ranks to try, separated by commas.  [default: one rank per GPU, or 1,2 on a CPU]",
+)
+@click.option(
+    "--lines",
+    type=options.Several(click.Choice(LINES)),
+    default=",".join(LINES),
+    help="The trainers to compare, separated by commas. Each is one line of the table.",
+)
+@click.option("--steps", type=options.COUNT, default=5, help="The number of timed steps for each trainer.")
+@click.option("--warmup", type=options.COUNT, default=2, help="The number of untimed steps before them.")
 @out_option
 def train(
     name: str, overrides: tuple[str, ...], ranks: list[int] | None, lines: list[str], steps: int, warmup: int, out: Path
 ) -> None:
-    """Our MA and Standard beside transformers' Llama under stock DeepSpeed."""
+    """Compare our MA and Standard training with transformers' Llama under stock DeepSpeed."""
     from pretrain.bench.train import bench_train, train_table
     from pretrain.config.load import load_config
     from pretrain.files import write_json
@@ -43,11 +54,19 @@ def train(
 @bench.command()
 @click.option("--config", "name", default="ma_1024_mha_10B", metavar="C", help=options.CONFIG_HELP)
 @options.overrides
-@click.option("--batches", type=options.COUNTS, default="1,8")
-@click.option("--contexts", type=options.COUNTS, default="512,2048")
-@click.option("--rounds", type=options.COUNT, default=5, help="Turns of each line, with four decode steps in each.")
-@click.option("--prefills", type=click.IntRange(min=0), default=3, help="Timed prefills of each line.")
-@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), help="[default: bf16 on a GPU, fp32 on a CPU]")
+@click.option("--batches", type=options.COUNTS, default="1,8", help="The batch sizes to try, separated by commas.")
+@click.option(
+    "--contexts", type=options.COUNTS, default="512,2048", help="The context lengths to try, separated by commas."
+)
+@click.option(
+    "--rounds", type=options.COUNT, default=5, help="The number of rounds. Each times four decode steps of every model."
+)
+@click.option("--prefills", type=click.IntRange(min=0), default=3, help="The number of timed prefills for each model.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["fp32", "bf16"]),
+    help="The dtype of the weights.  [default: bf16 on a GPU, fp32 on a CPU]",
+)
 @out_option
 def inference(
     name: str,
@@ -59,7 +78,7 @@ def inference(
     dtype: str | None,
     out: Path,
 ) -> None:
-    """Prefill, decode and memory of Standard, MA, MA-Offload and MA-Recall beside transformers' Llama."""
+    """Compare prefill, decode and memory of Standard, MA, MA-Offload and MA-Recall with transformers' Llama."""
     from pretrain.bench.inference import bench_inference
     from pretrain.bench.inference_report import inference_plot, inference_table
     from pretrain.config.load import load_config
@@ -75,15 +94,23 @@ def inference(
 @bench.command()
 @options.config
 @options.overrides
-@click.option("--nodes", type=options.COUNTS, default="1,2,4,8")
-@click.option("--steps", type=click.IntRange(min=2), default=30, help="Of each job. The later half is timed.")
+@click.option("--nodes", type=options.COUNTS, default="1,2,4,8", help="The node counts to try, separated by commas.")
+@click.option(
+    "--steps", type=click.IntRange(min=2), default=30, help="The number of steps in each job. The second half is timed."
+)
 @options.site
-@click.option("--out", type=options.PATH, default="runs/scaling", metavar="DIR", help="Under the site's run root.")
-@click.option("--dry-run", is_flag=True, help="Print the jobs.")
+@click.option(
+    "--out",
+    type=options.PATH,
+    default="runs/scaling",
+    metavar="DIR",
+    help="The directory for the runs, relative to the site file's run_root.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the job scripts without submitting them.")
 def scaling(
     name: str, overrides: tuple[str, ...], nodes: list[int], steps: int, site: Path | None, out: Path, dry_run: bool
 ) -> None:
-    """Submit a short run for each number of nodes. Run it again for the table of those that have finished."""
+    """Measure scaling over nodes with short Slurm jobs. Run it again to see the results of the finished jobs."""
     from pretrain.bench.scaling import collect, outstanding_jobs, scaling_runs, scaling_table
     from pretrain.cluster import jobs
     from pretrain.cluster.site import load_site

@@ -14,7 +14,7 @@ def _part(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
         return None
     match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if not (match and 1 <= int(match[1]) <= int(match[2])):
-        raise click.BadParameter("it takes I/N with I from 1 to N, such as 1/8.")
+        raise click.BadParameter("Write it as I/N with I between 1 and N, such as 1/8.")
     return int(match[1]), int(match[2])
 
 
@@ -22,18 +22,33 @@ def _part(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...")
 @options.optional_config
 @options.overrides
-@click.option("--out", "path", metavar="DIR", help="The folder to write.")
-@click.option("--tokenizer", metavar="T", help="A sentencepiece model, a tokenizer.json, a folder or a hub name.")
-@click.option("--train-tokenizer", type=options.COUNT, metavar="VOCAB", help="Train one with this many pieces.")
-@click.option("--subset", help="Of a hub data set, such as sample-10BT.")
-@click.option("--revision", help="Of a hub data set.")
+@click.option("--out", "path", metavar="DIR", help="The directory for the prepared data.")
+@click.option(
+    "--tokenizer",
+    metavar="TOKENIZER",
+    help="A SentencePiece model, a tokenizer.json, a directory or a Hugging Face Hub name.",
+)
+@click.option(
+    "--train-tokenizer", type=options.COUNT, metavar="VOCAB", help="Train a tokenizer with this vocabulary size."
+)
+@click.option("--subset", help="The subset of a Hub dataset, such as sample-10BT.")
+@click.option("--revision", help="The commit, branch or tag of a Hub dataset.")
 @click.option("--text-field", help="The column that holds the text.  [default: text]")
 @click.option(
-    "--split-text", type=click.Choice(["file", "paragraph", "line"]), help="A .txt file's documents.  [default: file]"
+    "--split-text",
+    type=click.Choice(["file", "paragraph", "line"]),
+    help="What counts as one document in a .txt file.  [default: file]",
 )
-@click.option("--validation-fraction", type=float, help="The share of documents held out.  [default: 0.01]")
-@click.option("--workers", type=options.COUNT, help="Encoding threads.  [default: all cores]")
-@click.option("--part", callback=_part, metavar="I/N", help="Do one of N shares. A last run without it merges them.")
+@click.option(
+    "--validation-fraction", type=float, help="The fraction of documents held out for validation.  [default: 0.01]"
+)
+@click.option("--workers", type=options.COUNT, help="The number of tokenizer threads.  [default: one per core]")
+@click.option(
+    "--part",
+    callback=_part,
+    metavar="I/N",
+    help="Prepare only part I of N. Afterwards, run once without --part to merge the parts.",
+)
 def prepare(
     sources: tuple[str, ...],
     name: str | None,
@@ -42,10 +57,10 @@ def prepare(
     part: tuple[int, int] | None,
     **flags: Any,
 ) -> None:
-    """Turn documents into token shards.
+    """Tokenize documents and write them as shards for training.
 
-    A SOURCE is a file, folder or glob of parquet, JSON Lines or text, or a hub data set. With --config, the config
-    names the source, the tokenizer and the folder, and the other options replace what it says.
+    A SOURCE is a file, directory or glob of Parquet, JSON Lines or text files, or a dataset on the Hugging Face Hub.
+    With --config, the source, tokenizer and output directory come from the config, and other options override it.
     """
     from pretrain.config.load import load_config, with_data_flags
     from pretrain.data.prepare.pipeline import prepare
@@ -58,13 +73,15 @@ def prepare(
     if name is None and (
         overrides or not (sources and flags["path"] and (flags["tokenizer"] or flags["train_tokenizer"]))
     ):
-        raise click.UsageError("Give --config, or else a SOURCE, --out, and --tokenizer or --train-tokenizer.")
+        raise click.UsageError(
+            "Give either --config, or all of a SOURCE, --out and a tokenizer (--tokenizer or --train-tokenizer)."
+        )
     data = with_data_flags(load_config(name, overrides).data if name else None, given)
     manifest = prepare(data, workers=workers, part=part)
     if manifest is None:
-        click.echo("This part is done. When all are, run the same command without --part to merge them.")
+        click.echo("This part is done. When all parts are done, run the same command without --part to merge them.")
         return
-    click.echo(f"{data.path}: a tokenizer of {manifest['tokenizer']['vocab_size']:,} pieces")
+    click.echo(f"{data.path}: vocabulary size {manifest['tokenizer']['vocab_size']:,}")
     for split in ("train", "validation"):
         click.echo(
             f"  {split:<10} {manifest[split]['documents']:>13,} documents {manifest[split]['tokens']:>16,} tokens"
@@ -72,7 +89,7 @@ def prepare(
     click.echo(f"  {'skipped':<10} {manifest['skipped_empty']:>13,} empty or null texts")
     if data.validation_fraction and not manifest["validation"]["documents"]:
         click.echo(
-            "Warning: no document was held out for validation. Raise --validation-fraction, or cut a text file into "
+            "Warning: no document was held out for validation. Raise --validation-fraction, or split a text file into "
             "several documents with --split-text paragraph.",
             err=True,
         )
@@ -81,10 +98,12 @@ def prepare(
 @click.command()
 @options.config
 @options.overrides
-@click.option("--eval-data", type=options.PATH, default="data/eval", metavar="DIR", help="Where evaluation data goes.")
-@click.option("--no-eval", is_flag=True, help="Leave out the evaluation data.")
+@click.option(
+    "--eval-data", type=options.PATH, default="data/eval", metavar="DIR", help="The directory for the evaluation data."
+)
+@click.option("--no-eval", is_flag=True, help="Do not download the evaluation data.")
 def fetch(name: str, overrides: tuple[str, ...], eval_data: Path, no_eval: bool) -> None:
-    """Download all that later commands need, on a node with internet."""
+    """Download a config's dataset and tokenizer, and the evaluation data. Run this on a node with internet access."""
     from pretrain.config.load import load_config
     from pretrain.data import hub, tokenizer
     from pretrain.data.prepare import sources

@@ -14,7 +14,7 @@ from pretrain.progress import show_messages
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
 @click.version_option(pretrain.__version__, prog_name="pretrain")
 def commands() -> None:
-    """Pretrain Memory Attention language models. `pretrain demo` shows the whole job."""
+    """Pretrain Memory Attention language models. For a small end-to-end example, run `pretrain demo`."""
 
 
 for module in (data, training, models, study, bench):

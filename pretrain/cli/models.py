@@ -7,18 +7,20 @@ import click
 from pretrain.cli import options
 
 DTYPES = click.Choice(["fp32", "bf16"])
-dtype_option = click.option("--dtype", type=DTYPES, help="[default: the model's on a GPU, fp32 on a CPU]")
+dtype_option = click.option(
+    "--dtype", type=DTYPES, help="The dtype to compute in.  [default: the model's on a GPU, fp32 on a CPU]"
+)
 
 
 @click.command()
 @click.argument("source", metavar="RUN_OR_CHECKPOINT")
 @options.out
-@click.option("--dtype", type=DTYPES, help="[default: the precision of training]")
-@click.option("--unfolded", is_flag=True, help="Keep the tables and their norm apart, as train.init_from needs.")
-@click.option("--tokenizer", metavar="T", help="For a source that has none.")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier export.")
+@click.option("--dtype", type=DTYPES, help="The dtype of the exported weights.  [default: the training precision]")
+@click.option("--unfolded", is_flag=True, help="Do not fold the norm into the tables. train.init_from needs this.")
+@click.option("--tokenizer", metavar="TOKENIZER", help="The tokenizer to include, if the source has none.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export in the output directory.")
 def export(source: str, out: Path, dtype: str | None, unfolded: bool, tokenizer: str | None, overwrite: bool) -> None:
-    """Write a Hugging Face model folder.
+    """Export a model in Hugging Face format.
 
     The source is a run, one of its checkpoints, an unfolded export, or a model in the paper author's layout.
     """
@@ -30,13 +32,33 @@ def export(source: str, out: Path, dtype: str | None, unfolded: bool, tokenizer:
 
 @click.command()
 @click.argument("model")
-@click.option("--prompt", required=True)
-@click.option("--max-new-tokens", type=options.COUNT, default=64)
-@click.option("--tables", type=click.Choice(["device", "host", "mapped"]), default="device", help="Where they lie.")
-@click.option("--cache", type=click.Choice(["kv", "recall"]), default="kv", help="recall keeps no values.")
-@click.option("--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 is greedy.")
-@click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), default=1.0)
-@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0)
+@click.option("--prompt", required=True, help="The text to continue.")
+@click.option("--max-new-tokens", type=options.COUNT, default=64, help="The maximum number of tokens to generate.")
+@click.option(
+    "--tables",
+    type=click.Choice(["device", "host", "mapped"]),
+    default="device",
+    help="Keep the tables on the device, in host memory, or memory-mapped from their files.",
+)
+@click.option(
+    "--cache",
+    type=click.Choice(["kv", "recall"]),
+    default="kv",
+    help="Use the usual KV cache, or MA-Recall, which stores only keys and token IDs.",
+)
+@click.option(
+    "--temperature",
+    type=click.FloatRange(0, 100),
+    default=0.0,
+    help="The sampling temperature. 0 selects greedy decoding.",
+)
+@click.option(
+    "--top-p",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=1.0,
+    help="The probability mass to keep in nucleus sampling.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="The random seed for sampling.")
 @dtype_option
 def generate(
     model: str,
@@ -49,7 +71,7 @@ def generate(
     seed: int,
     dtype: str | None,
 ) -> None:
-    """Print a model's continuation of a prompt. MODEL is an export or a hub name."""
+    """Generate text from a prompt. MODEL is an export or a Hugging Face Hub name."""
     if not prompt:
         raise click.UsageError("The prompt is empty. Give the text to continue.")
     from pretrain.inference.generate import continuation
@@ -62,10 +84,14 @@ def generate(
 @click.command("eval")
 @click.argument("model")
 @options.out
-@click.option("--tasks", type=options.NAMES, help="Any of lm-eval's.  [default: the paper's suite]")
-@click.option("--data", type=options.PATH, metavar="DIR", help="Read DIR/<task>/<split>.jsonl, and not the hub.")
-@click.option("--limit", type=options.COUNT, help="Examples of each task.")
-@click.option("--batch-size", type=options.COUNT, default=8)
+@click.option(
+    "--tasks", type=options.NAMES, help="The lm-eval tasks to run, separated by commas.  [default: the paper's suite]"
+)
+@click.option(
+    "--data", type=options.PATH, metavar="DIR", help="Read each task from DIR/<task>/<split>.jsonl instead of the Hub."
+)
+@click.option("--limit", type=options.COUNT, help="Score at most this many examples per task.")
+@click.option("--batch-size", type=options.COUNT, default=8, help="The number of sequences per forward pass.")
 @dtype_option
 def evaluate(
     model: str,
@@ -76,7 +102,7 @@ def evaluate(
     batch_size: int,
     dtype: str | None,
 ) -> None:
-    """Score a model with lm-eval. MODEL is an export, a hub name or a run."""
+    """Evaluate a model with lm-eval. MODEL is an export, a Hugging Face Hub name or a run directory."""
     from pretrain.analysis.results import eval_table
     from pretrain.evaluation.harness import evaluate
 
@@ -88,17 +114,23 @@ def evaluate(
 @click.argument("model")
 @options.out
 @click.option("--lengths", type=options.COUNTS, default="1024,2048,4096", help="In tokens.")
-@click.option("--haystack", type=options.PATH, metavar="FILE", help="Text or JSON Lines.  [default: RULER's essays]")
-@click.option("--samples", type=options.COUNT, default=500, help="For each task and length.")
+@click.option(
+    "--haystack",
+    type=options.PATH,
+    metavar="FILE",
+    help="A text or JSON Lines file to hide the needles in.  [default: RULER's essays]",
+)
+@click.option("--samples", type=options.COUNT, default=500, help="The number of prompts per task and length.")
 @click.option(
     "--fill",
     type=click.Choice(["stock", "exact"]),
     default="stock",
-    help="stock is RULER's, whose prompts can be far short of their length; exact fills them.",
+    help="stock builds prompts as RULER does, and they can be far shorter than their nominal length. exact fills the "
+    "whole length.",
 )
-@click.option("--data", type=options.PATH, metavar="DIR", help="The folder that `fetch` filled.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
-@click.option("--batch-size", type=options.COUNT, default=1)
+@click.option("--data", type=options.PATH, metavar="DIR", help="The evaluation data that `pretrain fetch` downloaded.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="The random seed for the needles.")
+@click.option("--batch-size", type=options.COUNT, default=1, help="The number of prompts per forward pass.")
 @dtype_option
 def niah(
     model: str,
@@ -112,7 +144,7 @@ def niah(
     batch_size: int,
     dtype: str | None,
 ) -> None:
-    """Run RULER's needle-in-a-haystack tasks. MODEL is an export, a hub name or a run."""
+    """Run RULER's needle-in-a-haystack tasks. MODEL is an export, a Hugging Face Hub name or a run directory."""
     from pretrain.analysis.results import niah_table
     from pretrain.evaluation.needles import Needles
     from pretrain.evaluation.niah import run_niah

@@ -11,12 +11,12 @@ class UserPath(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         if value == "":
-            self.fail("the path is empty.", param, ctx)
+            self.fail("The path is empty.", param, ctx)
         return Path(value).expanduser()
 
 
 class Several(click.ParamType):
-    """Values with commas between them, each kept once."""
+    """A comma-separated list. Repeated values are dropped."""
 
     name = "a,b"
 
@@ -26,7 +26,7 @@ class Several(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
         words = value.replace(",", " ").split()
         if not words:
-            self.fail("give at least one value.", param, ctx)
+            self.fail("Give at least one value.", param, ctx)
         return list(dict.fromkeys(self._each.convert(word, param, ctx) for word in words))
 
 
@@ -35,12 +35,25 @@ COUNT = click.IntRange(min=1)
 COUNTS = Several(COUNT)
 NAMES = Several(click.STRING)
 
-CONFIG_HELP = "A JSON file, or the name of a preset such as ma_tiny."
+CONFIG_HELP = "A JSON config file, or the name of a preset such as ma_tiny."
 config = click.option("--config", "name", required=True, metavar="C", help=CONFIG_HELP)
 optional_config = click.option("--config", "name", metavar="C", help=CONFIG_HELP)
-overrides = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change one setting.")
-allow_changes = click.option(
-    "--allow-changes", is_flag=True, help="Resume although the optimizer settings, batch or context differ."
+overrides = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override one config key. This option can be repeated.",
 )
-out = click.option("--out", type=PATH, required=True, metavar="DIR", help="The folder to write.")
-site = click.option("--site", type=PATH, metavar="FILE", help="The cluster's site file.  [default: $PRETRAIN_SITE]")
+allow_changes = click.option(
+    "--allow-changes",
+    is_flag=True,
+    help="Resume even if the optimizer settings, batch size or sequence length have changed.",
+)
+out = click.option("--out", type=PATH, required=True, metavar="DIR", help="The output directory.")
+site = click.option(
+    "--site",
+    type=PATH,
+    metavar="FILE",
+    help="The site file, which holds your cluster's Slurm settings.  [default: $PRETRAIN_SITE]",
+)

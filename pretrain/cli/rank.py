@@ -30,7 +30,7 @@ def main() -> None:
     except (click.ClickException, UserError) as error:
         usage = isinstance(error, click.ClickException)
         if usage and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
-            time.sleep(2)  # the launcher kills rank 0, which says it for all, as soon as another rank exits
+            time.sleep(2)  # rank 0 prints the error, and the launcher kills it as soon as another rank exits
         else:
             click.echo(
                 f"Error: {error.format_message() if isinstance(error, click.ClickException) else error}", err=True

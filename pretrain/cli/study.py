@@ -9,10 +9,10 @@ from pretrain.cli import options
 
 
 @click.command()
-@click.option("--out", type=options.PATH, default="runs/demo", metavar="DIR", help="The folder to write.")
+@click.option("--out", type=options.PATH, default="runs/demo", metavar="DIR", help="The output directory.")
 @options.overrides
 def demo(out: Path, overrides: tuple[str, ...]) -> None:
-    """From text to a report in minutes, Standard beside MA, with no download."""
+    """Train and compare a tiny Standard model and a tiny MA model. It takes minutes and downloads nothing."""
     from pretrain.analysis.results import efficiency_text
     from pretrain.study.demo import PROMPT, run_demo
 
@@ -20,8 +20,10 @@ def demo(out: Path, overrides: tuple[str, ...]) -> None:
     for name, text in outcome.continuations.items():
         click.echo(f"\n{name}: {PROMPT}{text}")
     click.echo(
-        f"\nStandard is the baseline and MA the candidate, with one seed each.\n{efficiency_text(outcome.efficiency)}"
+        "\nStandard is the baseline and MA the candidate, with one seed each. The input embedding's learning rate is\n"
+        "not tuned, which handicaps Standard, so this overstates MA's advantage."
     )
+    click.echo(efficiency_text(outcome.efficiency))
     click.echo(f"\nLoss curves: {out / 'efficiency' / 'efficiency.png'}\nReport: {outcome.report}")
 
 
@@ -41,18 +43,35 @@ class SeveralRunsAnOption(click.Command):
 
 @click.command(cls=SeveralRunsAnOption)
 @click.option(
-    "--baseline", type=options.PATH, multiple=True, required=True, metavar="RUN...", help="One for each seed."
+    "--baseline",
+    type=options.PATH,
+    multiple=True,
+    required=True,
+    metavar="RUN...",
+    help="The baseline's runs, one per seed.",
 )
 @click.option(
-    "--candidate", type=options.PATH, multiple=True, required=True, metavar="RUN...", help="One for each seed."
+    "--candidate",
+    type=options.PATH,
+    multiple=True,
+    required=True,
+    metavar="RUN...",
+    help="The candidate's runs, one per seed.",
 )
 @options.out
-@click.option("--loss", type=float, help="The loss to match.  [default: the worst of the final ones]")
-@click.option("--metric", type=click.Choice(["validation", "training"]), help="[default: validation, if all have it]")
+@click.option("--loss", type=float, help="The loss at which to compare.  [default: the highest final loss of any run]")
+@click.option(
+    "--metric",
+    type=click.Choice(["validation", "training"]),
+    help="Which loss to compare.  [default: validation, if every run has it]",
+)
 def efficiency(
     baseline: tuple[Path, ...], candidate: tuple[Path, ...], out: Path, loss: float | None, metric: str | None
 ) -> None:
-    """Compare the tokens that runs need to reach one loss. A RUN is a run folder, or a CSV of tokens and loss."""
+    """Compare how many tokens runs need to reach the same loss.
+
+    A RUN is a run directory, or a CSV file of tokens and loss from another trainer.
+    """
     from pretrain.analysis.efficiency import analyse
     from pretrain.analysis.results import efficiency_text
 
@@ -63,14 +82,21 @@ def efficiency(
 @click.argument("spec_name", metavar="SWEEP")
 @options.out
 @options.overrides
-@click.option("--data", type=options.PATH, metavar="DIR", help="The evaluation data that `fetch` got.")
-@click.option("--haystack", type=options.PATH, metavar="FILE", help="For NIAH, in place of RULER's essays.")
-@click.option("--no-eval", is_flag=True, help="Train and export only.")
-@click.option("--ranks", type=options.COUNT, help="Of each run on this machine.")
-@click.option("--parallel", type=options.COUNT, default=1, help="Runs at a time on this machine's CPU cores.")
+@click.option("--data", type=options.PATH, metavar="DIR", help="The evaluation data that `pretrain fetch` downloaded.")
+@click.option(
+    "--haystack",
+    type=options.PATH,
+    metavar="FILE",
+    help="The text for the needle-in-a-haystack tasks.  [default: RULER's essays]",
+)
+@click.option("--no-eval", is_flag=True, help="Train and export, but do not evaluate.")
+@click.option("--ranks", type=options.COUNT, help="The number of ranks per run, when training on this machine.")
+@click.option(
+    "--parallel", type=options.COUNT, default=1, help="How many runs to train at once on this machine's CPU cores."
+)
 @click.option("--nodes", type=options.COUNT, help="Submit each run to Slurm, on this many nodes.")
 @options.site
-@click.option("--dry-run", is_flag=True, help="Show what is left to do.")
+@click.option("--dry-run", is_flag=True, help="Show the remaining work without starting it.")
 def sweep(
     spec_name: str,
     out: Path,
@@ -84,7 +110,10 @@ def sweep(
     site: Path | None,
     dry_run: bool,
 ) -> None:
-    """Train, export and evaluate variants over seeds. SWEEP is a file, paper_main, paper_ablations or cpu."""
+    """Train, export and evaluate several variants and seeds.
+
+    SWEEP is a JSON file, or one of the shipped sweeps: paper_main, paper_ablations or cpu.
+    """
     from pretrain.cluster.site import load_site, under
     from pretrain.study.spec import load_spec, runs_of
     from pretrain.study.stages import EvaluationFiles
@@ -105,25 +134,29 @@ def sweep(
     elif cluster and nodes:
         numbers = work.submit(cluster, nodes)
         click.echo(
-            f"Submitted jobs {', '.join(numbers)}. The last writes {out / 'report'}."
+            f"Submitted jobs {', '.join(numbers)}. The last one writes {out / 'report'}."
             if numbers
-            else "Nothing to submit."
+            else "There is nothing to submit."
         )
     elif failed := work.run_here(ranks, parallel):
-        click.echo(f"Not finished: {', '.join(failed)}. The same command goes on with them.", err=True)
+        click.echo(
+            f"These runs did not finish: {', '.join(failed)}. Run the same command again to resume them.", err=True
+        )
         sys.exit(1)
     else:
-        click.echo(f"All {len(runs)} runs are done. Next: pretrain report {out} --out {out / 'report'}")
+        click.echo(f"All {len(runs)} runs are done. To compare them, run: pretrain report {out} --out {out / 'report'}")
 
 
 @click.command()
 @click.argument("folders", type=options.PATH, nargs=-1, required=True, metavar="SWEEP_OR_RUN...")
 @options.out
 @click.option(
-    "--baseline", metavar="NAME", help="The variant to compare with.  [default: the sweep's, or the first run]"
+    "--baseline",
+    metavar="NAME",
+    help="The variant to compare the others with.  [default: the sweep's baseline, or the first run]",
 )
 def report(folders: tuple[Path, ...], out: Path, baseline: str | None) -> None:
-    """Gather results into one page, with each figure as PDF and CSV and each table as LaTeX."""
+    """Write an HTML report of sweeps or runs. Figures are also saved as PDF and CSV, and tables as LaTeX."""
     from pretrain.study.report import write_report
 
     click.echo(write_report(folders, out, baseline))

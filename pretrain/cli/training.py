@@ -13,10 +13,14 @@ from pretrain.cli import options
 @click.command()
 @options.config
 @options.overrides
-@click.option("--ranks", type=options.COUNT, help="[default: one for each GPU; without any, parallel.tensor]")
+@click.option(
+    "--ranks",
+    type=options.COUNT,
+    help="The number of processes to start.  [default: one per GPU, or parallel.tensor on a CPU]",
+)
 @options.allow_changes
 def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_changes: bool) -> None:
-    """Train on this machine, and resume if the run has a checkpoint."""
+    """Train on this machine. If the run has a checkpoint, training resumes from it."""
     from pretrain.runtime.launcher import train_here
 
     sys.exit(train_here(name, overrides, ranks, allow_changes))
@@ -25,11 +29,20 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
 @click.command()
 @options.config
 @options.overrides
-@click.option("--gpus", type=options.COUNT, default=8, help="GPUs in all; with --gpu cpu, ranks.")
+@click.option(
+    "--gpus", type=options.COUNT, default=8, help="The total number of GPUs. With --gpu cpu, it is the number of ranks."
+)
 @click.option("--gpu", type=click.Choice([*GPUS, "cpu"], case_sensitive=False), default="H800", help="Their kind.")
-@click.option("--gpus-per-node", type=options.COUNT, default=8)
-@click.option("--host-memory", type=click.FloatRange(0, 1e6, min_open=True), default=512, help="GiB on each node.")
-@click.option("--mfu", type=click.FloatRange(0, 1, min_open=True), default=0.4, help="The share of peak to assume.")
+@click.option("--gpus-per-node", type=options.COUNT, default=8, help="The number of GPUs per node.")
+@click.option(
+    "--host-memory", type=click.FloatRange(0, 1e6, min_open=True), default=512, help="The host memory per node, in GiB."
+)
+@click.option(
+    "--mfu",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=0.4,
+    help="The model FLOPs utilization (MFU) that the time estimate assumes.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plan(
     name: str,
@@ -41,7 +54,7 @@ def plan(
     mfu: float,
     as_json: bool,
 ) -> None:
-    """Size a run without building it."""
+    """Estimate a run's memory, communication and duration. It needs no GPU and no data."""
     from pretrain.analysis.plan import Cluster, make_plan
     from pretrain.cli.plan_text import plan_text
     from pretrain.config.load import load_config
@@ -53,17 +66,37 @@ def plan(
 @click.command()
 @options.config
 @options.overrides
-@click.option("--nodes", type=options.COUNT, required=True, help="With --prepare, the array's parts.")
-@click.option("--gpus-per-node", type=click.IntRange(min=0), help="0 trains on CPUs.  [default: the site's, or 8]")
-@click.option("--tasks-per-node", type=options.COUNT, help="[default: one for each GPU]")
-@click.option("--time", help="The limit of one start, as sbatch takes it.  [default: the site's, or 24:00:00]")
-@click.option("--partition")
-@click.option("--account")
-@click.option("--sbatch", multiple=True, metavar="OPTION[=VALUE]", help="Any other sbatch option, such as qos=high.")
+@click.option(
+    "--nodes",
+    type=options.COUNT,
+    required=True,
+    help="The number of nodes. With --prepare, it is the number of tasks in the job array.",
+)
+@click.option(
+    "--gpus-per-node",
+    type=click.IntRange(min=0),
+    help="The number of GPUs per node. 0 trains on CPUs.  [default: from the site file, or 8]",
+)
+@click.option("--tasks-per-node", type=options.COUNT, help="The number of ranks per node.  [default: one per GPU]")
+@click.option(
+    "--time",
+    help="The time limit in sbatch's format. The job saves and requeues before it.  [default: from the site file, or "
+    "24:00:00]",
+)
+@click.option("--partition", help="The Slurm partition.  [default: from the site file]")
+@click.option("--account", help="The Slurm account.  [default: from the site file]")
+@click.option(
+    "--sbatch",
+    multiple=True,
+    metavar="OPTION[=VALUE]",
+    help="Pass another option to sbatch, such as qos=high. This option can be repeated.",
+)
 @options.site
-@click.option("--prepare", is_flag=True, help="Submit `prepare` as an array and a merge, in place of training.")
+@click.option(
+    "--prepare", is_flag=True, help="Prepare the data instead of training, with a job array followed by a merge job."
+)
 @options.allow_changes
-@click.option("--dry-run", is_flag=True, help="Print the job, and write nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the job script without writing or submitting anything.")
 def submit(
     name: str,
     overrides: tuple[str, ...],
@@ -75,7 +108,7 @@ def submit(
     dry_run: bool,
     **site_flags: str | int | None,
 ) -> None:
-    """Write a Slurm job and submit it."""
+    """Submit a training run, or its data preparation, to Slurm."""
     from pretrain.cluster import jobs
     from pretrain.cluster.site import load_site
     from pretrain.config.load import load_config
@@ -95,9 +128,11 @@ def submit(
 
 
 @click.command()
-@click.option("--ranks", type=options.COUNT, help="[default: one for each GPU; without any, 2]")
+@click.option(
+    "--ranks", type=options.COUNT, help="The number of ranks to test with.  [default: one per GPU, or 2 on a CPU]"
+)
 def doctor(ranks: int | None) -> None:
-    """Check this node: versions, compiler, devices, collectives and real steps."""
+    """Check that this node can train: library versions, compiler, devices, collectives and a few real steps."""
     from pretrain.cluster.doctor import examine
 
     for finding in examine(ranks):

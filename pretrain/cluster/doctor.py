@@ -1,4 +1,4 @@
-"""Proves a node ready, by doing on a small scale all that a long job does."""
+"""Checks that a node is ready, by doing on a small scale everything that a long job does."""
 
 import importlib.metadata
 import json
@@ -57,7 +57,8 @@ def _versions() -> str:
                 raise UserError(f"{requirement.name} is not installed. Run: pip install '{requirement}'") from None
             if not requirement.specifier.contains(found, prereleases=True):
                 raise UserError(
-                    f"{requirement.name} is {found}, outside the tested range. Run: pip install '{requirement}'"
+                    f"{requirement.name} has version {found}, which is outside the tested range. Run: pip install "
+                    f"'{requirement}'"
                 )
     return ", ".join(f"{name} {version}" for name, version in versions().items())
 
@@ -80,7 +81,7 @@ def _devices() -> str:
         return f"no GPU; {host}"
     reason = why_no_flash(torch.device("cuda"), torch.bfloat16, 64)
     kernel = f"SDPA (flash-attn: {reason})" if reason else "flash-attn"
-    return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; {host}; attention by {kernel}"
+    return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; {host}; attention uses {kernel}"
 
 
 class _Trial:
@@ -96,19 +97,22 @@ class _Trial:
         self._losses = self._train(1, 1, compiled=True)
         if not self._losses[-1] < self._losses[0]:
             raise UserError(f"The loss did not fall: {self._losses}")
-        return f"compiled, host Adam, a checkpoint; loss {self._losses[0]:.3f} to {self._losses[-1]:.3f}"
+        return (
+            "trained with torch.compile and CPUAdam, and saved a checkpoint; the loss fell from "
+            f"{self._losses[0]:.3f} to {self._losses[-1]:.3f}"
+        )
 
     def together(self) -> str:
         from pretrain.runtime.resources import local_gpus
 
         ranks = self._ranks or local_gpus() or 2
         if ranks == 1:
-            return "not tried, with one rank"
+            return "skipped, because there is only one rank"
         tensor = 2 if ranks % 2 == 0 else 1
         losses = self._train(ranks, tensor, compiled=False)
         if not all(math.isclose(a, b, rel_tol=LOSS_TOLERANCE) for a, b in zip(losses, self._losses, strict=True)):
-            raise UserError(f"{ranks} ranks give the losses {losses}, and one gives {self._losses}.")
-        return f"TP{tensor} × DP{ranks // tensor} gives the losses of one rank"
+            raise UserError(f"{ranks} ranks give the losses {losses}, but one rank gives {self._losses}.")
+        return f"TP{tensor} × DP{ranks // tensor} gives the same losses as one rank"
 
     def _train(self, ranks: int, tensor: int, compiled: bool) -> list[float]:
         run = self._folder / f"run-{ranks}"

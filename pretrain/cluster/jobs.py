@@ -34,16 +34,18 @@ class Job:
 
 
 def require_data(config: RunConfig, name: str) -> None:
-    """Now, and not after a day in the queue."""
+    """Checks before submitting, so that a mistake does not first wait a day in the queue."""
     RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
 
 
 def training(config: RunConfig, site: Site, nodes: int, allow_changes: bool = False) -> Job:
     layout_for(config, nodes * site.tasks)
     if site.tasks % config.parallel.tensor and site.gpus_per_node:
-        raise UserError(f"parallel.tensor {config.parallel.tensor} must divide a node's {site.tasks} tasks.")
+        raise UserError(
+            f"parallel.tensor {config.parallel.tensor} must divide the number of tasks per node, {site.tasks}."
+        )
     if (limit := _seconds(str(site.sbatch.get("time", site.time)))) and limit <= 2 * site.save_seconds:
-        # A lead as long as the limit would stop every start at once.
+        # A signal sent a whole time limit in advance would stop the job as soon as it starts.
         site = site.model_copy(update={"save_seconds": limit // 4})
     folder = _new_folder(config.run_path, "train")
     options = {
@@ -61,7 +63,7 @@ def training(config: RunConfig, site: Site, nodes: int, allow_changes: bool = Fa
 def preparation(config: RunConfig, site: Site, parts: int) -> list[Job]:
     """An array of parts, then their merge."""
     if not (config.data.path and config.data.source):
-        raise UserError("To prepare, a config needs data.path and data.source.")
+        raise UserError("Preparing data needs data.path and data.source.")
     line = 'pretrain prepare --config "$JOB/config.json"'
     array = {"job-name": "prepare", "array": f"1-{parts}"}
     return [
@@ -109,7 +111,7 @@ def submit(job: Job, dependency: str | None = None) -> str:
 
 
 def queued(parent: Path) -> list[str]:
-    """The jobs submitted for a folder that Slurm still has waiting or running."""
+    """The jobs submitted for a directory that Slurm still has waiting or running."""
     numbers = {file.read_text() for file in (parent / "slurm").glob("*/job-id")}
     if not (numbers and shutil.which("squeue")):
         return []
@@ -124,7 +126,9 @@ def _new_folder(parent: Path, kind: str) -> Path:
 def _parts(site: Site, folder: Path, own: Mapping[str, Any], **variables: object) -> dict[str, str]:
     extra = {name.lstrip("-"): value for name, value in site.sbatch.items()}
     if taken := [name for name in extra if name in LAYOUT_OPTIONS]:
-        raise UserError(f"The sbatch option {taken[0]} follows from --nodes and --tasks-per-node. Use those.")
+        raise UserError(
+            f"The sbatch option {taken[0]} is set from --nodes and --tasks-per-node. Use those options instead."
+        )
     options = {
         **own,
         "cpus-per-task": site.cpus_per_task,
@@ -162,7 +166,7 @@ def _fill(template: str, parts: Mapping[str, str]) -> str:
 
 
 def _seconds(limit: str) -> int | None:
-    """Of sbatch's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. None for anything else, which is left to Slurm."""
+    """Reads sbatch's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Anything else gives None, and is left to Slurm."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
         return None
     fields = [int(field) for field in match[2].split(":")]

@@ -19,7 +19,9 @@ def before(job: Path, max_idle_starts: int) -> int:
     if idle >= max_idle_starts:
         return _give_up(idle)
     write_json(job / "progress.json", {"format_version": 1, "checkpoint_step": step, "idle_starts": idle})
-    log.info("Start %d of job %s.", int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1, os.environ["SLURM_JOB_ID"])
+    log.info(
+        "This is attempt %d of job %s.", int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1, os.environ["SLURM_JOB_ID"]
+    )
     return 0
 
 
@@ -29,13 +31,13 @@ def after(job: Path, max_idle_starts: int) -> int:
     if code == 0 and _status(job).get("state") in ("finished", "stopped"):
         return 0
     if code == 2:
-        log.error("Not requeued: the error above needs a change first.")
+        log.error("The job is not requeued, because the error above would happen again. Fix it, then submit again.")
         return 2
     number = os.environ["SLURM_JOB_ID"]
     state = subprocess.run(["squeue", "--noheader", "--format=%T", "--job", number], capture_output=True, text=True)
     if state.stdout.split() not in (["RUNNING"], []):
         # scancel also sends TERM, and a cancelled job must stay so.
-        log.info("Slurm is ending this job, and decides whether it runs again.")
+        log.info("Slurm is ending this job, and will decide whether to requeue it.")
         return 1
     if (idle := _progress(job)[1]) >= max_idle_starts:
         return _give_up(idle)
@@ -57,6 +59,8 @@ def _progress(job: Path) -> tuple[object, int]:
 
 def _give_up(idle: int) -> int:
     log.error(
-        "Not requeued: %d starts in a row saved no new checkpoint. Find the cause above, then submit again.", idle
+        "The job is not requeued, because %d attempts in a row saved no new checkpoint. Fix the cause above, then "
+        "submit again.",
+        idle,
     )
     return 1

@@ -1,4 +1,4 @@
-"""What a cluster needs said once. docs/slurm.md describes the keys."""
+"""The site file, which holds a cluster's Slurm settings. docs/slurm.md describes the keys."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class Site(Section):
 def under(root: str, path: str | Path) -> str:
     expanded = os.path.expandvars(root)
     if unset := re.search(r"\$\{?\w+", expanded):
-        raise UserError(f"The site's root {root} uses {unset[0]}, which is not set.")
+        raise UserError(f"The site file's path {root} uses the environment variable {unset[0]}, which is not set.")
     return str((Path(expanded).expanduser() / Path(path).expanduser()).absolute())
 
 

@@ -1,4 +1,4 @@
-"""Turns the schema's complaints into one message."""
+"""Turns the schema's validation errors into one message."""
 
 import difflib
 import json
@@ -54,7 +54,7 @@ def _problem(detail: ErrorDetails, schema: type[Section]) -> str:
         case "value_error":
             return f"{key}: {detail['ctx']['error']}.".removeprefix(": ")
         case "model_type":
-            return f"{key} is a section, {{...}}, not {json.dumps(detail['input'])[:80]}."
+            return f"{key} must be a section, written {{...}}, but is {json.dumps(detail['input'])[:80]}."
     return f"{key} {detail['msg'].removeprefix('Input ')}, not {json.dumps(detail['input'])[:80]}."
 
 
@@ -68,4 +68,4 @@ def _suggestion(key: str, value: Any, schema: type[Section]) -> str:
     nearby = [f"{section}.{match}".lstrip(".") for match in difflib.get_close_matches(name, siblings, n=1)]
     if candidates := elsewhere or nearby:
         return f"Did you mean {' or '.join(candidates)}?"
-    return f"The keys there are {', '.join(siblings)}."
+    return f"The valid keys in that section are {', '.join(siblings)}."

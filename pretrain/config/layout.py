@@ -20,7 +20,10 @@ class Layout:
         return self.tensor * self.data
 
     def __str__(self) -> str:
-        return f"TP{self.tensor} × DP{self.data}, {self.accumulation} micro-batches of {self.micro_batch_size} a rank"
+        return (
+            f"TP{self.tensor} × DP{self.data}, micro-batch size {self.micro_batch_size}, gradient accumulation "
+            f"{self.accumulation}"
+        )
 
 
 def why_not_tensor_size(arch: Architecture, tensor: int) -> str | None:
@@ -40,17 +43,17 @@ def tensor_sizes(arch: Architecture) -> list[int]:
 def layout_for(config: RunConfig, ranks: int) -> Layout:
     arch, tensor = config.model.architecture, config.parallel.tensor
     if reason := why_not_tensor_size(arch, tensor):
-        raise UserError(f"parallel.tensor {tensor} {reason}. Values that work: {_listed(tensor_sizes(arch))}.")
+        raise UserError(f"parallel.tensor {tensor} {reason}. Choose one of {_listed(tensor_sizes(arch))}.")
     if ranks % tensor:
         fitting = [size for size in tensor_sizes(arch) if ranks % size == 0]
         raise UserError(
-            f"parallel.tensor {tensor} does not divide the number of ranks, {ranks}. Start {tensor}, {2 * tensor} or "
-            f"another multiple, or set parallel.tensor to {_listed(fitting)}."
+            f"parallel.tensor {tensor} does not divide the number of ranks, {ranks}. Start a multiple of {tensor} "
+            f"ranks, or set parallel.tensor to {_listed(fitting)}."
         )
     data = ranks // tensor
     share = math.ceil(config.train.global_batch_size / data)
     accumulation = math.ceil(share / config.train.micro_batch_size)
-    # The smallest micro-batch that needs no more passes wastes the least on masked sequences.
+    # Of the sizes that need equally many micro-batches, the smallest wastes the least on padding sequences.
     return Layout(tensor, data, math.ceil(share / accumulation), accumulation)
 
 

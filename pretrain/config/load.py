@@ -1,4 +1,4 @@
-"""Defaults, then a file and its parents, then the command line."""
+"""Loads a config: the defaults, then a file and its parents, then the command line."""
 
 import difflib
 import functools
@@ -16,7 +16,7 @@ from pretrain.files import bundled, check_format_version, read_json
 
 AnySection = TypeVar("AnySection", bound=Section)
 
-# Setting one key of a pair replaces an inherited other.
+# The keys of a pair are alternatives, so setting one removes an inherited value of the other.
 ALTERNATIVES = [("train", "tokens", "steps"), ("data", "path", "blend"), ("data", "tokenizer", "train_tokenizer")]
 NOT_PRESETS = ("base", "sweeps")
 
@@ -66,7 +66,7 @@ def _find(name: str, folder: Path) -> Path:
     if path.is_file():
         return path
     shipped = presets()
-    # `configs/NAME.json` is how the docs spell a preset, and an installed wheel has no such folder.
+    # `configs/NAME.json` is how the docs spell a preset, and an installed wheel has no such directory.
     bare = name.removeprefix("configs/").removeprefix("ablations/").removesuffix(".json")
     if bare in shipped:
         return shipped[bare]
@@ -78,7 +78,7 @@ def _find(name: str, folder: Path) -> Path:
 def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
     if path.resolve() in [child.resolve() for child in children]:
         chain = " -> ".join(map(str, [*children, path]))
-        raise UserError(f'"extends" goes round in a loop: {chain}. Remove one of the links.')
+        raise UserError(f'These configs extend each other in a cycle: {chain}. Remove one "extends".')
     settings = read_json(path)
     if "format_version" in settings:
         check_format_version(settings, RUN_FORMAT_VERSION, path)
@@ -113,7 +113,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     except json.JSONDecodeError:
         value = _number_or_text(text)
     if takes_text(key) and isinstance(value, int | float):
-        value = text  # a folder may be called 2026
+        value = text  # a directory may be called 2026
     for part in reversed(key.split(".")):
         value = {part: value}
     return dict(value)

@@ -59,12 +59,12 @@ class ModelConfig(Section):
     def _heads_fit(self) -> Self:
         if self.hidden_size % (2 * self.num_heads):
             raise ValueError(
-                f"hidden_size {self.hidden_size} must split into num_heads {self.num_heads} heads of even width"
+                f"hidden_size {self.hidden_size} divided by num_heads {self.num_heads} must give an even head dimension"
             )
         if self.num_kv_heads and self.num_heads % self.num_kv_heads:
             fitting = ", ".join(str(n) for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
             raise ValueError(
-                f"num_kv_heads {self.num_kv_heads} must divide num_heads {self.num_heads}; these do: {fitting}"
+                f"num_kv_heads {self.num_kv_heads} must divide num_heads {self.num_heads}. Choose one of {fitting}"
             )
         return self
 
@@ -72,16 +72,18 @@ class ModelConfig(Section):
     def _variant_makes_sense(self) -> Self:
         changed = [key for key in MEMORY_OPTIONS if getattr(self, key) != ModelConfig.model_fields[key].default]
         if changed and self.attention == "standard":
-            raise ValueError(f"{changed[0]} needs attention 'memory': standard attention has no tables")
+            raise ValueError(f"{changed[0]} needs attention 'memory', because standard attention has no tables")
         if self.memory_mix not in MIXES:
             raise ValueError(f"memory_mix {self.memory_mix!r} is not one of {', '.join(MIXES)}")
         if self.value_source == "none" and self.memory_target != "value":
-            raise ValueError("value_source 'none' leaves no values unless memory_target is 'value'")
+            raise ValueError("value_source 'none' needs memory_target 'value', because attention would have no values")
         if self.memory_target == "hidden" and self.memory_mix != "add":
-            raise ValueError("memory_target 'hidden' takes only memory_mix 'add'")
+            raise ValueError("memory_target 'hidden' works only with memory_mix 'add'")
         layers = self.memory_layers or [0]
         if max(layers) >= self.num_layers or len(set(layers)) < len(layers):
-            raise ValueError(f"memory_layers takes distinct layers from 0 to {self.num_layers - 1}, not {layers}")
+            raise ValueError(
+                f"memory_layers must list distinct layers from 0 to {self.num_layers - 1}, but is {layers}"
+            )
         if self.attnres_block_size != 1 and self.residual != "attnres":
             raise ValueError("attnres_block_size needs residual 'attnres'")
         return self
@@ -90,7 +92,7 @@ class ModelConfig(Section):
     def architecture(self) -> Architecture:
         layers = tuple(sorted(self.memory_layers)) if self.memory_layers else None
         resolved: dict[str, Any] = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
-        if self.attention == "standard":  # it has no use for this, and a Llama's config no place
+        if self.attention == "standard":  # it is unused there, and a Llama's config has no key for it
             resolved["memory_norm_eps"] = ModelConfig.model_fields["memory_norm_eps"].default
         return Architecture(**self.model_dump() | resolved)
 

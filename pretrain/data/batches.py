@@ -1,4 +1,4 @@
-"""Packed sequences, and one rank's share of a global batch."""
+"""Packed sequences, and one rank's part of a global batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Batch:
     targets: np.ndarray
     # True at the first token of a document; None where documents may see each other.
     document_starts: np.ndarray | None
-    # Targets that count, over all ranks.
+    # The number of unmasked targets over all ranks.
     global_tokens: int
 
 
@@ -35,8 +35,9 @@ def check_ids(span: Span, vocab_size: int) -> np.ndarray:
     if tokens.max() >= vocab_size or tokens.min() < 0:
         offset = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
         raise UserError(
-            f"{span.shard.path} has token ID {tokens[offset]} at position {span.start + offset:,}, outside "
-            f"model.vocab_size {vocab_size}. Raise that if the data's tokenizer is larger; if not, the file is damaged."
+            f"{span.shard.path} has token ID {tokens[offset]} at position {span.start + offset:,}, but "
+            f"model.vocab_size is {vocab_size}. If the data's tokenizer has a larger vocabulary, raise "
+            "model.vocab_size. Otherwise the file is damaged."
         )
     return tokens
 
@@ -58,7 +59,7 @@ class Loader:
         self.order = Order(self.sizes, weights, seed)
 
     def batch(self, position: int, size: int, layout: Layout, data_rank: int) -> Batch:
-        """This rank's share of the `size` sequences from `position`, evened out with masked ones."""
+        """This rank's part of the `size` sequences from `position`, padded with fully masked sequences."""
         length = self._seq_len
         own = np.array_split(np.arange(position, position + size), layout.data)[data_rank]
         shape = (layout.accumulation, layout.micro_batch_size, length)

@@ -1,4 +1,4 @@
-"""A prepared folder, or Megatron files from elsewhere, seen as two long streams of tokens."""
+"""A prepared directory, or Megatron files from elsewhere, seen as two long streams of tokens."""
 
 import bisect
 import hashlib
@@ -68,7 +68,7 @@ class Corpus:
 
 
 class MissingData(UserError):
-    """Nothing finished lies at the path. Callers that know how to make it add the command."""
+    """There is no complete prepared data at the path. Callers that know how to prepare it add the command."""
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def open_corpus(path: Path, validation_fraction: float = 0.0) -> Corpus:
-    """`validation_fraction` applies only to Megatron files that come with no validation folder."""
+    """`validation_fraction` applies only to Megatron files that come with no validation directory."""
     # Every mapping holds a file descriptor, and a large corpus has more shards than the usual soft limit.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -97,7 +97,7 @@ def _open_prepared(path: Path) -> Corpus:
         streams.append(TokenStream.of([path / split / entry["name"] for entry in entries]))
         for span, entry in zip(streams[-1].spans, entries, strict=True):
             if span.stop != entry["tokens"]:
-                raise UserError(f"{span.shard.path} is not the shard that {MANIFEST} lists. Prepare the folder again.")
+                raise UserError(f"{span.shard.path} is not the shard that {MANIFEST} lists. Prepare the data again.")
     return Corpus(path, streams[0], streams[1], manifest["fingerprint"], manifest["tokenizer"])
 
 
@@ -122,7 +122,7 @@ def _prefixes(path: Path) -> list[Path]:
 
 
 def _sampled_fingerprint(stream: TokenStream) -> str:
-    """Lengths and 64 samples a file: hashing whole files would delay every start by minutes."""
+    """Hashes each file's length and 64 samples of it. Hashing whole files would delay every launch by minutes."""
     digest = hashlib.sha256(json.dumps([span.stop - span.start for span in stream.spans]).encode())
     for shard, start, stop in stream.spans:
         for position in np.linspace(start, stop, 64, endpoint=False, dtype=np.int64):

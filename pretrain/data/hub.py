@@ -20,7 +20,7 @@ from pretrain.errors import UserError
 from pretrain.files import read_json, write_json
 
 PROBE_SECONDS = 5
-# The hub's client lets a connection that breaks off raise as it is.
+# The Hub's client does not wrap these errors of a dropped connection.
 DOWNLOAD_ERRORS = (httpx2.HTTPError, LocalEntryNotFoundError)
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
 MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "model*.safetensors*", "sentencepiece.model"]
@@ -56,13 +56,13 @@ def require_network(missing: str, fix: str = "pretrain fetch --config CONFIG") -
         thread.join(PROBE_SECONDS)
     if not answered.is_set():
         raise UserError(
-            f"{missing} is neither a local path nor in {constants.HF_HOME}, and the hub cannot be reached from here. "
-            f"On a node with internet and the same HF_HOME, run: {fix}"
+            f"{missing} is neither a local path nor cached in {constants.HF_HOME}, and the Hugging Face Hub cannot be "
+            f"reached from this machine. On a node with internet access and the same HF_HOME, run: {fix}"
         )
 
 
 def snapshot(name: str, patterns: Sequence[str], what: str, fix: str = "pretrain fetch --config CONFIG") -> Path:
-    """The folder of a model repository's files, downloaded if this is the first time."""
+    """The directory of a model repository's files, downloaded if this is the first time."""
     record = record_path("model", name, *patterns)
     if (known := recorded(record)) is None:
         require_network(f"The {what} {name}", fix)
@@ -72,7 +72,7 @@ def snapshot(name: str, patterns: Sequence[str], what: str, fix: str = "pretrain
             raise UserError(refusal(what, name, error)) from None
         files = sorted(file for file in folder.rglob("*") if file.is_file())
         if not files:
-            raise UserError(f"The hub repository {name} has no {what} files.")
+            raise UserError(f"The Hub repository {name} has no {what} files.")
         known = write_record(record, folder.name, files)
     return cache_folder() / f"models--{name.replace('/', '--')}" / "snapshots" / known["commit"]
 
@@ -82,13 +82,16 @@ def model_folder(name: str) -> Path:
     if path.is_dir():
         return path
     if path.exists() or not is_hub_name(name):
-        raise UserError(f"There is no model folder {name}.")
-    return snapshot(name, MODEL_FILES, "model", "this same command, once")
+        raise UserError(f"There is no model directory {name}.")
+    return snapshot(name, MODEL_FILES, "model", "the command that you just ran")
 
 
 def refusal(what: str, name: str, error: Exception) -> str:
     reason = " ".join(str(error).split())[:400]
-    return f"Could not get the {what} {name}: {reason}\nCheck the path or name. Running the command again resumes."
+    return (
+        f"Could not download the {what} {name}: {reason}\nCheck the path or name. Running the command again resumes "
+        "the download."
+    )
 
 
 def cache_folder() -> Path:

@@ -76,12 +76,14 @@ class Shard:
         index_path = Path(f"{prefix}.idx")
         index = _map(index_path)
         if len(index) < HEADER.size or index[: len(MAGIC)] != MAGIC:
-            raise UserError(f"{index_path} is not a Megatron index, or is cut off. Copy or prepare it again.")
+            raise UserError(f"{index_path} is truncated or is not a Megatron index. Copy or prepare it again.")
         _, version, code, entries, boundaries = HEADER.unpack_from(index)
         if version != 1 or code not in DTYPE_OF_CODE:
-            raise UserError(f"{index_path} has version {version} and type code {code}: not an index of token IDs.")
+            raise UserError(
+                f"{index_path} has version {version} and dtype code {code}, so it is not an index of token IDs."
+            )
         if len(index) < HEADER.size + 12 * entries + 8 * boundaries or not entries:
-            raise UserError(f"{index_path} is cut off or empty. Copy or prepare it again.")
+            raise UserError(f"{index_path} is truncated or empty. Copy or prepare it again.")
         lengths = np.frombuffer(index, np.int32, entries, HEADER.size)
         self._pointers = np.frombuffer(index, np.int64, entries, HEADER.size + 4 * entries)
         self._first_entries = np.frombuffer(index, np.int64, boundaries, HEADER.size + 12 * entries)[:-1]
@@ -91,7 +93,7 @@ class Shard:
         expected = int(self._pointers[-1]) + int(lengths[-1]) * dtype.itemsize
         if len(self._map) != expected:
             raise UserError(
-                f"{self.path} has {len(self._map):,} bytes where its index expects {expected:,}: it is truncated or "
+                f"{self.path} has {len(self._map):,} bytes, but its index expects {expected:,}. It is truncated or "
                 "belongs to another index. Copy or prepare it again."
             )
         # To serve those few bytes, the kernel may have mapped megabytes of a cached index.
@@ -99,7 +101,7 @@ class Shard:
         self.tokens = np.frombuffer(self._map, dtype)
 
     def read_ahead(self, start: int, stop: int) -> None:
-        """Ask for a stretch at once, ahead of a scan that would otherwise fetch it page by page."""
+        """Reads a range ahead, before a scan that would otherwise fetch it page by page."""
         first = start * self.tokens.itemsize // mmap.PAGESIZE * mmap.PAGESIZE
         self._map.madvise(mmap.MADV_WILLNEED, first, stop * self.tokens.itemsize - first)
 

@@ -34,7 +34,7 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 
 
 class Order:
-    """Interleaves corpora by weight, and reshuffles each on every pass over it."""
+    """Interleaves corpora by weight, and reshuffles each one in every epoch."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
         self._sizes, self._seed = sizes, seed

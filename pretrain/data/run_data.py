@@ -45,18 +45,18 @@ class RunData:
 
     @property
     def validation_sequences(self) -> int:
-        """As many as validation.tokens asks for, short of repeating one."""
+        """As many as validation.tokens asks for, but never the same one twice."""
         wanted = max(self._config.validation.tokens // self._config.data.seq_len, 1)
         loader = self.validation
         return bisect.bisect(range(1, wanted + 1), False, key=lambda n: any(loader.order.taken(n) > loader.sizes))
 
     def passes(self) -> list[float]:
-        """How often the whole run goes over each corpus."""
+        """How many epochs the whole run makes over each corpus."""
         taken = self.train.order.taken(self._config.total_steps * self._config.train.global_batch_size)
         return [count / size for count, size in zip(taken.tolist(), self.train.sizes, strict=True)]
 
     def scan_ids(self) -> None:
-        """Check every ID up front. A large prepared folder is trusted to its manifest; each batch is checked anyway."""
+        """Checks every ID up front, unless a large corpus has a manifest. Each batch is checked in any case."""
         for corpus in self.corpora:
             if corpus.tokenizer is None or len(corpus.train) <= ALWAYS_SCANNED_TOKENS:
                 for stream in (corpus.train, corpus.validation):
@@ -82,15 +82,18 @@ class RunData:
             if corpus.tokenizer is None:
                 continue
             if not (corpus.path / "tokenizer").is_dir():
-                raise UserError(f"{corpus.path} has lost its tokenizer folder, which checkpoints carry. Copy it too.")
+                raise UserError(
+                    f"{corpus.path} has no tokenizer directory, and checkpoints need it. Copy it along with the shards."
+                )
             if (pieces := corpus.tokenizer["vocab_size"]) > vocab_size:
                 raise UserError(
-                    f"The tokenizer of {corpus.path} has {pieces:,} pieces, more than model.vocab_size {vocab_size:,}. "
+                    f"The tokenizer of {corpus.path} has a vocabulary of {pieces:,}, but model.vocab_size is "
+                    f"{vocab_size:,}. "
                     f"Add --set model.vocab_size={pieces}, or prepare the data with a smaller tokenizer."
                 )
             if corpus.tokenizer["sha256"] != self.tokenizer_fingerprint:
                 raise UserError(
-                    f"{corpus.path} has another tokenizer than the rest of data.blend. Prepare it with "
+                    f"{corpus.path} has a different tokenizer from the rest of data.blend. Prepare it with "
                     f"--tokenizer {shlex.quote(str(self.tokenizer_folder))}."
                 )
 
@@ -106,8 +109,8 @@ class RunData:
             if config.validation.every_steps and not sequences_in(corpus.validation, config.data.seq_len):
                 raise UserError(
                     f"{corpus.path} has {len(corpus.validation):,} validation tokens, too few for one sequence of "
-                    f"{config.data.seq_len}. Whole documents are held out, so use more of them or a larger validation "
-                    "fraction, or train without validation: --set validation.every_steps=0"
+                    f"{config.data.seq_len}. Only whole documents are held out. Prepare more documents, raise the "
+                    "validation fraction, or turn validation off with --set validation.every_steps=0"
                 )
 
 
@@ -120,4 +123,4 @@ def _open(path: Path, config: RunConfig, config_arguments: str | None) -> Corpus
         else:
             command = f"pretrain prepare SOURCE... --out {shlex.quote(str(path))}"
             command += f" --train-tokenizer {config.model.vocab_size}"
-        raise MissingData(f"{missing} Make it with:\n  {command}") from None
+        raise MissingData(f"{missing} Prepare it with:\n  {command}") from None

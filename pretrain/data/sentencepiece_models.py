@@ -1,4 +1,4 @@
-"""Training a sentencepiece model, and restating one for the `tokenizers` library, which exports need."""
+"""Trains a SentencePiece model, and converts one for the `tokenizers` library, which exports need."""
 
 import io
 import re
@@ -37,11 +37,11 @@ def train(texts: Iterable[str], vocab_size: int) -> bytes:
         )
     except (RuntimeError, ValueError) as error:
         if most := re.search(r"value <= (\d+)", str(error)):
-            fix = f"The text is too short for {vocab_size} pieces. Ask for at most {most[1]}, or add text."
+            fix = f"The text is too short for a vocabulary of {vocab_size}. Ask for at most {most[1]}, or add text."
         elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            fix = f"This text needs at least {least[1]} pieces for its characters and the 256 bytes."
+            fix = f"This text needs a vocabulary of at least {least[1]} to hold its characters and the 256 bytes."
         else:
-            fix = f"sentencepiece could not train {vocab_size} pieces: {error}"
+            fix = f"SentencePiece could not train a vocabulary of {vocab_size}: {error}"
         raise UserError(fix) from None
     return model.getvalue()
 
@@ -71,7 +71,10 @@ def converts_exactly(proto: Any) -> bool:
 def convert(proto: Any) -> Tokenizer:
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM) or trainer.treat_whitespace_as_suffix:
-        raise UserError("Only BPE and unigram sentencepiece models with leading spaces can be exported. Use one such.")
+        raise UserError(
+            "This SentencePiece model cannot be exported. Use a BPE or unigram model that puts spaces at the start of "
+            "tokens."
+        )
     tokenizer = Tokenizer(_bpe(proto) if trainer.model_type == trainer.BPE else _unigram(proto))
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:

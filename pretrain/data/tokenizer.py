@@ -1,4 +1,4 @@
-"""Any supported tokenizer, brought to one folder that both `prepare` and `AutoTokenizer` read the same way."""
+"""Any supported tokenizer, brought to one directory that both `prepare` and `AutoTokenizer` read the same way."""
 
 import hashlib
 import json
@@ -24,12 +24,12 @@ MAX_TOKENIZER_BYTES = 256 * 2**20
 USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]")
 USUAL_EOS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]")
 
-# A tokenizer folder's files by name.
+# A tokenizer directory's files by name.
 TokenizerFiles = dict[str, bytes]
 
 
 def tokenizer_files(name: str) -> TokenizerFiles:
-    """From a sentencepiece model, a tokenizer.json, a folder or a hub name."""
+    """From a sentencepiece model, a tokenizer.json, a directory or a Hub name."""
     path = Path(name).expanduser()
     if not path.exists():
         if not hub.is_hub_name(name):
@@ -38,7 +38,7 @@ def tokenizer_files(name: str) -> TokenizerFiles:
     if path.is_dir():
         return _from_folder(path / "tokenizer" if (path / "tokenizer").is_dir() else path)
     if path.stat().st_size > MAX_TOKENIZER_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB. Is it a tokenizer?")
+        raise UserError(f"{path} is over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB. Check that it is a tokenizer.")
     return _from_json(path) if path.suffix.lower() == ".json" else from_sentencepiece(path.read_bytes(), str(path))
 
 
@@ -48,7 +48,7 @@ def from_sentencepiece(model: bytes, origin: str) -> TokenizerFiles:
     except DecodeError:
         proto = None
     if not (proto and proto.pieces):
-        raise UserError(f"{origin} is neither a sentencepiece model nor a .json tokenizer.")
+        raise UserError(f"{origin} is neither a SentencePiece model nor a .json tokenizer.")
     spec = proto.trainer_spec
     bos, eos = (proto.pieces[index].piece if index >= 0 else None for index in (spec.bos_id, spec.eos_id))
     files = _files(sentencepiece_models.convert(proto), bos, eos, origin)
@@ -97,7 +97,7 @@ def _from_json(path: Path) -> TokenizerFiles:
 
 def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) -> TokenizerFiles:
     if eos is None or tokenizer.token_to_id(eos) is None:
-        raise UserError(f"{origin} has no end-of-text token. Name one as eos_token in a {SETTINGS} beside it.")
+        raise UserError(f"{origin} has no end-of-text token. Set eos_token in a {SETTINGS} in the same directory.")
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.add_special_tokens([token for token in (bos, eos) if token])
@@ -149,7 +149,7 @@ def fingerprint(files: TokenizerFiles) -> str:
 
 
 class Encoder:
-    """Both libraries let go of the interpreter lock while they encode, so threads can share one encoder."""
+    """Both libraries release the GIL while they encode, so threads can share one encoder."""
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._tokenizer = Tokenizer.from_str(files[DEFINITION].decode())

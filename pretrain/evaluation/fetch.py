@@ -1,4 +1,4 @@
-"""Fills the folder that `eval --data` and `niah --data` read."""
+"""Fills the directory that `eval --data` and `niah --data` read."""
 
 import json
 import logging
@@ -42,11 +42,11 @@ def fetch_split(name: str, subset: str | None, split: str, file: Path) -> None:
     if file.exists():
         return
     if not Path(name).is_dir():
-        hub.require_network(f"The data set {name}")
+        hub.require_network(f"The dataset {name}")
     log.info("Fetching %s.", name)
     try:
         rows = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(hub.refusal("data set", name, error)) from None
+        raise UserError(hub.refusal("dataset", name, error)) from None
     file.parent.mkdir(parents=True, exist_ok=True)
     write_text(file, "".join(json.dumps(row) + "\n" for row in rows))

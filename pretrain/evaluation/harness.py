@@ -44,7 +44,10 @@ def evaluate(
         except ValueError as error:
             if not str(error).startswith("Attempted to run task"):
                 raise
-            raise UserError(f"A task runs generated code or needs images. Use the lm_eval command. ({error})") from None
+            raise UserError(
+                "One of the tasks runs generated code or needs images. Run it with the lm_eval command instead. "
+                f"({error})"
+            ) from None
     counts, mean = found["n-samples"], average(found["results"])
     full = {task: max(count["original"], FULL_SIZES.get(task, 0)) for task, count in counts.items()}
     partial = [

@@ -47,8 +47,8 @@ def find_splitter(data: Path | None, haystack: Path | None) -> None:
         nltk.data.find("tokenizers/punkt_tab")
     except LookupError:
         raise UserError(
-            "RULER needs NLTK's sentence splitter, punkt_tab. On a node with internet run `pretrain fetch --config "
-            "CONFIG` and add --data data/eval here, or set NLTK_DATA to a folder that has it."
+            "RULER needs NLTK's sentence splitter, punkt_tab. Run `pretrain fetch --config CONFIG` on a node with "
+            "internet access, then add --data data/eval to this command. Or set NLTK_DATA to a directory that has it."
         ) from None
 
 
@@ -56,7 +56,9 @@ def haystack_words(haystack: Path | None, data: Path | None) -> list[str]:
     if haystack is None and data is None:
         from lm_eval.tasks.ruler.prepare_niah import get_haystack
 
-        hub.require_network("RULER's haystack", "pretrain fetch --config CONFIG (then add --data data/eval here)")
+        hub.require_network(
+            "RULER's haystack", "pretrain fetch --config CONFIG (then add --data data/eval to this command)"
+        )
         try:
             return list(get_haystack("essay"))
         except (OSError, RuntimeError, ValueError) as error:
@@ -65,7 +67,10 @@ def haystack_words(haystack: Path | None, data: Path | None) -> list[str]:
             ) from None
     path = haystack or Path(data or "", ESSAYS_FILE)
     if not path.exists():
-        raise UserError(f"There is no haystack at {path}. `pretrain fetch` gets RULER's, and --haystack names another.")
+        raise UserError(
+            f"There is no haystack at {path}. Download RULER's with `pretrain fetch`, or give another text with "
+            "--haystack."
+        )
     settings, words = DataConfig(path="unused", source=[str(path)]), list[str]()
     segments = (segment for file in sources.resolve(settings).files for segment in documents.segments_of(file, 2**30))
     for document in (document for segment in segments for document in documents.read(segment, settings)):
@@ -95,7 +100,8 @@ def prompts(task: str, length: int, needles: Needles, words: list[str], tokenize
                 )
     except ValueError:
         raise UserError(
-            f"{length} tokens leave no room for a needle, the question and {GENERATED_TOKENS} more."
+            f"A length of {length} tokens is too short for a needle, the question and {GENERATED_TOKENS} generated "
+            "tokens."
         ) from None
     return [doc | {"tokens": _tokens(doc, tokenizer), "depth": _depth(doc)} for doc in docs]
 

@@ -53,9 +53,12 @@ def run_niah(
     }
     # RULER leaves out a prompt that does not fit, so a cell can have fewer than were asked for.
     fewest = min(cell["samples"] for row in cells.values() for cell in row)
-    partial = [f"{'as few as ' * (fewest < needles.samples)}{fewest} samples a cell, not {PAPER_SAMPLES}."]
+    partial = [
+        f"there are {'as few as ' * (fewest < needles.samples)}{fewest} samples per task and length, not "
+        f"{PAPER_SAMPLES}."
+    ]
     partial *= fewest < PAPER_SAMPLES
-    partial += ["prompts are filled exactly."] * (needles.fill == "exact")
+    partial += ["prompts are filled to their exact length."] * (needles.fill == "exact")
     partial += ["the haystack is not RULER's essays."] * (haystack is not None)
     content = {
         "settings": needles._asdict() | {"haystack": haystack and haystack.name},
@@ -101,7 +104,10 @@ def _cell(
     short = statistics.fmean(tokens) + GENERATED_TOKENS < SHORT * length
     if short:
         log.warning(
-            "%s at %d has prompts of only %.0f tokens. --fill exact fills them.", task, length, statistics.fmean(tokens)
+            "%s at length %d has prompts of only %.0f tokens. Use --fill exact to fill the whole length.",
+            task,
+            length,
+            statistics.fmean(tokens),
         )
     return {
         "length": length,

@@ -1,4 +1,4 @@
-"""lm-eval's own tasks, reading local files where a folder of them is given."""
+"""lm-eval's own tasks, reading local files where a directory of them is given."""
 
 import difflib
 import json
@@ -13,7 +13,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from pretrain.data import hub
 from pretrain.errors import UserError
 
-FETCH = "pretrain fetch --config CONFIG (then add --data data/eval here)"
+FETCH = "pretrain fetch --config CONFIG (then add --data data/eval to this command)"
 SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_split")
 
 
@@ -49,7 +49,7 @@ def _local_task(manager: TaskManager, name: str, data: Path) -> Any:
     settings = stock_settings(manager, name)
     files = {file.stem: file for file in sorted((data / name).glob("*.jsonl"))}
     if (split := scored_split(settings)) not in files:
-        raise UserError(f"There is no {data / name / split}.jsonl. `pretrain fetch` fills such a folder.")
+        raise UserError(f"There is no {data / name / split}.jsonl. Download the evaluation data with `pretrain fetch`.")
     absent = {key: None for key in SPLIT_KEYS if settings.get(key) not in files}
     rows = {split: _rows(file) for split, file in files.items() if split in map(settings.get, SPLIT_KEYS)}
     try:
@@ -57,7 +57,7 @@ def _local_task(manager: TaskManager, name: str, data: Path) -> Any:
         local = load_yaml(manager.task_index[name].yaml_path) | absent | {"custom_dataset": lambda **_: splits}
         return manager.load([local])["tasks"][name]
     except Exception as error:  # the task's own templates and functions raise what they like
-        raise UserError(f"{files[split]} does not have the fields that {name} takes: {error!r}") from None
+        raise UserError(f"{files[split]} does not have the fields that {name} needs: {error!r}") from None
 
 
 def _rows(file: Path) -> list[dict[str, Any]]:

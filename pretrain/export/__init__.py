@@ -1,1 +1,1 @@
-"""Writes and reads Hugging Face model folders."""
+"""Writes and reads Hugging Face model directories."""

@@ -1,4 +1,4 @@
-"""Reads Hugging Face model folders, a tensor at a time: our exports, the paper author's layout, and Llamas."""
+"""Reads Hugging Face model directories, a tensor at a time: our exports, the paper author's layout, and Llamas."""
 
 import math
 import re
@@ -39,7 +39,7 @@ def model_settings(folder: Path) -> dict[str, Any]:
     if (folder / "checkpoints").is_dir() or (folder / "checkpoint.json").is_file():
         raise UserError(f"{folder} is a run or a checkpoint. Export it first: pretrain export {folder} --out DIR")
     if not path.is_file() or "model_type" not in (settings := read_json(path)):
-        raise UserError(f"{folder} is not a model folder: it has no config.json with a model_type.")
+        raise UserError(f"{folder} is not a model directory: it has no config.json with a model_type.")
     if settings["model_type"] == MODEL_TYPE or "pretrain_version" in settings:
         check_format_version(settings, EXPORT_FORMAT_VERSION, path)
     return settings
@@ -53,17 +53,19 @@ def tensor_files(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in (folder / name for name in names):
         if not path.is_file():
-            raise UserError(f"{path} is missing. Copy or export the model again; its weights must be safetensors.")
+            raise UserError(
+                f"{path} is missing. Copy or export the model again. Its weights must be in safetensors format."
+            )
         try:
             with safe_open(path, "pt") as file:
                 files |= dict.fromkeys(file.keys(), path)
         except SafetensorError as error:
-            raise UserError(f"{path} is cut off or damaged ({error}). Copy or export the model again.") from None
+            raise UserError(f"{path} is truncated or damaged ({error}). Copy or export the model again.") from None
     return files
 
 
 class ModelFolder:
-    """Tensors go by our names, whatever the folder calls them."""
+    """Tensors go by our names, whatever the directory calls them."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.settings = path, model_settings(path)
@@ -77,13 +79,14 @@ class ModelFolder:
         if self.settings.get("tie_word_embeddings") and "lm_head.weight" not in self._files:
             self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
         for name, stored in self._stored_as.items():
-            found = tuple(self._slice(name).get_shape()) if stored in self._files else "missing"
-            if found != shapes[name]:
-                raise UserError(f"{path}: {stored} is {found}, where its config.json calls for {shapes[name]}.")
+            if stored not in self._files:
+                raise UserError(f"{path} lacks the tensor {stored}. Copy or export the model again.")
+            if (found := tuple(self._slice(name).get_shape())) != shapes[name]:
+                raise UserError(f"{path}: {stored} has shape {found}, but config.json implies {shapes[name]}.")
         # Old checkpoints store RoPE's frequencies, which follow from the config.
         known = set(self._stored_as.values())
         if extra := [name for name in self._files if name not in known and not re.search(r"rotary.*inv_freq$", name)]:
-            raise UserError(f"{path} has {extra[0]}, for which this architecture has no place.")
+            raise UserError(f"{path} has the tensor {extra[0]}, which is not part of this architecture.")
 
     def tensor(self, name: str) -> Tensor:
         return self._slice(name)[:]
@@ -101,7 +104,9 @@ class ModelFolder:
 def _architecture(settings: dict[str, Any], path: Path) -> Architecture:
     readers = {MODEL_TYPE: architecture_fields, AUTHORS_TYPE: _authors_fields, "llama": _llama_fields}
     if settings["model_type"] not in readers:
-        raise UserError(f"{path} has model_type {settings['model_type']}. These can be read: {', '.join(readers)}.")
+        raise UserError(
+            f"{path} has model_type {settings['model_type']}. The supported types are {', '.join(readers)}."
+        )
     try:
         return validate_section(ModelConfig, readers[settings["model_type"]](settings), str(path)).architecture
     except KeyError as error:
@@ -138,4 +143,4 @@ def _llama_fields(settings: dict[str, Any]) -> dict[str, Any]:
 def _require_defaults(settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
     for key, values in allowed.items():
         if settings.get(key) not in (None, *values):
-            raise UserError(f"The model has {key} {settings[key]}, and only {values[0]} is supported.")
+            raise UserError(f"The model has {key} {settings[key]}, but only {values[0]} is supported.")

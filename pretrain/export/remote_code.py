@@ -1,4 +1,4 @@
-"""The model's code as transformers loads it from an export: one flat folder."""
+"""The model's code as transformers loads it from an export: one flat directory."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What an export is made from: a checkpoint, or another model folder."""
+"""What an export is made from: a checkpoint, or another model directory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +40,9 @@ def open_source(name: str) -> Source:
 def checkpoint_of(path: Path) -> Path:
     if (path / store.DESCRIPTION).exists() or (path / ".metadata").exists():
         if problem := store.damage(path):
-            raise UserError(f"The checkpoint {path} is damaged: {problem}. Use another, or copy it again.")
+            raise UserError(
+                f"The checkpoint {path} is damaged: {problem}. Use another checkpoint, or copy this one again."
+            )
         return path
     checkpoint, _ = store.newest_usable(path)
     if checkpoint is None:

@@ -1,4 +1,4 @@
-"""Writes a Hugging Face model folder, a tensor at a time, and checks it before it takes its name."""
+"""Writes a Hugging Face model directory one tensor at a time, and verifies it before renaming it into place."""
 
 import math
 from pathlib import Path
@@ -34,11 +34,15 @@ def export(
     _require_free(out, Path(name).expanduser(), overwrite)
     source = open_source(name)
     if source.folded and not fold:
-        raise UserError(f"{source.path} is folded, and that cannot be undone. Export the checkpoint with --unfolded.")
+        raise UserError(
+            f"{source.path} is folded, and folding cannot be undone. Export the original checkpoint with --unfolded."
+        )
     files = _tokenizer_files(source, tokenizer)
     encoder = tokenizers.Encoder(files)
     if encoder.vocab_size > source.arch.vocab_size:
-        raise UserError(f"The tokenizer has {encoder.vocab_size:,} pieces and the model {source.arch.vocab_size:,}.")
+        raise UserError(
+            f"The tokenizer has a vocabulary of {encoder.vocab_size:,}, but the model's is {source.arch.vocab_size:,}."
+        )
     fold, stored = fold and source.arch.has_tables, DTYPES[dtype or source.dtype]
     with published_folder(out) as folder:
         tokenizers.write_files(files, folder)
@@ -58,12 +62,14 @@ def _require_free(out: Path, source: Path, overwrite: bool) -> None:
     if not overwrite:
         raise UserError(f"{out} already holds a model. Choose another --out, or add --overwrite.")
     if folders := [path.name for path in out.iterdir() if path.is_dir() and path.name != "__pycache__"]:
-        raise UserError(f"--overwrite would delete {out / folders[0]}, which is no part of an export. Move it first.")
+        raise UserError(f"--overwrite would delete {out / folders[0]}, which is not part of an export. Move it first.")
 
 
 def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerFiles:
     if not (given or source.tokenizer):
-        raise UserError(f"{source.path} has no tokenizer. Name the one that its data was made with: --tokenizer T")
+        raise UserError(
+            f"{source.path} has no tokenizer. Give the one that its data was prepared with, using --tokenizer."
+        )
     return tokenizers.tokenizer_files(given or str(source.tokenizer))
 
 
@@ -99,7 +105,7 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
 
 @torch.no_grad()
 def check_export(written: ModelFolder, source: Source, dtype: torch.dtype) -> None:
-    """Reads the folder back. Each folded table must give, for every token, what the unfolded layer looks up."""
+    """Reads the directory back. Each folded table must give, for every token, what the unfolded layer looks up."""
     if written.arch != source.arch:
         raise RuntimeError(f"The export describes {written.arch}, not {source.arch}")
     folded = foldable_tables(source) if written.folded else {}
@@ -110,4 +116,4 @@ def check_export(written: ModelFolder, source: Source, dtype: torch.dtype) -> No
             if not found_rows.isfinite().all():
                 raise UserError(f"{name} in {source.path} is not finite. Export an earlier checkpoint.")
             if not torch.equal(found_rows, wanted_rows.to(dtype)):
-                raise UserError(f"{name} did not read back as it should, so nothing was written. Is the disk sound?")
+                raise UserError(f"{name} did not read back as it was written, so no export was saved. Check the disk.")

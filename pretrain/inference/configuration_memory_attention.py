@@ -30,7 +30,7 @@ class MemoryAttentionConfig(PreTrainedConfig):
     window_size: int | None = None
     # Whether the tables hold Norm(E), and the norm is gone.
     folded: bool = False
-    # The context of training. RoPE goes on past it.
+    # The sequence length of training. RoPE also works beyond it.
     max_position_embeddings: int = 2048
     initializer_range: float = 0.02
     use_cache: bool = True
@@ -42,7 +42,7 @@ class MemoryAttentionConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > EXPORT_FORMAT_VERSION:
             raise ValueError(
-                f"This model has format version {self.format_version}, and this code reads up to "
+                f"This model has format version {self.format_version}, but this code reads only versions up to "
                 f"{EXPORT_FORMAT_VERSION}. Upgrade pretrain."
             )
         self.num_kv_heads = self.num_kv_heads or self.num_heads

@@ -21,7 +21,9 @@ def continuation(
     ids = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device)
     loaded.require_positions(longest := ids.shape[1] + max_new_tokens)
     if loaded.context and longest > loaded.context:
-        log.warning("The text may reach %d tokens, and the model was trained on %d.", longest, loaded.context)
+        log.warning(
+            "The text may reach %d tokens, but the model was trained on sequences of %d.", longest, loaded.context
+        )
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
     torch.manual_seed(seed)
     whole = model.generate(
@@ -32,6 +34,6 @@ def continuation(
         pad_token_id=tokenizer.eos_token_id,
         **sampling,
     )
-    # Decoded together, since a piece's leading space is dropped at the start of a text.
+    # They are decoded together, because a token's leading space is dropped at the start of a text.
     before, after = (tokenizer.decode(part[0], skip_special_tokens=True) for part in (ids, whole))
     return str(after[len(before) :])

@@ -1,4 +1,4 @@
-"""MA-Offload: tables that stay on the host, and a worker that brings their rows ahead of the layers."""
+"""MA-Offload: tables that stay on the host, and a worker thread that prefetches their rows for the layers."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float1
 
 
 class Prefetch(NamedTuple):
-    # Layers whose rows travel together, and how many such groups are under way at once.
+    # How many layers' rows are copied together, and how many such groups are in flight at once.
     group: int
     depth: int
 

@@ -21,11 +21,11 @@ class Loaded(NamedTuple):
         return getattr(self.model.config, "max_position_embeddings", None)
 
     def require_positions(self, tokens: int) -> None:
-        """RoPE goes on past the training context. Learned positions, such as GPT-2's, do not."""
+        """RoPE also works beyond the training context. Learned positions, such as GPT-2's, do not."""
         config = self.model.config
         rotary = config.model_type == MODEL_TYPE or getattr(config, "rope_parameters", None)
         if not rotary and self.context and tokens > self.context:
-            raise UserError(f"This model has only {self.context:,} positions, and {tokens:,} are asked for.")
+            raise UserError(f"This model has only {self.context:,} positions, but {tokens:,} are needed.")
 
 
 def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype: str | None = None) -> Loaded:
@@ -43,7 +43,7 @@ def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype
     except (OSError, ValueError) as error:
         raise UserError(f"{name} cannot be loaded: {str(error).splitlines()[0]}") from None
     if report["missing_keys"]:
-        raise UserError(f"{name} lacks {min(report['missing_keys'])}. Copy or export the model again.")
+        raise UserError(f"{name} lacks the tensor {min(report['missing_keys'])}. Copy or export the model again.")
     return Loaded(model.cuda() if on_gpu else model, tokenizer, folder)
 
 
@@ -59,5 +59,5 @@ def _checked_options(folder: Path, tables: str, recall: bool) -> dict[str, Any]:
         raise UserError(f"{folder} has no tokenizer. Copy or export the model again.")
     if not has_tables and (tables != "device" or recall):
         option = "--cache recall" if recall else f"--tables {tables}"
-        raise UserError(f"{option} needs a Memory Attention model, and {folder} has no tables. Leave it out.")
+        raise UserError(f"{option} needs a Memory Attention model, but {folder} has no tables. Remove that option.")
     return {"tables": tables, "recall": recall} if has_tables else {}

@@ -37,12 +37,14 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         prefill_prefetch: Sequence[int] = (1, 2),
         decode_prefetch: Sequence[int] = (4, 4),
     ) -> None:
-        """`from_pretrained` passes these on. A prefetch is (layers in a group, groups under way)."""
+        """`from_pretrained` passes these on. A prefetch is (layers per group, groups in flight)."""
         super().__init__(config)
         arch = config.architecture()
         self.recall, self.prefetches = recall, (Prefetch(*prefill_prefetch), Prefetch(*decode_prefetch))
         if tables not in TABLE_LOCATIONS or min(*prefill_prefetch, *decode_prefetch) < 1:
-            raise ValueError(f"tables is one of {', '.join(TABLE_LOCATIONS)}, and a prefetch is two numbers from 1 up.")
+            raise ValueError(
+                f"tables must be one of {', '.join(TABLE_LOCATIONS)}, and each prefetch must be two positive integers."
+            )
         if tables != "device" and not arch.has_tables:
             raise ValueError("This model has no tables to keep on the host.")
         if recall and (reason := why_no_recall(arch)):
@@ -75,10 +77,12 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         arch = self.model.arch
         if input_ids is None and (arch.has_tables or inputs_embeds is None):
             raise ValueError(
-                "Memory Attention looks its values up by token, so inputs_embeds needs input_ids beside it."
+                "Memory Attention looks up its values by token ID, so pass input_ids together with inputs_embeds."
             )
         if kwargs.get("output_attentions"):
-            raise ValueError("The fused attention kernels give no attention weights.")
+            raise ValueError(
+                "output_attentions is not supported, because the fused attention kernels return no weights."
+            )
         embedded = self.model.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         tokens, device = embedded.shape[1], embedded.device
         cache = self._cache(past_key_values if cache is None else cache, use_cache)
@@ -123,7 +127,7 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         return (RecallCache if self.recall else DynamicCache)(config=self.config)
 
     def _table_rows(self, token_ids: Tensor | None, decoding: bool) -> Callable[[int], TableRows]:
-        """Layers ask in order, and only the rows of the layer in hand are kept."""
+        """Layers must ask in order. Only the current layer's rows are kept."""
         blocks, has_norm = self.model.blocks, self.model.arch.memory_norm and not self.config.folded
         row_ids = None if token_ids is None else self.model.table_index.row_ids(token_ids)
         if row_ids is None or not self.model.arch.has_tables or not (self.host_tables or has_norm):
@@ -165,7 +169,10 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         return self.model.embeddings
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Module:
-        raise NotImplementedError("Every layer's table would need the new tokens too. Train with a larger vocab_size.")
+        raise NotImplementedError(
+            "Resizing is not supported, because every layer's table would need new rows too. Train with a larger "
+            "vocab_size."
+        )
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         if self.host_tables:

@@ -14,7 +14,7 @@ from pretrain.model.attention import Attention, across_query_groups
 from pretrain.model.kernels import AttentionMask, attend
 from pretrain.model.rope import Rotation
 
-# A decode step goes through a CPU's cache in pieces of about this many key elements.
+# A decode step works in chunks of about this many key elements, which fit in a CPU's cache.
 CPU_BLOCK = 2**19
 # Rows are summed in bags of this many tokens, so that a long history gives a GPU many short sums and not a few long.
 BAG_TOKENS = 128
@@ -24,7 +24,7 @@ def why_no_recall(arch: Architecture) -> str | None:
     if not arch.has_tables:
         return "this model has no tables"
     if arch.value_source == "projection":
-        return "this model's values need the hidden state (value_source is projection), which no cache keeps"
+        return "this model's values need the hidden state (value_source is projection), which the cache does not store"
     return None
 
 

@@ -23,15 +23,15 @@ class AttentionMask(NamedTuple):
 
 
 def why_no_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-    """Why flash-attn cannot serve here, if it cannot."""
+    """Why flash-attn cannot be used here, or None if it can."""
     if device.type != "cuda":
         return "it needs a CUDA device"
     if flash_attn is None:
-        return "it is not installed, or was built for another torch"
+        return "it is not installed, or was built for another version of torch"
     if dtype not in (torch.bfloat16, torch.float16):
         return "it needs bf16"
     if head_dim > 256:
-        return "it takes heads up to 256 wide"
+        return "it needs a head dimension of at most 256"
     if torch.cuda.get_device_capability(device)[0] < 8:
         return "it needs an Ampere or newer GPU"
     return None

@@ -16,8 +16,9 @@ class Device:
         self.is_cuda = torch.cuda.is_available()
         if self.is_cuda and local_rank >= torch.cuda.device_count():
             raise UserError(
-                f"Local rank {local_rank} has no GPU: it sees {torch.cuda.device_count()}. Start one rank a GPU, and "
-                "let every rank see all of its node's (Slurm: --gpus-per-node, not --gpus-per-task)."
+                f"Local rank {local_rank} has no GPU, because it sees only {torch.cuda.device_count()}. Start one rank "
+                "per GPU, and let every rank see all GPUs of its node. With Slurm, use --gpus-per-node instead of "
+                "--gpus-per-task."
             )
         self.torch = torch.device("cuda", local_rank) if self.is_cuda else torch.device("cpu")
         self.backend = "nccl" if self.is_cuda else "gloo"

@@ -1,4 +1,4 @@
-"""The model's layers as megatron-core's, with a record of which part of its tensor each one holds."""
+"""Builds the model from Megatron-core's layers, and records which part of its tensor each rank holds."""
 
 import math
 import warnings

@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary that the tensor ranks share, a chunk of tokens at a time."""
+"""Vocabulary-parallel cross-entropy, computed for a chunk of tokens at a time."""
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ def _statistics(logits: Tensor, local_targets: Tensor, real: int) -> Tensor:
 
 
 def _to_probabilities(logits: Tensor, normaliser: Tensor, weights: Tensor, real: int) -> None:
-    """In place, each times its token's weight."""
+    """The softmax, computed in place and multiplied by each token's weight."""
     logits.copy_((_widened(logits, real) - normaliser[:, None]).exp_().mul_(weights[:, None]))
 
 
@@ -31,7 +31,7 @@ def _add_into(total: Tensor, term: Tensor) -> None:
 
 
 class ChunkedLoss:
-    """Works out both gradients while a chunk's logits are at hand, so that none are kept for a backward pass."""
+    """Computes both gradients while a chunk's logits exist, so that none are kept for a backward pass."""
 
     def __init__(
         self, weight: Tensor, first_id: int, real_rows: int, group: ProcessGroup, chunk_tokens: int, compiled: bool

@@ -1,4 +1,4 @@
-"""Rank 0's hold on a run directory, from the first check to the last status."""
+"""Rank 0's use of a run directory, from the first check to the final status."""
 
 import datetime
 import json
@@ -35,17 +35,17 @@ class RunDirectory:
     def __init__(self, config: RunConfig) -> None:
         self.path, self._config = config.run_path, config
         if (self.path / "config.json").exists() and not any((self.path / n).exists() for n in ("lock", "status.json")):
-            raise UserError(f"{self.path} has a config.json but is not a run. Choose another run_dir.")
+            raise UserError(f"{self.path} has a config.json but is not a run directory. Choose another run_dir.")
         self.lock = RunLock(self.path)
         self._status: dict[str, Any] | None = None
 
     def open(self, run_data: RunData, layout: Layout, allow_changes: bool) -> Path | None:
-        """Returns the checkpoint to go on from. Nothing is changed before every check has passed."""
+        """Returns the checkpoint to resume from. Nothing is changed before every check has passed."""
         status = read_status(self.path)
         checkpoint, damaged = store.newest_usable(self.path)
         if checkpoint is None and (damaged or status.get("checkpoint_step")):
             raise UserError(
-                f"{self.path} has been trained but has no usable checkpoint. Restore one to its checkpoints folder, "
+                f"{self.path} has been trained but has no usable checkpoint. Restore one to its checkpoints directory, "
                 "or start again in another run_dir."
             )
         train_state = TrainState()

@@ -1,7 +1,7 @@
 """One job at a time in a run directory.
 
-A lease, since flock does not reach across nodes on every NFS and Lustre mount. It needs only what both do give: a
-hard link that fails if its name exists, and modification times from the file server's clock.
+It is a lease, since flock does not work across nodes on every NFS and Lustre mount. It needs only what both provide:
+a hard link that fails if its name exists, and modification times from the file server's clock.
 """
 
 import json
@@ -24,7 +24,7 @@ LEASE_SECONDS = 180
 def _this_process() -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
-        # Process numbers mean something only within one boot and one container.
+        # A process ID is meaningful only within one boot and one container.
         "pid_space": Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         + str(Path("/proc/self/ns/pid").readlink()),
         "pid": os.getpid(),
@@ -42,7 +42,7 @@ def _is_running(pid: int) -> bool:
 
 
 class RunLock:
-    """The holder is the highest-numbered file in `lock/`. Of two jobs that find it dead, one can make the next."""
+    """The holder is the highest-numbered file in `lock/`. If two jobs find it dead, only one can create the next."""
 
     def __init__(self, run: Path) -> None:
         self._run, self._me = run, _this_process()
@@ -99,7 +99,7 @@ class RunLock:
         job = f", Slurm job {holder['slurm_job']}" if holder["slurm_job"] else ""
         raise UserError(
             f"{self._run} is in use by process {holder['pid']} on {holder['host']}{job}. Choose another run_dir or "
-            f"stop that job. If its node is down, the lock lapses in {LEASE_SECONDS - age:.0f} s."
+            f"stop that job. If its node is down, the lock expires in {LEASE_SECONDS - age:.0f} seconds."
         )
 
     def _renew(self) -> None:

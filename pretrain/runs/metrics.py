@@ -47,7 +47,10 @@ class Metrics:
             while line:
                 line = line[self._file.write(line) :]
         except OSError as error:
-            raise UserError(f"Could not write {self._path}: {error.strerror}. Make room and run again.") from None
+            raise UserError(
+                f"Could not write {self._path}: {error.strerror}. If the disk is full, free some space and "
+                "run the same command again."
+            ) from None
         self._wandb.log(record)
         notable = step % LOG_EVERY_STEPS == 0 or step in (self._first_step, self._last_step) or "val_loss" in record
         self._progress.reach(step, status, always_log=notable)

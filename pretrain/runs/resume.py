@@ -13,13 +13,13 @@ log = logging.getLogger(__name__)
 
 
 def _identity(config: RunConfig, data_fingerprint: str) -> dict[str, Any]:
-    """What can never change."""
+    """The settings that can never change within a run."""
     model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
     return {"seed": config.seed, **model, "data fingerprint": data_fingerprint[:16]}
 
 
 def _recipe(config: RunConfig) -> dict[str, Any]:
-    """What may change when asked for."""
+    """The settings that can change with --allow-changes."""
     return {f"optimizer.{key}": value for key, value in config.optimizer.model_dump().items()} | {
         "train.global_batch_size": config.train.global_batch_size,
         "train.precision": config.train.precision,
@@ -40,26 +40,30 @@ def check_continuation(
 ) -> None:
     run, train_state = config.run_path, saved.train_state
     if changes := _differences(_identity(saved.config, saved.data_fingerprint), _identity(config, data_fingerprint)):
-        raise UserError(f"{run} holds a different run:{changes}\nFor a new run, add --set run_dir=ANOTHER_FOLDER.")
+        raise UserError(f"{run} holds a different run:{changes}\nFor a new run, add --set run_dir=ANOTHER_DIR.")
     if changes := _differences(_recipe(saved.config), _recipe(config)):
         if not allow_changes:
             raise UserError(
-                f"{run} was trained with other settings:{changes}\nAdd --allow-changes to go on with the new ones, or "
-                "--set run_dir=ANOTHER_FOLDER for a new run."
+                f"{run} was trained with different settings:{changes}\nAdd --allow-changes to continue with the new "
+                "ones, or --set run_dir=ANOTHER_DIR for a new run."
             )
-        log.warning("Going on from step %d with changed settings:%s", train_state.step, changes)
+        log.warning("Continuing from step %d with changed settings:%s", train_state.step, changes)
     if config.data.seq_len != saved.config.data.seq_len:
-        log.warning("Another context cuts and orders the text anew, so some of it comes again within this pass.")
+        log.warning(
+            "A different sequence length splits and shuffles the data differently, so some text will repeat within "
+            "this epoch."
+        )
 
     before, after = Schedule(saved.config, train_state), Schedule(config, train_state)
     if after.last_step < train_state.step:
         raise UserError(
-            f"{run} is at step {train_state.step}, past this budget's {after.last_step} steps. Raise train.steps or "
-            "train.tokens, or add --set run_dir=ANOTHER_FOLDER for a new run."
+            f"{run} is at step {train_state.step}, but this config ends at step {after.last_step}. Raise train.steps "
+            "or train.tokens, or add --set run_dir=ANOTHER_DIR for a new run."
         )
     if after.last_step != before.last_step:
         log.warning(
-            "The run now ends at step %d, not %d. The cosine is redrawn to that end, so the next step's rate is %.3g "
-            "where it would have been %.3g, and the result differs from a run planned this long from the start.",
+            "The run now ends at step %d, not %d. The cosine schedule is recomputed for the new length, so the next "
+            "step's learning rate is %.3g instead of %.3g. The result will differ from a run that had this length from "
+            "the start.",
             *(after.last_step, before.last_step, after.lr(train_state.step + 1), before.lr(train_state.step + 1)),
         )

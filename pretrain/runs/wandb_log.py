@@ -49,7 +49,10 @@ class WandbLog:
             run.finish()
             wandb.teardown()
         except Exception as error:
-            log.warning("W&B failed, and training goes on without it. metrics.jsonl has everything. (%s)", error)
+            log.warning(
+                "W&B failed, so training continues without it. All metrics are still written to metrics.jsonl. (%s)",
+                error,
+            )
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:

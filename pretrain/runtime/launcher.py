@@ -1,4 +1,4 @@
-"""Starts a job's ranks on this machine and sees them all end."""
+"""Starts a job's ranks on this machine and waits for all of them to exit."""
 
 import ctypes
 import os
@@ -22,7 +22,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def package_environment() -> dict[str, str]:
-    """Makes a child process import this very copy of the package."""
+    """Makes a child process import the same copy of the package as this process."""
     parent = Path(pretrain.__file__).parents[1]
     if parent.name == "site-packages":
         return {}
@@ -52,7 +52,7 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
     try:
         for rank in range(ranks):
             environment = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            # -P: a pretrain.py in the working folder must not shadow the package.
+            # -P: a pretrain.py in the working directory must not shadow the package.
             command = [sys.executable, "-P", "-m", "pretrain.cli.rank", *arguments]
             processes.append(
                 subprocess.Popen(
@@ -81,5 +81,5 @@ def _wait(processes: Sequence[subprocess.Popen[bytes]]) -> int:
     codes = [process.poll() for process in processes]
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
-            print(f"Error: rank {rank} was ended by {signal.Signals(-code).name}.", file=sys.stderr)
+            print(f"Error: rank {rank} was killed by {signal.Signals(-code).name}.", file=sys.stderr)
     return 0 if set(codes) == {0} else 2 if 2 in codes else 1

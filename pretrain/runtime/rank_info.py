@@ -24,7 +24,8 @@ class RankInfo:
             rank, ranks, local = (environment[f"SLURM_{name}"] for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
             if int(environment["SLURM_STEP_NUM_NODES"]) > 1 and "MASTER_ADDR" not in environment:
                 raise UserError(
-                    "A job over several nodes needs MASTER_ADDR, the first node. `pretrain submit` sets it."
+                    "A multi-node job needs MASTER_ADDR, the address of its first node. `pretrain submit` sets it for "
+                    "you."
                 )
         else:
             return cls()

@@ -19,7 +19,7 @@ MAX_MESSAGE_BYTES = 2**20
 
 
 class Channel:
-    """JSON messages, one a line."""
+    """JSON messages, one per line."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(HANDSHAKE_SECONDS)
@@ -75,7 +75,7 @@ def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict
     except OSError as error:
         state = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
         raise UserError(
-            f"Port {info.port} {state}. Choose another: deepspeed --master_port N, or MASTER_PORT=N."
+            f"Port {info.port} {state}. Choose another with `deepspeed --master_port N` or MASTER_PORT=N."
         ) from None
     channels: dict[int, Channel] = {}
     with listener:
@@ -83,7 +83,8 @@ def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict
         while missing := sorted(set(range(1, info.ranks)) - set(channels)):
             if not still_waiting():
                 raise UserError(
-                    f"Ranks {missing} did not join within {JOIN_TIMEOUT_SECONDS} s. Did they get the same command?"
+                    f"Ranks {missing} did not join within {JOIN_TIMEOUT_SECONDS} seconds. Check that every rank runs "
+                    "the same command."
                 )
             with suppress(TimeoutError):
                 channel = Channel(listener.accept()[0])
@@ -106,7 +107,7 @@ def _call(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> Channe
             channel.close()
         time.sleep(0.2)
     raise UserError(
-        f"Rank {info.rank} could not reach rank 0 at {info.address}:{info.port} in {JOIN_TIMEOUT_SECONDS} s."
+        f"Rank {info.rank} could not reach rank 0 at {info.address}:{info.port} within {JOIN_TIMEOUT_SECONDS} seconds."
     )
 
 

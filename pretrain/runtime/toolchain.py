@@ -1,4 +1,4 @@
-"""The C++ compiler and the caches behind DeepSpeed's host Adam and torch.compile."""
+"""The C++ compiler and the build caches that DeepSpeed's CPUAdam and torch.compile need."""
 
 import fcntl
 import hashlib
@@ -37,17 +37,19 @@ def require_compiler(config: RunConfig) -> None:
     missing += ["ninja"] * (needs_host_adam(config) and not shutil.which("ninja"))
     if workarounds and missing:
         raise UserError(
-            f"This run needs {missing[0]}. Install it or load its module (CXX names another compiler), or train "
-            f"without: {' '.join(workarounds)}"
+            f"This run needs {missing[0]}. Install it or load its module. Set CXX to use another compiler. To train "
+            f"without one, add: {' '.join(workarounds)}"
         )
 
 
 def use_node_local_caches() -> None:
-    """Both builds are specific to this CPU, and a home folder may be shared with nodes that have another model."""
+    """Both builds are specific to this CPU, and a home directory may be shared with nodes that have another model."""
     root = Path(os.environ.get("PRETRAIN_CACHE") or Path(tempfile.gettempdir(), f"pretrain-{os.getuid()}"))
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     if root.stat().st_uid != os.getuid():
-        raise UserError(f"The build cache {root} belongs to another user. Set PRETRAIN_CACHE to a node-local folder.")
+        raise UserError(
+            f"The build cache {root} belongs to another user. Set PRETRAIN_CACHE to a node-local directory."
+        )
     features = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))]
     versions = [importlib.metadata.version(name) for name in ("torch", "deepspeed")]
     # The builds refer to torch's and Python's headers by path. Environments that share both can share the builds.
@@ -60,7 +62,7 @@ def use_node_local_caches() -> None:
 
 
 def build_host_adam() -> None:
-    """One process at a time."""
+    """Builds CPUAdam if it is not cached. Processes on one node wait for each other."""
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
     folder = Path(os.environ["TORCH_EXTENSIONS_DIR"])
@@ -70,5 +72,5 @@ def build_host_adam() -> None:
         # The kernel frees the lock above when its holder dies. torch's own is a file that a killed build leaves behind.
         (folder / "cpu_adam" / "lock").unlink(missing_ok=True)
         if not (folder / "cpu_adam" / "cpu_adam.so").exists():
-            log.info("Compiling the host optimizer, once for this machine. It takes about a minute.")
+            log.info("Compiling DeepSpeed's CPUAdam. This happens once per machine and takes about a minute.")
         CPUAdamBuilder().load(verbose=False)

@@ -1,6 +1,6 @@
 """Ends the whole job, with one message, when any rank fails, dies or stalls.
 
-Collectives cannot: a rank that waits in one never learns why its peer is not coming.
+Collectives cannot do this, because a rank that waits in one never learns why its peer is not coming.
 """
 
 import errno
@@ -100,7 +100,7 @@ class Watchdog:
             ticked, self._tick = time.monotonic(), self._tick + 1
             for channel in self._channels.values():
                 channel.send(alive=True)
-            # Rank 0 knows which ranks are silent, so it gets the first word.
+            # Rank 0 knows which ranks are silent, so the others let it report first.
             grace = ANSWER_SECONDS if self._info.rank else 0
             if (self._tick - self._progress_tick) * TICK_SECONDS > self._stall_minutes * 60 + grace:
                 self._stalled()
@@ -108,7 +108,10 @@ class Watchdog:
     def _listen_to(self, rank: int) -> None:
         messages = self._channels[rank].receive()
         if messages is None:
-            self._lost(f"Rank {rank} died or its node was lost. If no other message says why, it may be out of memory.")
+            self._lost(
+                f"Rank {rank} died or its node was lost. If no other message gives a cause, it may have run out of "
+                "memory."
+            )
         self._heard_at[rank] = self._tick
         for message in messages:
             if "broadcast" in message:
@@ -129,7 +132,7 @@ class Watchdog:
         self._end(1, f"Error: {message} Rank {self._info.rank} was at:\n{stack.rstrip()}")
 
     def _lost(self, message: str) -> NoReturn:
-        # Where rank 0 is the one lost, rank 1 speaks, and the others give it time to.
+        # If rank 0 is lost, rank 1 prints the message, and the others wait for it.
         time.sleep(PEER_ERROR_DELAY_SECONDS if self._info.rank > 1 else 0)
         self._end(1, f"Error: {message}" if self._info.rank <= 1 else "")
 
@@ -146,5 +149,5 @@ class Watchdog:
         finally:
             for channel in self._channels.values() if self._info.rank == 0 else []:
                 channel.send(exit=code)
-            # Not sys.exit: another thread may be waiting in a collective for good.
+            # sys.exit could hang, because another thread may be waiting in a collective forever.
             os._exit(code)

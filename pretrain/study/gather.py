@@ -36,7 +36,7 @@ class Group:
 
 
 def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], list[str]]:
-    """The groups, and notes on what was left out. A folder is a sweep's or one run."""
+    """The groups, and notes on what was left out. A directory is a sweep's or one run."""
     variants: dict[str, tuple[str | None, list[Path]]] = {}
     for folder in folders:
         if (folder / INDEX).is_file():
@@ -47,9 +47,11 @@ def gather(folders: Sequence[Path], baseline: str | None) -> tuple[list[Group], 
         elif (folder / "metrics.jsonl").is_file():
             variants[_free_name(folder.resolve().name, folder, variants)] = next(iter(variants), None), [folder]
         else:
-            raise UserError(f"{folder} is neither a sweep's folder nor a run.")
+            raise UserError(f"{folder} is neither a sweep's directory nor a run.")
     if baseline and baseline not in variants:
-        raise UserError(f"There is no {baseline} to use as the baseline. There are: {', '.join(variants)}.")
+        raise UserError(
+            f"There is no variant {baseline} to use as the baseline. The variants are {', '.join(variants)}."
+        )
     every_run = [run for _, runs in variants.values() for run in runs]
     curves, notes = _curves(every_run, "validation")
     if not curves:

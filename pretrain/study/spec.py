@@ -48,7 +48,7 @@ class Spec(Section):
     def _names_fit(self) -> Self:
         names, folders = [v.name for v in self.variants], [folder_name(v.name).lower() for v in self.variants]
         if twice := [name for name, folder in zip(names, folders, strict=True) if folders.count(folder) > 1]:
-            raise ValueError(f"the variants {twice[0]!r} and {twice[1]!r} would share a folder")
+            raise ValueError(f"the variants {twice[0]!r} and {twice[1]!r} would share a directory")
         for baseline in (self.baseline, *(variant.baseline for variant in self.variants)):
             if baseline and baseline not in names:
                 raise ValueError(f"the baseline {baseline!r} is not a variant's name")
@@ -83,7 +83,10 @@ def runs_of(spec: Spec, folder: Path, out: Path, overrides: Sequence[str]) -> li
         name = str(folder / variant.config) if (folder / variant.config).is_file() else variant.config
         config = load_config(name, [*_overrides(spec.set), *overrides, *_overrides(variant.set)])
         if (variant.seeds or spec.seeds) and any(override.startswith("seed=") for override in overrides):
-            raise UserError("This sweep lists its own seeds, so --set seed would do nothing. Change them in its file.")
+            raise UserError(
+                "This sweep lists its own seeds, so --set seed would have no effect. Change the seeds in the sweep "
+                "file."
+            )
         for seed in dict.fromkeys(variant.seeds or spec.seeds or [config.seed]):
             run_dir = str(out.absolute() / f"{folder_name(variant.name)}-seed{seed}")
             runs.append(Run(variant, config.model_copy(update={"seed": seed, "run_dir": run_dir})))

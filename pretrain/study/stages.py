@@ -25,7 +25,7 @@ class EvaluationFiles(NamedTuple):
 
 
 def is_trained(config: RunConfig) -> bool:
-    """With other settings it is not, and `train` then says whether the run can go on."""
+    """A run with different settings counts as untrained. `train` then says whether it can resume."""
     if read_status(config.run_path).get("state") != "finished":
         return False
     return load_config(config.run_path / "config.json").model_dump(exclude=RESULT_NEUTRAL) == config.model_dump(

@@ -67,8 +67,8 @@ def efficiency_table(compared: Sequence[tuple[Group, dict[str, Any]]]) -> Table:
         for (group, result), reported in zip(compared, papers, strict=True)
     ]
     header = ["variant", "baseline", "at loss", "tokens", "95% interval", "tokens saved", "FLOPs", "time"]
-    notes = ["Each ratio is the baseline's cost over the variant's, at the worst final loss of their runs."]
-    notes += ["Times compare only if the runs had the same hardware to themselves."]
+    notes = ["Each ratio is the baseline's cost divided by the variant's, at the highest final loss of their runs."]
+    notes += ["Times are comparable only if each run had the same hardware to itself."]
     notes += [f"{group.name}: {warning}" for group, result in compared for warning in result["warnings"]]
     return Table(header + ["paper's tokens"] * any(papers), rows, notes)
 
@@ -99,7 +99,7 @@ def tasks_table(groups: Sequence[Group]) -> Table | None:
             cells = [_figure(known.get(column)) for column in columns]
             rows.append([f"the paper's {preset}", *cells, *[_figure(reported.average)] * has_average])
     partial = dict.fromkeys(why for group in scored for result in group.evals for why in result["partial"])
-    notes = [f"Accuracies are in per cent. {SPREAD}", *(f"Partial: {why}" for why in partial)]
+    notes = [f"Accuracies are percentages. {SPREAD}", *(f"Partial: {why}" for why in partial)]
     return Table(
         ["variant", *(f"{task} {metric_label(*metric)}" for task, *metric in columns), *["average"] * has_average],
         rows,
@@ -118,7 +118,9 @@ def needles_table(groups: Sequence[Group]) -> Table | None:
             cells = [[c for r in group.niahs for c in r["tasks"][task] if c["length"] == length] for task in tasks]
             scores = [_over_seeds([100 * cell["score"] for cell in found], 1) for found in cells]
             rows.append([group.name, f"{length}{'*' * cells[0][0]['beyond_context']}", *scores])
-    notes = [f"Per cent of needles found; * is past the training context. {SPREAD}"]
+    notes = [
+        f"Each cell is the percentage of needles found. Lengths marked * are beyond the training context. {SPREAD}"
+    ]
     notes += dict.fromkeys(note for group in scored for result in group.niahs for note in niah_caveats(result))
     if any(paper.matching_preset(group.config) for group in scored):
         for name, by_length in paper.NIAH.items():

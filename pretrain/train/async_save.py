@@ -1,4 +1,4 @@
-"""Saves a checkpoint in the background while training goes on."""
+"""Saves a checkpoint in the background while training continues."""
 
 import logging
 import shutil
@@ -29,7 +29,7 @@ class AsyncSaver:
         self._saving: Future[None] | None = None
 
     def start(self, copy_state: Callable[[], list[TensorSlice]], metadata: CheckpointMetadata) -> None:
-        """Waits for the save before, so that there is never more than one copy of the state."""
+        """Waits for the previous save first, so that there is never more than one copy of the state."""
         self.wait()
         self._saving = self._thread.submit(self._save, copy_state(), metadata)
 
@@ -69,7 +69,7 @@ class AsyncSaver:
         folder = store.publish(staging, self._run, metadata, checksums)
         directory.update_status(checkpoint_step=metadata.train_state.step)
         log.info("Saved %s", folder)
-        # A run whose last gradients were not finite may have gone wrong, so it displaces nothing.
+        # A run whose last gradients were not finite may have diverged, so no older checkpoint is deleted.
         if not metadata.train_state.skipped_in_a_row:
             store.prune(self._run, metadata.config.checkpoint)
 
@@ -79,6 +79,6 @@ class AsyncSaver:
             shutil.rmtree(staging, ignore_errors=True)
         return UserError(
             f"Could not write a checkpoint to {staging.parent} ({str(cause).splitlines()[0]}). The disk had "
-            f"{free / 2**20:,.0f} MiB left. Earlier checkpoints are intact: if the disk or quota is full, make room or "
-            "lower checkpoint.keep, then run the same command again."
+            f"{free / 2**20:,.0f} MiB left. Earlier checkpoints are intact. If the disk or quota is full, free some "
+            "space or lower checkpoint.keep, then run the same command again."
         )

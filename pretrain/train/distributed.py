@@ -36,7 +36,7 @@ def join(store: dist.Store, rank: int, ranks: int, device: Device) -> None:
     )
     # DeepSpeed calls collectives by names that torch 2.13 deprecates, with a warning on every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # It takes the cores that ranks share for one rank's, and so warns of too few threads.
+    # DeepSpeed assumes that each rank has all of the node's cores, and so warns of too few threads.
     deepspeed.utils.logger.addFilter(lambda record: "DeepSpeedCPUAdam steps on" not in record.getMessage())
     if not device.is_cuda:
         skip_shared_memory_collectives()

@@ -1,4 +1,4 @@
-"""`train.init_from`: a run's first weights from a model folder."""
+"""`train.init_from`: a run's first weights from a model directory."""
 
 import json
 
@@ -14,11 +14,14 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
     folder = ModelFolder(hub.model_folder(config.train.init_from))
     if folder.folded:
         raise UserError(
-            f"{folder.path} is folded, and training needs the tables before their norm. Export with --unfolded."
+            f"{folder.path} is folded, but training needs the tables and their norm separately. Export with --unfolded."
         )
     ours = vars(config.model.architecture)
     if differing := {key: value for key, value in vars(folder.arch).items() if ours[key] != value}:
         spelt = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in differing.items()}
         settings = " ".join(f"--set model.{key}={value}" for key, value in spelt.items())
-        raise UserError(f"train.init_from {config.train.init_from} has another shape. To match it, add: {settings}")
+        raise UserError(
+            f"The model in train.init_from, {config.train.init_from}, has a different architecture from this config. "
+            f"To match it, add: {settings}"
+        )
     return folder

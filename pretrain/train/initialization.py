@@ -9,7 +9,7 @@ from pretrain.checkpoint.slices import TensorSlice
 from pretrain.model.roles import Role
 
 STANDARD_DEVIATION = 0.02
-# Each block of rows has a stream of its own, so that a rank draws little more than its share.
+# Each block of rows has its own random stream, so that a rank generates little more than its shard.
 BLOCK_ROWS = 64
 
 

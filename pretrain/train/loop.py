@@ -1,4 +1,4 @@
-"""From a checkpoint, or the seed, to the last step."""
+"""The training loop, from a checkpoint or from initialisation to the last step."""
 
 import logging
 import math
@@ -57,7 +57,7 @@ class Job:
 
 
 class RankSummary(NamedTuple):
-    """The largest of each over the ranks."""
+    """Each field is the maximum over the ranks."""
 
     signal_number: int
     save_overdue: int
@@ -169,7 +169,7 @@ class Loop:
             dist.barrier(self._groups.host)  # rank 0 has finished publishing
             raise UserError(
                 f"{streak} steps in a row had a gradient that is not finite, so the run stops at step {step} without "
-                "saving. To go on from its last checkpoint with a lower optimizer.lr, add --allow-changes."
+                "saving. To resume from the last checkpoint, lower optimizer.lr and add --allow-changes."
             )
 
     def _save_if_due(self, summary: RankSummary) -> None:
@@ -205,10 +205,10 @@ class Loop:
         if step == self._schedule.last_step:
             outcome, message = "finished", f"Finished {step} steps in {self._config.run_path}."
         elif step == self._schedule.stop_step:
-            outcome, message = "stopped", f"Stopped at step {step}, as train.stop_at_step asks."
+            outcome, message = "stopped", f"Stopped at step {step}, as set by train.stop_at_step."
         else:
             name = signal.Signals(stop_signal).name
-            outcome, message = "interrupted", f"Stopped at step {step} on {name}. The same command resumes."
+            outcome, message = "interrupted", f"Stopped at step {step} on {name}. Run the same command again to resume."
         self._job.directory.update_status(state=outcome)
         self._metrics.close()
         log.info(message)

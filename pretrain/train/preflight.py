@@ -29,7 +29,7 @@ def require_usable_gpus() -> None:
     if has_gpu_driver() and not torch.cuda.is_available():
         raise UserError(
             f"torch {torch.__version__} cannot use the GPUs of {socket.gethostname()}. Install a build for their "
-            "driver. To use the CPUs, set CUDA_VISIBLE_DEVICES to nothing."
+            "driver. To train on the CPUs instead, set CUDA_VISIBLE_DEVICES to an empty string."
         )
 
 
@@ -38,4 +38,4 @@ def check_machine(config: RunConfig, layout: Layout, device: Device, ranks_on_ho
     uses_flash(config, device)
     machine = Machine(device.memory_bytes, host_memory_bytes(), ranks_on_host)
     if config.train.check_memory and (problem := memory_advice(config, layout, machine)):
-        raise UserError(f"{problem}\nThe figures are calculated. To try anyway: --set train.check_memory=false")
+        raise UserError(f"{problem}\nThese figures are estimates. To try anyway, add --set train.check_memory=false")

@@ -1,4 +1,4 @@
-"""One rank's life: cheap checks first, then the heavy imports, then the loop."""
+"""What one rank does: cheap checks first, then the heavy imports, then the training loop."""
 
 import hashlib
 import logging
@@ -80,7 +80,10 @@ def _train(
         if directory:
             directory.update_status(state="finished" if train_state.step == schedule.last_step else "stopped")
         log.info(
-            "%s is already at step %d of %d. Nothing to do.", config.run_path, train_state.step, schedule.last_step
+            "%s is already at step %d of %d. There is nothing to do.",
+            config.run_path,
+            train_state.step,
+            schedule.last_step,
         )
         return
     _announce(config, layout, run_data, train_state, f"{layout.ranks} × {device.name}")
@@ -101,11 +104,11 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state:
     count, last_step = count_parameters(config.model.architecture), Schedule(config, train_state).last_step
     tables = f" ({count.tables:,} in tables)" if count.tables else ""
     log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
-    log.info("%s", f"{devices}: {layout}, {os.environ['OMP_NUM_THREADS']} threads a rank")
+    log.info("%s", f"{devices}: {layout}, threads per rank {os.environ['OMP_NUM_THREADS']}")
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
     for corpus, passes in zip(run_data.corpora, run_data.passes(), strict=True):
         if passes > 1:
-            log.info("%s", f"The run makes {passes:.2f} passes over the {len(corpus.train):,} tokens of {corpus.path}.")
+            log.info("%s", f"The run makes {passes:.2f} epochs over the {len(corpus.train):,} tokens of {corpus.path}.")
     validated = run_data.validation_sequences * config.data.seq_len
     if config.validation.every_steps and validated + config.data.seq_len <= config.validation.tokens:
         log.info("%s", f"Validation uses {validated:,} tokens, which is all that the data holds out.")

@@ -16,7 +16,7 @@ class PhaseTimer:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Time in a phase within this one counts for that one alone."""
+        """Time spent in a nested phase counts only for the nested phase."""
         self._synchronize()
         start, counted = time.perf_counter(), sum(self._seconds.values())
         outer, self.current = self.current, name

@@ -91,9 +91,9 @@ class Trainer:
         return embeddings, RowBuffer(embeddings, put(embedding_rows.inverse)), memory
 
     def _accumulate(self, batch: Batch, embedded: RowBuffer, memory: Mapping[int, RowBuffer]) -> Tensor:
-        """Returns this rank's share of the mean loss."""
+        """Returns this rank's term of the mean loss."""
         model, losses = self.model, []
-        # DeepSpeed averages over the data ranks, where the loss is a mean over all their tokens.
+        # DeepSpeed averages gradients over the data ranks, but the loss is already a mean over all their tokens.
         scale = self.groups.data.size() / batch.global_tokens
         for micro in self.micro_batches(batch):
             hidden = self.hidden_states(micro, embedded, memory)

@@ -1,4 +1,4 @@
-"""The loss on held-out documents, and how large each layer's keys are beside its memory."""
+"""The loss on held-out documents, and the size of each layer's keys and memory."""
 
 import functools
 from collections.abc import Callable, Iterable

@@ -51,7 +51,7 @@ def test_nothing_is_extrapolated(efficiency, tmp_path):
     slow, fast = write_run(tmp_path / "a"), write_run(tmp_path / "b", 1.42)
     efficiency([slow], [fast], "--loss", 2.95)[0].refused("Choose --loss from 2.9972")
     efficiency([slow], [fast], "--loss", "nan")[0].refused("Choose --loss")
-    efficiency([slow], [write_run(tmp_path / "c", 100)])[0].refused("share no range")
+    efficiency([slow], [write_run(tmp_path / "c", 100)])[0].refused("do not overlap")
 
 
 def test_a_run_still_being_written_with_gaps(efficiency, tmp_path):
@@ -91,7 +91,7 @@ def test_another_trainers_csv(efficiency, tmp_path, form):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("step,loss\n1,2\n", "It has: step, loss"),
+        ("step,loss\n1,2\n", "Its columns are: step, loss"),
         ("tokens;loss\n1;2,5\n", "line 2"),
         ("tokens,loss\n1,000,2.5\n", "comma inside"),
         ("", "column"),

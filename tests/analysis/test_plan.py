@@ -34,7 +34,7 @@ def test_flops_are_counted_as_the_published_mark_counts_them():
 def test_advice_makes_it_fit(cli):
     options = ["--config", "ma_2048_20B", "--gpu", "a100-40gb", "--set", "train.micro_batch_size=32"]
     advice = plan(cli, *options)["advice"]
-    assert "on each GPU" in advice
+    assert "per GPU" in advice
     fixes = re.findall(r"^  (--set.*)", advice, re.M)
     assert fixes
     assert all(plan(cli, *options, *fix.split())["fits"] for fix in fixes)

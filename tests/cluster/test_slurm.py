@@ -84,7 +84,7 @@ def test_starts_without_progress_run_out(slurm, tmp_path, corpus):
     slurm.run("scontrol", "release", held).ok()
     slurm.drain()
     assert (slurm.field(held, "JobState"), log_of(job).count("RuntimeError: broken snapshot")) == ("FAILED", 2)
-    assert "2 starts in a row" in log_of(job)
+    assert "2 attempts in a row" in log_of(job)
 
 
 def test_prepare_as_an_array(slurm, tmp_path, prepared):
@@ -115,10 +115,10 @@ def test_a_sweep_as_dependent_jobs(slurm, tmp_path, prepared):
         write_tasks(tmp_path / "tasks"),
     ]
     assert "Submitted jobs" in slurm.pretrain(*command).ok().out
-    assert "Nothing to submit" in slurm.pretrain(*command).ok().out
+    assert "nothing to submit" in slurm.pretrain(*command).ok().out
     slurm.drain()
     assert "piqa acc" in (tmp_path / "out" / "report" / "report.html").read_text()
-    assert "Nothing to submit" in slurm.pretrain(*command).ok().out
+    assert "nothing to submit" in slurm.pretrain(*command).ok().out
 
 
 def test_the_scaling_benchmark(slurm, tmp_path, corpus):

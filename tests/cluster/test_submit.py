@@ -42,9 +42,9 @@ def test_a_short_limit_shortens_the_lead(cli):
     ("options", "message"),
     [
         (["--partition", "a\nrm x"], "line break"),
-        (["--sbatch", "nodes=3"], "follows from --nodes"),
+        (["--sbatch", "nodes=3"], "is set from --nodes"),
         (["--sbatch", "-p x"], "long name"),
-        (["--gpus-per-node", 3], "must divide a node's 3 tasks"),
+        (["--gpus-per-node", 3], "must divide the number of tasks per node, 3"),
         (["--site", "nowhere.json"], "nowhere.json"),
     ],
 )
@@ -72,4 +72,4 @@ def test_the_doctor_names_what_is_missing():
 
 @pytest.mark.slow
 def test_the_doctor_passes_this_machine():
-    assert "TP2 × DP1 gives the losses of one rank\nThis node is ready." in run([*PRETRAIN, "doctor"]).ok().out
+    assert "TP2 × DP1 gives the same losses as one rank\nThis node is ready." in run([*PRETRAIN, "doctor"]).ok().out

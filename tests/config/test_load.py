@@ -36,7 +36,7 @@ def test_the_command_line_wins_and_one_budget_replaces_the_other():
         ("train.steps=true", "train.steps should be a valid integer"),
         ("optimizer.lr=NaN", "finite"),
         ("train.precision=fp16", "'bf16' or 'fp32'"),
-        ("model.num_kv_heads=3", "these do: 1, 2, 4"),
+        ("model.num_kv_heads=3", "Choose one of 1, 2, 4"),
         ("model.memory_mix=blend", "not one of add, lerp, scale"),
         ("model.memory_layers=[4]", "from 0 to 3"),
         ('model={"attention": "standard", "memory_norm": false}', "standard attention has no tables"),
@@ -52,7 +52,7 @@ def test_a_bad_setting_names_its_cure(override, message):
     ("text", "message"),
     [
         ('{\n"seed": 1,\n"a" 2}', r"a\.json, line 3"),
-        ('{"extends": "b.json"}', r"loop: .*a\.json -> .*b\.json -> .*a\.json"),
+        ('{"extends": "b.json"}', r"cycle: .*a\.json -> .*b\.json -> .*a\.json"),
         ('{"seed": 1, "seed": 2}', "'seed' twice"),
         ('{"extends": "ma_tinny"}', "Did you mean ma_tiny"),
         ('{"format_version": 2}', "Upgrade pretrain"),
@@ -73,9 +73,9 @@ def test_layouts():
         "micro_batch_size": 8,
         "accumulation": 11,
     }
-    with pytest.raises(UserError, match="Values that work: 1, 2 or 4"):
+    with pytest.raises(UserError, match="Choose one of 1, 2 or 4"):
         layout_for(load_config("ma_tiny", ["parallel.tensor=3"]), 3)
-    with pytest.raises(UserError, match=r"Start 2, 4 or another multiple, or set parallel\.tensor to 1"):
+    with pytest.raises(UserError, match=r"Start a multiple of 2 ranks, or set parallel\.tensor to 1"):
         layout_for(load_config("ma_2048_20B"), 3)
 
 

@@ -84,7 +84,7 @@ def test_files_from_megatrons_own_builder_train_as_they_are(tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.vocab_size=399", "400 pieces, more than model.vocab_size 399"),
+        ("model.vocab_size=399", "vocabulary of 400, but model.vocab_size is 399"),
         ("train.global_batch_size=1e6", "too few for one batch"),
         ("data.seq_len=40000", "too few for one sequence"),
     ],

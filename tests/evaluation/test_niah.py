@@ -53,14 +53,14 @@ def test_an_untrained_model_finds_nothing_and_short_prompts_are_reported(cli, un
         (0, 2, True),
     ] * 3
     assert tasks["niah_single_2"][1]["short"]
-    assert "niah_single_2 at 900 has prompts of only" in outcome.err
+    assert "niah_single_2 at length 900 has prompts of only" in outcome.err
     assert "900*" in outcome.out
     assert (tmp_path / "niah.png").stat().st_size > 10_000
 
 
 def test_what_cannot_be_built(cli, untrained, haystack, tmp_path):
     command = ["niah", untrained, "--out", tmp_path, "--samples", 1, "--haystack"]
-    cli(*command, haystack, "--lengths", 100).refused("no room")
+    cli(*command, haystack, "--lengths", 100).refused("too short for a needle")
     (tmp_path / "short.txt").write_text("Too short.")
     cli(*command, tmp_path / "short.txt", "--lengths", 1024).refused("too few")
     cli(*command, tmp_path / "none.txt").refused("no haystack")

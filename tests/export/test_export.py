@@ -156,11 +156,11 @@ def first_shard(folder):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (lambda folder: (folder / "config.json").unlink(), "not a model folder"),
-        (shutil.rmtree, "no model folder"),
+        (lambda folder: (folder / "config.json").unlink(), "not a model directory"),
+        (shutil.rmtree, "no model directory"),
         (lambda folder: first_shard(folder).unlink(), "safetensors is missing"),
-        (lambda folder: first_shard(folder).write_bytes(first_shard(folder).read_bytes()[:-9]), "cut off"),
-        (lambda folder: save_file({}, first_shard(folder)), "is missing, where"),
+        (lambda folder: first_shard(folder).write_bytes(first_shard(folder).read_bytes()[:-9]), "truncated"),
+        (lambda folder: save_file({}, first_shard(folder)), "lacks the tensor"),
         (lambda folder: edit_config(folder, format_version=2), "Upgrade pretrain"),
         (lambda folder: edit_config(folder, memory_mix="of_a_fork"), "of_a_fork"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer"),

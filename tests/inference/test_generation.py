@@ -84,7 +84,7 @@ def test_sampling_streaming_pipelines_and_labels(folder):
 def test_embeddings_without_ids_are_refused(folder):
     model = load(folder)
     for call in (model, model.generate):
-        with pytest.raises(ValueError, match="inputs_embeds needs input_ids"):
+        with pytest.raises(ValueError, match="input_ids together with inputs_embeds"):
             call(inputs_embeds=torch.zeros(1, 2, 32))
 
 

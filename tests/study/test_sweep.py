@@ -19,7 +19,7 @@ def test_a_sweep_runs_once_and_goes_on_past_a_failure(cli, tmp_path, prepared):
     (tmp_path / "sweep.json").write_text(json.dumps(spec))
     command = ["sweep", tmp_path / "sweep.json", "--out", tmp_path / "out", "--data", write_tasks(tmp_path / "tasks")]
     outcome = cli(*command)
-    assert (outcome.code, "Not finished: broken-seed5." in outcome.err) == (1, True)
+    assert (outcome.code, "did not finish: broken-seed5." in outcome.err) == (1, True)
     run = tmp_path / "out" / "V_M-seed5"
     assert json.loads((run / "export" / "config.json").read_text())["value_source"] == "none"
     assert "piqa" in json.loads((run / "eval" / "eval.json").read_text())["results"]
@@ -56,7 +56,10 @@ def test_the_matched_standard_model_has_mas_size(tmp_path):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"variants": [{"name": "a b", "config": "ma_tiny"}, {"name": "a/b", "config": "ma_tiny"}]}, "share a folder"),
+        (
+            {"variants": [{"name": "a b", "config": "ma_tiny"}, {"name": "a/b", "config": "ma_tiny"}]},
+            "share a directory",
+        ),
         ({"variants": [{"name": "a", "config": "ma_tiny", "seed": [1]}]}, "Did you mean variants.seeds?"),
         ({"variants": [{"name": "a", "config": "ma_tiny"}], "baseline": "b"}, "not a variant's name"),
         ({"variants": [{"name": "a", "config": "ma_tiny", "set": {"data.path": "nowhere"}}]}, "pretrain prepare"),

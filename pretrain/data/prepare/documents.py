@@ -59,7 +59,7 @@ def read(segment: Segment, data: DataConfig) -> Iterator[Document]:
         if file.format == "parquet":
             yield from _parquet_documents(segment, data.text_field)
             return
-        # Not `datasets`' readers: they give no line numbers, take lines of any length, and end quietly at a cut .zst.
+        # `datasets`' readers give no line numbers, accept lines of any length, and end silently at a truncated .zst.
         with file.path.open("rb") as raw:
             stream = io.BufferedReader(pa.input_stream(raw, compression=file.compression)) if file.compression else raw
             with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as decoded:
@@ -121,10 +121,13 @@ def _json_texts(lines: Iterator[tuple[str, str]], field: str) -> Iterator[tuple[
             record = json.loads(line)
         except json.JSONDecodeError as error:
             raise UserError(
-                f"{place}: broken JSON ({error.msg}, column {error.colno}). JSON Lines has one whole object a line."
+                f"{place}: the JSON is invalid ({error.msg}, column {error.colno}). A JSON Lines file needs one whole "
+                "object per line."
             ) from None
         if not isinstance(record, dict):
-            raise UserError(f'{place} is not a JSON object. JSON Lines has one a line, such as {{"{field}": "..."}}.')
+            raise UserError(
+                f'{place} is not a JSON object. A JSON Lines file needs one per line, such as {{"{field}": "..."}}.'
+            )
         _require_field(field, record, place)
         yield record[field], place
 
@@ -149,14 +152,16 @@ def _plain_texts(lines: Iterator[tuple[str, str]], data: DataConfig) -> Iterator
 def _require_field(field: str, fields: Any, place: str) -> None:
     if field not in fields:
         found = ", ".join(itertools.islice(fields, 30)) or "none"
-        raise UserError(f"{place} has no field {field!r}. Its fields: {found}. Choose one with --text-field.")
+        raise UserError(f"{place} has no field {field!r}. Its fields are {found}. Choose one with --text-field.")
 
 
 def _encoded(text: Any, place: str) -> bytes:
     if text is None:
         return b""
     if not isinstance(text, str):
-        raise UserError(f"{place}: the text field holds {type(text).__name__}, not text. See --text-field.")
+        raise UserError(
+            f"{place}: the text field holds {type(text).__name__}, not text. Choose another field with --text-field."
+        )
     try:
         encoded = b"" if text.isspace() else text.encode()
     except UnicodeEncodeError:  # JSON can spell half a surrogate pair, as where a scraper cut an emoji
@@ -176,12 +181,12 @@ def _require_utf8(text: str, place: str) -> None:
 
 def _too_long(place: str) -> UserError:
     return UserError(
-        f"{place}: the document is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Split it; for a text file, "
-        "--split-text paragraph or line does that."
+        f"{place}: the document is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Split it into smaller documents. "
+        "For a text file, use --split-text paragraph or --split-text line."
     )
 
 
 def _unreadable(file: SourceFile, error: Exception) -> UserError:
     if isinstance(error, PermissionError | FileNotFoundError):
         return UserError(f"{file.path} cannot be read: {error.strerror}.")
-    return UserError(f"{file.path} is cut off or damaged ({error}). Copy or download it again.")
+    return UserError(f"{file.path} is truncated or damaged ({error}). Copy or download it again.")

@@ -1,4 +1,4 @@
-"""The files of a hub data set, at a pinned commit."""
+"""The files of a Hub dataset, at a pinned commit."""
 
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from pretrain.files import read_json, write_json
 
 
 def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[list[Path], str]:
-    """A hub data set's training files and their commit. The first fetch pins the commit for all later commands."""
+    """A Hub dataset's training files and their commit. The first fetch pins the commit for all later commands."""
     record = hub.record_path("dataset", name, subset, revision)
     if (known := hub.recorded(record)) is None:
-        hub.require_network(f"The data set {name}")
+        hub.require_network(f"The dataset {name}")
         pin = record.with_suffix(".pin")
         # An interrupted fetch goes on at the commit it began with.
         urls = listed_files(name, subset, read_json(pin)["commit"] if pin.exists() else revision)
@@ -28,19 +28,19 @@ def dataset_files(name: str, subset: str | None, revision: str | None) -> tuple[
                 for file in tqdm(remote, desc=f"fetching {name}", unit="file", disable=None)
             ]
         except hub.DOWNLOAD_ERRORS as error:
-            raise UserError(hub.refusal("data set", name, error)) from None
+            raise UserError(hub.refusal("dataset", name, error)) from None
         known = hub.write_record(record, commit, files)
     return [hub.cache_folder() / file for file in known["files"]], known["commit"]
 
 
 def listed_files(name: str, subset: str | None, revision: str | None) -> list[str]:
-    """The training files that a data set's card names, for a hub name or a folder laid out like one."""
+    """The training files that a dataset's card names, for a Hub name or a directory laid out like one."""
     import datasets
 
     try:
         splits = datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
     except (OSError, ValueError, RuntimeError, *hub.DOWNLOAD_ERRORS) as error:
-        raise UserError(hub.refusal("data set", name, error)) from None
+        raise UserError(hub.refusal("dataset", name, error)) from None
     if "train" not in splits:
-        raise UserError(f"The data set {name} has no train split, only {', '.join(map(str, splits))}.")
+        raise UserError(f"The dataset {name} has no train split, only {', '.join(map(str, splits))}.")
     return list(splits["train"])

@@ -37,7 +37,9 @@ def prepare(
 ) -> dict[str, Any] | None:
     """Returns the manifest, or None after a `part` (I of N, from 1): running again without one merges them."""
     if not (data.path and data.source and (data.tokenizer or data.train_tokenizer)):
-        raise UserError("To prepare, a config needs data.path, data.source, and data.tokenizer or .train_tokenizer.")
+        raise UserError(
+            "Preparing data needs data.path, data.source, and either data.tokenizer or data.train_tokenizer."
+        )
     folder = Path(data.path).expanduser()
     given = tokenizer.tokenizer_files(data.tokenizer) if data.tokenizer else None
     found = sources.resolve(data)
@@ -99,7 +101,7 @@ class _Job:
         return shards
 
     def _reusable(self, unit: Unit) -> list[Receipt]:
-        """Finished shards whose text is still what the source says. It may have been mended since."""
+        """The finished shards whose text still matches the source, which may have been edited since."""
         shards: list[Receipt] = []
         hashes = (chunk.text_hash for chunk in self._chunks(unit) if chunk.text_hash)
         while (receipt := self._workspace.receipt(unit.shard_name(len(shards)))) and receipt["text"] == next(
@@ -143,7 +145,7 @@ class _Job:
 
 def _train_tokenizer(units: Sequence[Unit], data: DataConfig) -> tokenizer.TokenizerFiles:
     assert data.train_tokenizer
-    log.info("Training a tokenizer of %s pieces.", f"{data.train_tokenizer:,}")
+    log.info("Training a tokenizer with a vocabulary size of %s.", f"{data.train_tokenizer:,}")
     model = sentencepiece_models.train(sample_texts(units, data, TOKENIZER_SAMPLE_BYTES), data.train_tokenizer)
     return tokenizer.from_sentencepiece(model, "The trained tokenizer")
 
@@ -156,7 +158,9 @@ def _reuse(folder: Path, settings: dict[str, Any], units: Sequence[Unit], data: 
     chunks = (chunk for unit in units for chunk in chunks_of(unit, data, settings["shard_bytes"]))
     if _digest([chunk.text_hash for chunk in chunks if chunk.text_hash]) != manifest["text_sha256"]:
         raise UserError(
-            f"{folder} was made from other text than these files hold. Choose another folder, or delete it."
+            f"{folder} was prepared from different text than these files hold. Choose another directory, or delete "
+            "this "
+            "one."
         )
     shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
     return manifest

@@ -30,7 +30,7 @@ class SourceFile:
 @dataclass(frozen=True)
 class Sources:
     files: list[SourceFile]
-    # The commit that each hub data set was read at.
+    # The commit that each Hub dataset was read at.
     commits: dict[str, str]
 
 
@@ -45,15 +45,15 @@ def resolve(data: DataConfig) -> Sources:
         paths = _without_output(paths, data)
         readable = [file for path in paths if (file := _classify(path))]
         if not readable:
-            raise UserError(f"{source} has nothing to read. Sources are {READABLE}.")
+            raise UserError(f"{source} has no supported files. A source file must be {READABLE}.")
         if others := [path for path in paths if not _classify(path)]:
-            log.warning("Left out %d files of other kinds in %s, such as %s.", len(others), source, others[0].name)
+            log.warning("Skipped %d files of unsupported types in %s, such as %s.", len(others), source, others[0].name)
         files |= {file.path.absolute(): file for file in readable}
     return Sources(list(files.values()), commits)
 
 
 def _without_output(paths: list[Path], data: DataConfig) -> list[Path]:
-    """The output folder may lie inside a source folder, and a second start must find the same sources."""
+    """The output directory may lie inside a source directory, and a second start must find the same sources."""
     out = Path(data.path or "").expanduser().resolve()
     is_ours = data.path and ((out / UNFINISHED).is_dir() or ((out / MANIFEST).exists() and (out / "train").is_dir()))
     return [path for path in paths if not (is_ours and path.resolve().is_relative_to(out))]
@@ -71,7 +71,7 @@ def _local_paths(source: str, subset: str | None) -> list[Path] | None:
         return [file for match in matches for file in _files_under(match)]
     if hub.is_hub_name(source):
         return None
-    raise UserError(f"No file, folder or hub data set matches {source}.")
+    raise UserError(f"No file, directory or Hub dataset matches {source}.")
 
 
 def _files_under(path: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""The output folder while `prepare` is at work: its settings, its tokenizer and receipts for finished shards."""
+"""The output directory while `prepare` is at work: its settings, its tokenizer and receipts for finished shards."""
 
 import shutil
 import uuid
@@ -17,8 +17,10 @@ Receipt = dict[str, Any]
 def require_same_settings(folder: Path, made_with: dict[str, Any], asked: dict[str, Any]) -> None:
     changed = [key for key in asked if made_with.get(key) != asked[key]]
     if changed:
-        shown = "; ".join(f"{key}: {_brief(made_with.get(key))} there, {_brief(asked[key])} now" for key in changed)
-        raise UserError(f"{folder} was made with other settings ({shown}). Choose another folder, or delete this one.")
+        shown = "; ".join(f"{key}: {_brief(made_with.get(key))} before, {_brief(asked[key])} now" for key in changed)
+        raise UserError(
+            f"{folder} was prepared with different settings ({shown}). Choose another directory, or delete this one."
+        )
 
 
 def _brief(value: Any) -> str:
@@ -40,13 +42,15 @@ class Workspace:
             check_format_version(claim, DATA_FORMAT_VERSION, self._claim)
             require_same_settings(folder, claim["settings"], settings)
         elif folder.exists() and not self.staging.exists() and any(folder.iterdir()):
-            raise UserError(f"{folder} has files that `prepare` did not finish or did not write. Choose a new folder.")
+            raise UserError(
+                f"{folder} has files that `prepare` did not finish or did not write. Choose a new directory."
+            )
 
     def tokenizer_files(self) -> tokenizer.TokenizerFiles | None:
         return tokenizer.read_files(self.folder / "tokenizer") if (self.folder / "tokenizer").is_dir() else None
 
     def begin(self, files: tokenizer.TokenizerFiles) -> tokenizer.TokenizerFiles:
-        """Claim the folder. Returns the tokenizer that is in it, which is the first one to arrive."""
+        """Claim the directory. Returns the tokenizer that is in it, which is the first one to arrive."""
         self.staging.mkdir(parents=True, exist_ok=True)
         write_json(self._claim, {"format_version": DATA_FORMAT_VERSION, "settings": self._settings})
         for split in SPLITS:

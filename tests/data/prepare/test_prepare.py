@@ -170,13 +170,13 @@ def test_empty_and_null_texts_are_counted(make):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", CLEAN + b'{"text": "cut', r"a\.jsonl, line 202: broken JSON"),
+        ("a.jsonl", CLEAN + b'{"text": "cut', r"a\.jsonl, line 202: the JSON is invalid"),
         ("a.jsonl", CLEAN + b'{"text": "\xe9"}\n', r"a\.jsonl, line 202 is not valid UTF-8"),
-        ("a.jsonl.gz", gzip.compress(CLEAN * 30)[:-40], r"a\.jsonl\.gz is cut off"),
+        ("a.jsonl.gz", gzip.compress(CLEAN * 30)[:-40], r"a\.jsonl\.gz is truncated"),
         (
             "a.jsonl.zst",
             zstd(CLEAN + CLEAN.upper().replace(b"TEXT", b"text").replace(b"\\N", b""))[:-40],
-            r"a\.jsonl\.zst is cut off",
+            r"a\.jsonl\.zst is truncated",
         ),
     ],
     ids=["json", "utf8", "gz", "zst"],
@@ -199,12 +199,12 @@ def test_a_mended_file_gives_what_a_sound_one_would(make, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"url": 1, "body": "x"}\n', "Its fields: url, body"),
+        ("a.jsonl", b'{"url": 1, "body": "x"}\n', "Its fields are url, body"),
         ("a.parquet", parquet([1, 2]), "holds int"),
         ("a.parquet", parquet([b"a", b"\xe9"]), "row 2 is not valid UTF-8"),
-        ("a.parquet", parquet(TEXTS)[:-100], "cut off"),
+        ("a.parquet", parquet(TEXTS)[:-100], "truncated"),
         ("a.json", b'[{"text": "x"}]', "not a JSON object"),
-        ("a.csv", b"text\nx", "nothing to read"),
+        ("a.csv", b"text\nx", "no supported files"),
         ("a.jsonl", json_lines([""]), "no text"),
         ("a.txt", b"a" * (documents.MAX_DOCUMENT_BYTES + 1), "limit of 32 MiB"),
     ],
@@ -220,9 +220,9 @@ def test_a_folder_is_never_mixed_into(make, tmp_path):
     manifest = make({"a.jsonl": CLEAN})
     before = fingerprint_of(tmp_path / "out")
     assert make({"a.jsonl": CLEAN}) == manifest
-    with pytest.raises(UserError, match=r"validation_fraction: 0\.1 there, 0\.2 now"):
+    with pytest.raises(UserError, match=r"validation_fraction: 0\.1 before, 0\.2 now"):
         make({"a.jsonl": CLEAN}, validation_fraction=0.2)
-    with pytest.raises(UserError, match="other text"):
+    with pytest.raises(UserError, match="different text"):
         make({"a.jsonl": CLEAN * 2})
     assert fingerprint_of(tmp_path / "out") == before
     with pytest.raises(UserError, match="did not write"):
@@ -243,7 +243,7 @@ def test_ids_above_65535_are_stored_whole(make, tmp_path):
 def test_the_command(cli, tmp_path, prepared):
     (tmp_path / "a.jsonl").write_bytes(CLEAN + b'{"text": null}')
     summary = cli("prepare", tmp_path / "a.jsonl", "--out", tmp_path / "out", "--train-tokenizer", 400).ok().out
-    assert "400 pieces" in summary
+    assert "vocabulary size 400" in summary
     assert "1 empty or null" in summary
     shutil.rmtree(tmp_path / "out")
     cli(
@@ -252,4 +252,4 @@ def test_the_command(cli, tmp_path, prepared):
     cli("prepare", tmp_path / "a.jsonl", "--out", tmp_path / "b").refused("--tokenizer")
     cli("prepare", tmp_path / "a.jsonl", "--out", tmp_path / "b", "--train-tokenizer", 99_999).refused("at most")
     cli("prepare", tmp_path / "nothing.jsonl", "--out", tmp_path / "b", "--tokenizer", prepared).refused("No file")
-    cli("prepare", "--config", "ma_tiny", "--part", "0/4").refused("from 1 to N")
+    cli("prepare", "--config", "ma_tiny", "--part", "0/4").refused("between 1 and N")
