@@ -7,7 +7,7 @@ if not os.environ.get("PRETRAIN_TEST_GPU"):
 import pytest
 from hypothesis import settings
 
-from tests.support.commands import ROOT, Outcome
+from tests.support.commands import ROOT, Job, Outcome
 from tests.support.small import write_random_corpus
 
 # The suite gives the same results on a node with GPUs. `make gpu-check` lets tests/gpu see them.
@@ -78,10 +78,24 @@ def prepared(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, prepared):
     """A finished MA run on real text, made at TP2."""
-    from tests.support.commands import Job
-
     job = Job(
         tmp_path_factory.mktemp("trained"), prepared, "model.vocab_size=401", "train.steps=12", "parallel.tensor=2"
     )
     job.run(ranks=2).ok()
     return job.path
+
+
+# Saves fall on steps where CPUAdam, left alone, would round differently after a restart.
+LONG = ["train.steps=60", "checkpoint.every_steps=5", "validation.every_steps=20"]
+
+
+@pytest.fixture
+def job(tmp_path, corpus):
+    return Job(tmp_path, corpus, *LONG)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory, corpus):
+    job = Job(tmp_path_factory.mktemp("undisturbed"), corpus, *LONG)
+    job.run("checkpoint.milestone_every_steps=25", ranks=2).ok()
+    return job

@@ -50,7 +50,7 @@ def plain_run(*overrides):
         loss = batch_loss(weights, config, run_data.train, (step - 1) * size, size)
         loss.backward()
         losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip).item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip or math.inf).item())
         for group in adam.param_groups:
             group["lr"] = rate(config, step) * group["scale"]
         adam.step()

@@ -20,6 +20,7 @@ from tests.support.small import small_settings
 
 BIN = Path(sys.executable).parent
 PRETRAIN = [sys.executable, "-m", "pretrain"]
+FAULTY = ("-m", "tests.support.faulty_rank")
 
 
 class Outcome(NamedTuple):

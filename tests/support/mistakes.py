@@ -6,8 +6,10 @@ import deepspeed
 import torch.distributed as dist
 
 from pretrain.parallel.layers import MegatronLayers
+from pretrain.parallel.loss import ChunkedLoss
 from pretrain.train import build
 from pretrain.train.optim import engine
+from pretrain.train.tables import row_exchange
 
 
 def _without_summing(patch, layers):
@@ -62,3 +64,43 @@ def each_engine_clips_alone(patch):
 def clip_is_left_at_deepspeeds_default(patch):
     settings = engine._deepspeed_config
     patch.setattr(engine, "_deepspeed_config", lambda *a, **k: settings(*a, **k) | {"gradient_clipping": 1.0})
+
+
+def a_clip_of_zero_means_deepspeeds_default(patch):
+    settings = engine._deepspeed_config
+
+    def with_default(config, **options):
+        return settings(config, **options) | {"gradient_clipping": config.optimizer.clip or 1.0}
+
+    patch.setattr(engine, "_deepspeed_config", with_default)
+
+
+def every_gradient_is_doubled(patch):
+    """As when each of two tensor ranks counts the whole loss."""
+    compute = ChunkedLoss.total_and_gradient
+    patch.setattr(
+        ChunkedLoss,
+        "total_and_gradient",
+        lambda self, hidden, targets, scale: compute(self, hidden, targets, 2 * scale),
+    )
+
+
+def gradients_accumulate_in_bf16(patch):
+    """As when a parameter's `grad` has the parameter's own dtype."""
+
+    def round_sum(parameter):
+        parameter.grad.copy_(parameter.grad.bfloat16())
+
+    join = build._sum_shared_gradients
+
+    def join_and_round(weights, groups):
+        for weight in weights:
+            weight.parameter.register_post_accumulate_grad_hook(round_sum)
+        join(weights, groups)
+
+    patch.setattr(build, "_sum_shared_gradients", join_and_round)
+
+
+def row_gradients_travel_in_bf16(patch):
+    exchange = row_exchange._all_to_all
+    patch.setattr(row_exchange, "_all_to_all", lambda rows, *counts: exchange(rows.bfloat16(), *counts).to(rows.dtype))

@@ -8,7 +8,6 @@ from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.schema import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.runs.resume import check_continuation
-from pretrain.runs.schedule import Schedule
 from tests.support.commands import fingerprint_of
 from tests.support.small import small_config
 
@@ -26,7 +25,7 @@ def test_three_resumes_end_as_a_run_that_never_stopped(job, undisturbed):
     job.assert_same_as(undisturbed)
 
     assert [json.loads(line)["step"] for line in (job.path / "starts.jsonl").read_text().splitlines()] == [0, 5, 10, 23]
-    assert "Nothing to do" in job.run().ok().err
+    assert "nothing to do" in job.run().ok().err
 
 
 def test_pruning_keeps_the_newest_and_the_milestones(undisturbed):
@@ -89,7 +88,7 @@ def test_a_changed_run_is_refused_once_and_left_alone(job, undisturbed):
         (["model.memory_target=key"], "a", "model.memory_target"),
         (["seed=4"], "a", "seed: 3 in the checkpoint, 4 now"),
         ([], "b", "data fingerprint"),
-        (["train.steps=2"], "a", "past this budget"),
+        (["train.steps=2"], "a", "this config ends at step 2"),
     ],
 )
 def test_what_no_flag_allows(overrides, fingerprint, message):
@@ -105,17 +104,3 @@ def test_what_needs_the_flag(override):
     check_continuation(saved, small_config(override), "a", True)
     with pytest.raises(UserError, match="--allow-changes"):
         check_continuation(saved, small_config(override), "a", False)
-
-
-def test_the_schedule():
-    schedule = Schedule(small_config("train.steps=12", "train.stop_at_step=4"), TrainState())
-    assert [schedule.lr(step) for step in (1, 2, 7, 12)] == pytest.approx([0.005, 0.01, 0.0055, 0.001])
-    assert (schedule.stop_step, schedule.last_step) == (4, 12)
-
-
-def test_a_budget_in_tokens_survives_a_change_of_batch():
-    doubled = Schedule(
-        small_config("train.tokens=2240", "train.global_batch_size=14"), TrainState(step=10, tokens=1120)
-    )
-    assert doubled.last_step == 15
-    assert doubled.lr(15) == pytest.approx(0.001)

@@ -1,0 +1,66 @@
+"""Starting ranks under the real `deepspeed` launcher and under Slurm's variables."""
+
+import os
+import signal
+import socket
+import sys
+
+import psutil
+import pytest
+
+from pretrain.runtime.rank_info import RankInfo, rank_environment
+from tests.support.commands import BIN, Running, free_port, run
+
+
+@pytest.mark.slow
+def test_two_nodes_under_the_deepspeed_launcher(job, undisturbed):
+    (hosts := job.folder / "hosts").write_text("one slots=1\ntwo slots=1\n")
+    launcher = [
+        BIN / "deepspeed",
+        "--hostfile",
+        hosts,
+        "--no_ssh",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
+    nodes = [([*launcher, "--node_rank", node, "launch/pretrain.py", *job.arguments()], {}) for node in range(2)]
+    with Running(nodes, job.folder / "log") as running:
+        running.until(lambda: job.step() > 5)
+        family = psutil.Process(running.processes[1].pid).children(recursive=True)
+        next(child for child in family if "RANK" in child.environ()).send_signal(signal.SIGUSR1)
+        assert "on SIGUSR1" in running.finish().ok().err
+    with Running(nodes, job.folder / "log") as running:
+        running.finish().ok()
+    job.assert_same_as(undisturbed)
+
+
+def test_a_mistake_under_the_deepspeed_launcher_is_said_once(job):
+    launcher = [BIN / "deepspeed", "--num_accelerators", 2, "--master_port", free_port(), "launch/pretrain.py"]
+    with Running([([*launcher, *job.arguments("optimizer.lrr=1")], {})], job.folder / "log") as running:
+        running.finish().refused("Did you mean optimizer.lr?")
+
+
+def test_a_busy_port(job):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        environment = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": str(port)}
+        run([sys.executable, "-m", "pretrain.cli.rank", *job.arguments()], env=environment).refused(
+            port, "--master_port"
+        )
+    assert not job.path.exists()
+
+
+def test_slurm_gives_the_place_and_the_threads(monkeypatch):
+    slurm = {"PROCID": "9", "STEP_NUM_TASKS": "16", "LOCALID": "1", "STEP_NUM_NODES": "2", "CPUS_PER_TASK": "12"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("MASTER_ADDR", "node1")
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
+    assert RankInfo.from_environment() == RankInfo(9, 16, 1, "node1")
+    assert rank_environment(8)["OMP_NUM_THREADS"] == "12"
+    for name, value in {"STEP_NUM_TASKS": "1", "STEP_NUM_NODES": "1", "CPUS_PER_TASK": "96"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert rank_environment(8)["OMP_NUM_THREADS"] == "12", "eight ranks share an interactive shell's one task"
