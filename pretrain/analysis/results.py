@@ -123,7 +123,7 @@ def efficiency_text(result: dict[str, Any]) -> str:
         ),
         f"Over the range of loss that all runs cover, the token ratio is between {min(ratios):.2f} and "
         f"{max(ratios):.2f}.",
-        "The better run reaches this loss before its learning rate has fully decayed. To confirm the ratio with a "
-        f"finished run, train the candidate again with --set train.tokens={result['confirming_tokens']}",
+        "A run may reach this loss before its learning rate has fully decayed. To confirm the ratio with a finished "
+        f"run, train the candidate with --set train.tokens={result['confirming_tokens']} --set run_dir=ANOTHER_DIR",
     ]
     return "\n".join(lines)

@@ -59,7 +59,10 @@ def train(
     "--contexts", type=options.COUNTS, default="512,2048", help="The context lengths to try, separated by commas."
 )
 @click.option(
-    "--rounds", type=options.COUNT, default=5, help="The number of rounds. Each times four decode steps of every model."
+    "--rounds",
+    type=options.COUNT,
+    default=5,
+    help="The number of rounds. Each round measures four decode steps of every model.",
 )
 @click.option("--prefills", type=click.IntRange(min=0), default=3, help="The number of timed prefills for each model.")
 @click.option(

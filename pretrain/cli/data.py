@@ -74,7 +74,7 @@ def prepare(
         overrides or not (sources and flags["path"] and (flags["tokenizer"] or flags["train_tokenizer"]))
     ):
         raise click.UsageError(
-            "Give either --config, or all of a SOURCE, --out and a tokenizer (--tokenizer or --train-tokenizer)."
+            "Give --config, or give a SOURCE, --out and a tokenizer (--tokenizer or --train-tokenizer)."
         )
     data = with_data_flags(load_config(name, overrides).data if name else None, given)
     manifest = prepare(data, workers=workers, part=part)

@@ -22,7 +22,7 @@ dtype_option = click.option(
 def export(source: str, out: Path, dtype: str | None, unfolded: bool, tokenizer: str | None, overwrite: bool) -> None:
     """Export a model in Hugging Face format.
 
-    The source is a run, one of its checkpoints, an unfolded export, or a model in the paper author's layout.
+    The source is a run, one of its checkpoints, an unfolded export, or a model in the paper author's format.
     """
     from pretrain.export.writer import export
 
@@ -113,12 +113,17 @@ def evaluate(
 @click.command()
 @click.argument("model")
 @options.out
-@click.option("--lengths", type=options.COUNTS, default="1024,2048,4096", help="In tokens.")
+@click.option(
+    "--lengths",
+    type=options.COUNTS,
+    default="1024,2048,4096",
+    help="The prompt lengths in tokens, separated by commas.",
+)
 @click.option(
     "--haystack",
     type=options.PATH,
     metavar="FILE",
-    help="A text or JSON Lines file to hide the needles in.  [default: RULER's essays]",
+    help="A local file or directory of text to hide the needles in.  [default: RULER's essays]",
 )
 @click.option("--samples", type=options.COUNT, default=500, help="The number of prompts per task and length.")
 @click.option(

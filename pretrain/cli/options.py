@@ -48,7 +48,7 @@ overrides = click.option(
 allow_changes = click.option(
     "--allow-changes",
     is_flag=True,
-    help="Resume even if the optimizer settings, batch size or sequence length have changed.",
+    help="Resume even if the optimizer settings, batch size, sequence length, masking or precision have changed.",
 )
 out = click.option("--out", type=PATH, required=True, metavar="DIR", help="The output directory.")
 site = click.option(

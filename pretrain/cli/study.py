@@ -21,7 +21,7 @@ def demo(out: Path, overrides: tuple[str, ...]) -> None:
         click.echo(f"\n{name}: {PROMPT}{text}")
     click.echo(
         "\nStandard is the baseline and MA the candidate, with one seed each. The input embedding's learning rate is\n"
-        "not tuned, which handicaps Standard, so this overstates MA's advantage."
+        "not tuned, which can handicap Standard, so this may overstate MA's advantage."
     )
     click.echo(efficiency_text(outcome.efficiency))
     click.echo(f"\nLoss curves: {out / 'efficiency' / 'efficiency.png'}\nReport: {outcome.report}")

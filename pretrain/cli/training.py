@@ -32,7 +32,7 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
 @click.option(
     "--gpus", type=options.COUNT, default=8, help="The total number of GPUs. With --gpu cpu, it is the number of ranks."
 )
-@click.option("--gpu", type=click.Choice([*GPUS, "cpu"], case_sensitive=False), default="H800", help="Their kind.")
+@click.option("--gpu", type=click.Choice([*GPUS, "cpu"], case_sensitive=False), default="H800", help="The GPU model.")
 @click.option("--gpus-per-node", type=options.COUNT, default=8, help="The number of GPUs per node.")
 @click.option(
     "--host-memory", type=click.FloatRange(0, 1e6, min_open=True), default=512, help="The host memory per node, in GiB."
@@ -80,7 +80,8 @@ def plan(
 @click.option("--tasks-per-node", type=options.COUNT, help="The number of ranks per node.  [default: one per GPU]")
 @click.option(
     "--time",
-    help="The time limit in sbatch's format. The job saves and requeues before it.  [default: from the site file, or "
+    help="The time limit in sbatch's format. The job saves and requeues before the limit.  [default: from the site "
+    "file, or "
     "24:00:00]",
 )
 @click.option("--partition", help="The Slurm partition.  [default: from the site file]")

@@ -20,7 +20,7 @@ def before(job: Path, max_idle_starts: int) -> int:
         return _give_up(idle)
     write_json(job / "progress.json", {"format_version": 1, "checkpoint_step": step, "idle_starts": idle})
     log.info(
-        "This is attempt %d of job %s.", int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1, os.environ["SLURM_JOB_ID"]
+        "This is launch %d of job %s.", int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1, os.environ["SLURM_JOB_ID"]
     )
     return 0
 
@@ -59,7 +59,7 @@ def _progress(job: Path) -> tuple[object, int]:
 
 def _give_up(idle: int) -> int:
     log.error(
-        "The job is not requeued, because %d attempts in a row saved no new checkpoint. Fix the cause above, then "
+        "The job is not requeued, because %d launches in a row saved no new checkpoint. Fix the cause above, then "
         "submit again.",
         idle,
     )

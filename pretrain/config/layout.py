@@ -43,7 +43,7 @@ def tensor_sizes(arch: Architecture) -> list[int]:
 def layout_for(config: RunConfig, ranks: int) -> Layout:
     arch, tensor = config.model.architecture, config.parallel.tensor
     if reason := why_not_tensor_size(arch, tensor):
-        raise UserError(f"parallel.tensor {tensor} {reason}. Choose one of {_listed(tensor_sizes(arch))}.")
+        raise UserError(f"parallel.tensor {tensor} {reason}. Set it to {_listed(tensor_sizes(arch))}.")
     if ranks % tensor:
         fitting = [size for size in tensor_sizes(arch) if ranks % size == 0]
         raise UserError(

@@ -83,7 +83,7 @@ def model_folder(name: str) -> Path:
         return path
     if path.exists() or not is_hub_name(name):
         raise UserError(f"There is no model directory {name}.")
-    return snapshot(name, MODEL_FILES, "model", "the command that you just ran")
+    return snapshot(name, MODEL_FILES, "model", "this command again")
 
 
 def refusal(what: str, name: str, error: Exception) -> str:

@@ -68,7 +68,8 @@ def haystack_words(haystack: Path | None, data: Path | None) -> list[str]:
     path = haystack or Path(data or "", ESSAYS_FILE)
     if not path.exists():
         raise UserError(
-            f"There is no haystack at {path}. Download RULER's with `pretrain fetch`, or give another text with "
+            f"There is no haystack at {path}. Download RULER's with `pretrain fetch --config ma_tiny`, or give another "
+            "text with "
             "--haystack."
         )
     settings, words = DataConfig(path="unused", source=[str(path)]), list[str]()

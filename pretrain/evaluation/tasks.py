@@ -49,7 +49,10 @@ def _local_task(manager: TaskManager, name: str, data: Path) -> Any:
     settings = stock_settings(manager, name)
     files = {file.stem: file for file in sorted((data / name).glob("*.jsonl"))}
     if (split := scored_split(settings)) not in files:
-        raise UserError(f"There is no {data / name / split}.jsonl. Download the evaluation data with `pretrain fetch`.")
+        raise UserError(
+            f"There is no {data / name / split}.jsonl. Download the evaluation data with `pretrain fetch --config "
+            "ma_tiny`."
+        )
     absent = {key: None for key in SPLIT_KEYS if settings.get(key) not in files}
     rows = {split: _rows(file) for split, file in files.items() if split in map(settings.get, SPLIT_KEYS)}
     try:

@@ -1,4 +1,4 @@
-"""Reads Hugging Face model directories, a tensor at a time: our exports, the paper author's layout, and Llamas."""
+"""Reads Hugging Face model directories, a tensor at a time: our exports, the paper author's format, and Llamas."""
 
 import math
 import re

@@ -116,4 +116,6 @@ def check_export(written: ModelFolder, source: Source, dtype: torch.dtype) -> No
             if not found_rows.isfinite().all():
                 raise UserError(f"{name} in {source.path} is not finite. Export an earlier checkpoint.")
             if not torch.equal(found_rows, wanted_rows.to(dtype)):
-                raise UserError(f"{name} did not read back as it was written, so no export was saved. Check the disk.")
+                raise UserError(
+                    f"{name} did not read back with the expected values, so no export was saved. Check the disk."
+                )

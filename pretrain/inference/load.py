@@ -51,7 +51,7 @@ def _checked_options(folder: Path, tables: str, recall: bool) -> dict[str, Any]:
     kind = model_settings(folder)["model_type"]
     if kind == AUTHORS_TYPE:
         raise UserError(
-            f"{folder} is in the paper author's layout. Convert it first: pretrain export {folder} --out DIR"
+            f"{folder} is in the paper author's format. Convert it first: pretrain export {folder} --out DIR"
         )
     has_tables = kind == MODEL_TYPE and ModelFolder(folder).arch.has_tables
     tensor_files(folder)

@@ -16,7 +16,8 @@ class Device:
         self.is_cuda = torch.cuda.is_available()
         if self.is_cuda and local_rank >= torch.cuda.device_count():
             raise UserError(
-                f"Local rank {local_rank} has no GPU, because it sees only {torch.cuda.device_count()}. Start one rank "
+                f"Local rank {local_rank} has no GPU, because it sees only {torch.cuda.device_count()} GPUs. Start one "
+                "rank "
                 "per GPU, and let every rank see all GPUs of its node. With Slurm, use --gpus-per-node instead of "
                 "--gpus-per-task."
             )

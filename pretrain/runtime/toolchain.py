@@ -32,13 +32,17 @@ def require_compiler(config: RunConfig) -> None:
     workarounds = ["--set train.compile=false"] * config.train.compile
     workarounds += ["--set parallel.offload_tables=false"] * needs_host_adam(config)
     headers = Path(sysconfig.get_path("include"), "Python.h")
-    missing = [f"a C++ compiler ({name} was not found)" for name in compilers() if not shutil.which(name)]
+    missing = [
+        f"a C++ compiler ({name} was not found, and CXX can name another)"
+        for name in compilers()
+        if not shutil.which(name)
+    ]
     missing += [f"Python's headers ({headers} was not found)"] * (not headers.exists())
     missing += ["ninja"] * (needs_host_adam(config) and not shutil.which("ninja"))
     if workarounds and missing:
         raise UserError(
-            f"This run needs {missing[0]}. Install it or load its module. Set CXX to use another compiler. To train "
-            f"without one, add: {' '.join(workarounds)}"
+            f"This run needs {missing[0]}. Install it or load its module. To train without it, add: "
+            f"{' '.join(workarounds)}"
         )
 
 

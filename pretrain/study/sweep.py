@@ -88,7 +88,9 @@ class Sweep:
                 RunData(config, shlex.join(config_arguments(variant.config, [f"data.path={config.data.path}"])))
         for path in self._files:
             if path and not path.exists():
-                raise UserError(f"{path} does not exist. Download the evaluation data with `pretrain fetch`.")
+                raise UserError(
+                    f"{path} does not exist. Download the evaluation data with `pretrain fetch --config ma_tiny`."
+                )
         self._out.mkdir(parents=True, exist_ok=True)
         variants = read_index(self._out) if (self._out / INDEX).exists() else {}
         for variant in self._spec.variants:

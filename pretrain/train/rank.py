@@ -108,7 +108,7 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state:
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
     for corpus, passes in zip(run_data.corpora, run_data.passes(), strict=True):
         if passes > 1:
-            log.info("%s", f"The run makes {passes:.2f} epochs over the {len(corpus.train):,} tokens of {corpus.path}.")
+            log.info("%s", f"The run takes {passes:.2f} epochs over the {len(corpus.train):,} tokens of {corpus.path}.")
     validated = run_data.validation_sequences * config.data.seq_len
     if config.validation.every_steps and validated + config.data.seq_len <= config.validation.tokens:
         log.info("%s", f"Validation uses {validated:,} tokens, which is all that the data holds out.")

@@ -84,7 +84,7 @@ def test_starts_without_progress_run_out(slurm, tmp_path, corpus):
     slurm.run("scontrol", "release", held).ok()
     slurm.drain()
     assert (slurm.field(held, "JobState"), log_of(job).count("RuntimeError: broken snapshot")) == ("FAILED", 2)
-    assert "2 attempts in a row" in log_of(job)
+    assert "2 launches in a row" in log_of(job)
 
 
 def test_prepare_as_an_array(slurm, tmp_path, prepared):

@@ -73,7 +73,7 @@ def test_layouts():
         "micro_batch_size": 8,
         "accumulation": 11,
     }
-    with pytest.raises(UserError, match="Choose one of 1, 2 or 4"):
+    with pytest.raises(UserError, match="Set it to 1, 2 or 4"):
         layout_for(load_config("ma_tiny", ["parallel.tensor=3"]), 3)
     with pytest.raises(UserError, match=r"Start a multiple of 2 ranks, or set parallel\.tensor to 1"):
         layout_for(load_config("ma_2048_20B"), 3)

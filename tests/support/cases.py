@@ -154,6 +154,8 @@ def main(folder):
                 getattr(mistakes, case["mistake"])(patch)
             if "reduce_bucket" in case:
                 patch.setattr("pretrain.train.optim.engine.REDUCE_BUCKET", case["reduce_bucket"])
+            if "sub_group" in case:
+                patch.setattr("pretrain.train.optim.engine.SUB_GROUP", case["sub_group"])
             results[name] = run_case(case, device, folder / name)
     if rank == 0:
         torch.save(results, folder / "results.pt")

@@ -20,7 +20,7 @@ OPTIMIZER_NAMES = {
     "fp32_partitioned_groups_flat": _SHARD_VIEWS,
     "grad_position": _SHARD_VIEWS,
     "get_param_id": _SHARD_VIEWS,
-    "averaged_gradients": "safe_set_local_grad copies a whole shard, where a step changes only the rows that it read.",
+    "averaged_gradients": "The step reads it, and only a backward pass through the engine would refill it.",
     "_fill_missing_grad_partitions": "It would zero the gradient of a table that autograd did not reach.",
     "_deferred_grad_scale": "It would apply the previous step's clipping to gradients that were written since.",
     "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition": _UNUSED_BUFFER,
@@ -28,9 +28,10 @@ OPTIMIZER_NAMES = {
     "grad_partitions_flat_buffers": _UNUSED_BUFFER,
     "_get_norm_groups": "An engine clips by its own gradient norm, and cannot be given the norm over two engines.",
     "reduce_independent_p_g_buckets_and_remove_grads": _OVERLAP,
-    "reduce_and_partition_stream": _OVERLAP,
+    "reduce_and_partition_stream": "A gradient must be recorded on it, or it can be freed while it is being reduced.",
     "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads": (
-        "The public allreduce_gradients also flushes the bucket, but waits for the GPU inside the backward pass."
+        "The public allreduce_gradients also flushes the bucket, but blocks, and zeroes gradients that are still to "
+        "come."
     ),
 }
 # The same for attributes that exist only with optimizer offload.
@@ -111,7 +112,8 @@ class Zero3:
     def squared_gradient_norms(self, parameters: list[nn.Parameter]) -> list[Tensor]:
         """One term for each parameter's reduced gradient shard on this rank."""
         if not self._on_host:
-            return [squared_norm(safe_get_local_grad(parameter)) for parameter in parameters]
+            # All are fetched first, because each fetch waits for a CUDA stream.
+            return list(map(squared_norm, [safe_get_local_grad(parameter) for parameter in parameters]))
         # A rank whose shard is all padding has no entry.
         norms = [self._zero.norm_for_param_grads.get(self._zero.get_param_id(parameter)) for parameter in parameters]
         return [norm.double() ** 2 for norm in norms if norm is not None]
