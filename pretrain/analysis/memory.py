@@ -14,9 +14,6 @@ PROCESS_BYTES = 0.45 * GIB
 COMPILER_BYTES = 0.05 * GIB
 # The CUDA context and NCCL's buffers, on each side. An allowance: not measured.
 CUDA_BYTES = 3 * GIB
-# In elements. Both bound a temporary fp32 copy, of gradients being reduced and of gradients being applied.
-REDUCE_BUCKET = 2**25
-SUB_GROUP = 2**26
 
 
 class Machine(NamedTuple):
@@ -57,8 +54,11 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
     # Master weights, two moments and a gradient; DeepSpeed's own exchange stages the gradient in another buffer.
     table_states = table_share * (20 if whole and config.parallel.offload_tables else 16)
     device = {
-        "backbone weights and gradients": dense * (size + 4) + dense_share * size,
-        "backbone optimizer": dense_share * 16 + 4 * min(dense, REDUCE_BUCKET),
+        "backbone weights and gradients": dense * (size + 4),
+        # Two moments, and master weights unless the weights are in fp32 already.
+        "backbone optimizer": dense_share * (12 if size == 2 else 8),
+        # gloo reduces a copy, where NCCL works in place.
+        "gradients being reduced": dense * 4 * (layout.data > 1 and not on_gpu),
         "table shards": table_share * size,
         "gathered tables": count.tables / layout.tensor * size * whole,
         "row buffers": rows * (table_width(config, layout) * (2 * size + 4) + config.model.hidden_size * (size + 4)),

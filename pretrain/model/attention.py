@@ -1,6 +1,6 @@
 """Memory Attention, V = K + Norm(E[token]), beside standard attention, V = X·Wv, and the variants between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -49,6 +49,12 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(head_dim, arch.norm_eps, SumOver.ALL) if arch.qk_norm else nn.Identity()
         self.gate = declare(layers.column(hidden, hidden), MATRIX) if arch.gate else None
         self.o_proj = declare(layers.row(hidden, hidden), MATRIX)
+        layers.fuse(self.input_projections())
+        # A place to hook the keys, since a fused k_proj is never called.
+        self.observe_keys = nn.Identity()
+
+    def input_projections(self) -> list[nn.Module]:
+        return [module for module in (self.q_proj, self.k_proj, self.v_proj, self.gate) if module is not None]
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
@@ -71,30 +77,19 @@ class Attention(nn.Module):
         return keys, self.add_memory(memory, "value", v)
 
     def forward(self, x: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
-        x = self.layers.copy_to_tensor_ranks(x)
-        q, k = self.split_heads(self.q_proj(x)), self.split_heads(self.k_proj(x))
-        v = None if self.v_proj is None else self.split_heads(self.v_proj(x))
-        gate = None if self.gate is None else self.gate(x)
-        return self.o_proj(self.mix(q, k, v, memory, gate, context, history))
+        return self.o_proj(self.mix(self.layers.project(x, self.input_projections()), memory, context, history))
 
-    def mix(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor | None,
-        memory: Tensor | None,
-        gate: Tensor | None,
-        context: Context,
-        history: History | None,
-    ) -> Tensor:
+    def mix(self, inputs: Iterable[Tensor], memory: Tensor | None, context: Context, history: History | None) -> Tensor:
         """All between the projections. It never communicates, so it compiles whole under tensor parallelism."""
+        q, k, *others = [self.split_heads(x) for x in inputs]
+        k, v = self.observe_keys(k), None if self.v_proj is None else others[0]
         q = rotate(self.q_norm(self.add_memory(memory, "query", q)), context.rotation)
         if history is None:
             mixed = attend(q, *self.keys_and_values(k, v, memory, context.rotation), context.mask)
         else:
             mixed = history(q, k, v, memory, context)
-        mixed = self.add_memory(memory, "output", mixed).flatten(-2)
-        return mixed if gate is None else mixed * gate.sigmoid()
+        mixed = self.add_memory(memory, "output", mixed)
+        return (mixed if self.gate is None else mixed * others[-1].sigmoid()).flatten(-2)
 
 
 class MemoryMix(nn.Module):

@@ -1,6 +1,6 @@
 """The Llama-style decoder around the attention. Attribute names are the tensor names of checkpoints and exports."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 import torch
@@ -28,12 +28,13 @@ class MLP(nn.Module):
         self.gate_proj = declare(layers.column(arch.hidden_size, arch.intermediate_size), MATRIX)
         self.up_proj = declare(layers.column(arch.hidden_size, arch.intermediate_size), MATRIX)
         self.down_proj = declare(layers.row(arch.intermediate_size, arch.hidden_size), MATRIX)
+        layers.fuse([self.gate_proj, self.up_proj])
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.layers.copy_to_tensor_ranks(x)
-        return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(self.swiglu(self.layers.project(x, [self.gate_proj, self.up_proj])))
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, inputs: Iterable[Tensor]) -> Tensor:
+        gate, up = inputs
         return nn.functional.silu(gate) * up
 
 

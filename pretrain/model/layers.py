@@ -1,5 +1,7 @@
 """The constructors that a model is built from. Tensor parallelism replaces them and nothing else."""
 
+from collections.abc import Iterable, Sequence
+
 from torch import Tensor, nn
 
 
@@ -24,6 +26,9 @@ class Layers:
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         return nn.Embedding(vocab_size, width)
 
-    def copy_to_tensor_ranks(self, hidden: Tensor) -> Tensor:
-        """Marks the input that a sublayer's column projections share."""
-        return hidden
+    def fuse(self, projections: Sequence[nn.Module]) -> None:
+        """Declares that these column projections read the same input, so that one product may serve them all."""
+
+    def project(self, x: Tensor, projections: Sequence[nn.Module]) -> Iterable[Tensor]:
+        """The output of each of the projections that were given to `fuse`."""
+        return [projection(x) for projection in projections]

@@ -2,13 +2,12 @@
 
 import math
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from pretrain.model.layers import Layers
 from pretrain.parallel.groups import ProcessGroups
@@ -33,9 +32,23 @@ class Placement:
     primary: bool = True
 
 
-class Column(tensor_parallel.ColumnParallelLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x)[0]
+@dataclass
+class Fused:
+    """Column projections that are computed as one product."""
+
+    projections: list[nn.Module]
+    # Their matrices one above the other. The optimizer makes it a view of the same memory.
+    weight: nn.Parameter
+
+
+class FusedOutput:
+    """Splits only when it is read. Compiled code then writes the parts' gradients side by side, with no copy."""
+
+    def __init__(self, output: Tensor, widths: list[int]) -> None:
+        self._output, self._widths = output, widths
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._output.split(self._widths, dim=-1))
 
 
 class Row(tensor_parallel.RowParallelLinear):
@@ -46,8 +59,9 @@ class Row(tensor_parallel.RowParallelLinear):
 class MegatronLayers(Layers):
     """With one tensor rank the projections are plain ones, so that a whole block compiles as one graph."""
 
-    def __init__(self, groups: ProcessGroups, dtype: torch.dtype) -> None:
-        self._groups = groups
+    def __init__(self, groups: ProcessGroups, dtype: torch.dtype, device: torch.device) -> None:
+        self._groups, self._dtype, self._device = groups, dtype, device
+        self.fused: list[Fused] = []
         self._size, self._rank = groups.tensor.size(), groups.tensor.rank()
         self._placements: dict[nn.Module, Placement] = {}
         config = ModelParallelConfig(
@@ -58,6 +72,8 @@ class MegatronLayers(Layers):
             gradient_accumulation_fusion=False,
         )
         self._options: dict[str, Any] = {"config": config, "init_method": None, "tp_group": groups.tensor}
+        # Megatron asks for a single hardware queue, which would make our table stream wait for the backbone's kernels.
+        warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS")
 
     def column(self, inputs: int, outputs: int) -> nn.Module:
         return self._column((outputs, inputs), outputs // self._size, self._rank)
@@ -87,16 +103,37 @@ class MegatronLayers(Layers):
         self._placements[layer] = Placement((vocab_size, width), (local, width), (self._rank * local, 0))
         return layer
 
-    def copy_to_tensor_ranks(self, hidden: Tensor) -> Tensor:
-        """One all-reduce of the input's gradient for a sublayer, in place of one for each column layer."""
+    def fuse(self, projections: Sequence[nn.Module]) -> None:
+        self.fused.append(
+            Fused(list(projections), nn.Parameter(torch.empty(0, dtype=self._dtype, device=self._device)))
+        )
+        # Reached through a module of the block, so that all blocks share one compiled graph.
+        vars(projections[0])["fused"] = self.fused[-1]
+
+    def project(self, x: Tensor, projections: Sequence[Any]) -> Iterable[Tensor]:
+        widths = [projection.weight.shape[0] for projection in projections]
+        return FusedOutput(self._column_product(x, projections[0].fused.weight), widths)
+
+    def _column_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._size == 1:
-            return hidden
-        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self._groups.tensor)
+            return nn.functional.linear(x, weight)
+        # The backward pass all-reduces the input's gradient while it computes the weight's.
+        return tensor_parallel.linear_with_grad_accumulation_and_async_allreduce(
+            x,
+            weight,
+            bias=None,
+            gradient_accumulation_fusion=False,
+            allreduce_dgrad=True,
+            sequence_parallel=False,
+            tp_group=self._groups.tensor,
+        )
 
     def own_kv_heads(self, rows: Tensor) -> Tensor:
         """This rank's heads of `rows` [..., kv_heads, head_dim]. The backward pass joins the ranks' gradients."""
         copies = self._groups.kv_replicas.size()
-        return self.copy_to_tensor_ranks(rows).chunk(self._size // copies, dim=-2)[self._rank // copies]
+        if self._size > 1:
+            rows = tensor_parallel.copy_to_tensor_model_parallel_region(rows, self._groups.tensor)
+        return rows.chunk(self._size // copies, dim=-2)[self._rank // copies]
 
     def placement(self, layer: nn.Module) -> Placement:
         """Layers that were not split are whole on every tensor rank."""
@@ -110,18 +147,6 @@ class MegatronLayers(Layers):
         if self._size == 1:
             layer = super().column(inputs, local)
         else:
-            layer = Column(inputs, local * self._size, bias=False, disable_grad_reduce=True, **self._options)
+            layer = tensor_parallel.ColumnParallelLinear(inputs, local * self._size, bias=False, **self._options)
         self._placements[layer] = Placement(whole, (local, inputs), (slot * local, 0), primary)
         return layer
-
-
-def sum_gradient_over(group: ProcessGroup, weight: Tensor) -> None:
-    """For a weight that several tensor ranks hold while each sees only its own heads' part of the gradient."""
-
-    def add_up(gradient: Tensor) -> Tensor:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    if group.size() > 1:
-        weight.register_hook(add_up)

@@ -34,9 +34,16 @@ class ChunkedLoss:
     """Computes both gradients while a chunk's logits exist, so that none are kept for a backward pass."""
 
     def __init__(
-        self, weight: Tensor, first_id: int, real_rows: int, group: ProcessGroup, chunk_tokens: int, compiled: bool
+        self,
+        weight: Tensor,
+        weight_gradient: Tensor,
+        first_id: int,
+        real_rows: int,
+        group: ProcessGroup,
+        chunk_tokens: int,
+        compiled: bool,
     ) -> None:
-        self._weight, self._first_id, self._real = weight, first_id, real_rows
+        self._weight, self._weight_gradient, self._first_id, self._real = weight, weight_gradient, first_id, real_rows
         self._group, self._chunk_tokens = group, chunk_tokens
         self._logits = torch.empty(0)
         self._statistics = torch.compile(_statistics, dynamic=False) if compiled else _statistics
@@ -51,24 +58,28 @@ class ChunkedLoss:
 
     @torch.no_grad()
     def total_and_gradient(self, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """Also the gradient of `scale` times the sum for `hidden`. The weight's is added to its `grad`, in fp32."""
-        weight = self._weight
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight, dtype=torch.float32)
+        """Also the gradient of `scale` times the sum for `hidden`. The weight's is added to its fp32 buffer."""
         hidden_gradient = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)
         losses = []
         for part, wanted, out in zip(*map(self._split, (hidden, targets, hidden_gradient)), strict=True):
             loss, logits, normaliser = self._chunk(part, wanted)
             losses.append(loss)
             self._to_gradient(logits, normaliser, wanted, (wanted >= 0) * scale)
-            torch.mm(logits, weight, out=out)
-            if weight.dtype == torch.float32:
-                weight.grad.addmm_(logits.T, part)
-            else:
-                self._add_into(weight.grad, logits.T @ part)
+            torch.mm(logits, self._weight, out=out)
+            self._add_weight_gradient(logits.T, part)
         if self._group.size() > 1:
             dist.all_reduce(hidden_gradient, group=self._group)
         return torch.stack(losses).sum(), hidden_gradient
+
+    def _add_weight_gradient(self, left: Tensor, right: Tensor) -> None:
+        total = self._weight_gradient
+        if left.dtype == torch.float32:
+            total.addmm_(left, right)
+        elif left.is_cuda:
+            # cuBLAS adds a bf16 product into fp32 as it computes it, which spares each chunk a pass over the total.
+            torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        else:
+            self._add_into(total, left @ right)
 
     def _to_gradient(self, logits: Tensor, normaliser: Tensor, targets: Tensor, weights: Tensor) -> None:
         local = targets - self._first_id

@@ -1,4 +1,4 @@
-"""Builds one rank's shard of the model, under its engines. The weights are zero until initialised or loaded."""
+"""Builds one rank's shard of the model, and its optimizers. The weights are zero until initialised or loaded."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,12 @@ from pretrain.model.decoder import Decoder, LanguageModel
 from pretrain.model.roles import SumOver, declared_weights
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
-from pretrain.parallel.layers import MegatronLayers, sum_gradient_over
+from pretrain.parallel.layers import Fused, MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
-from pretrain.train.optim.engine import Engine
+from pretrain.train.optim.backbone import BackboneOptimizer
+from pretrain.train.optim.buckets import Operand
 from pretrain.train.optim.optimizers import require_each_weight_once
+from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype, uses_flash
 from pretrain.train.tables.build import build_tables
@@ -25,12 +27,12 @@ from pretrain.train.tables.tables import Tables
 class ShardedModel:
     decoder: Decoder
     loss: ChunkedLoss
-    backbone: Engine
+    backbone: BackboneOptimizer
     tables: Tables | None
     flash: bool
 
     @property
-    def engines(self) -> list[Engine]:
+    def optimizers(self) -> list[ShardedOptimizer]:
         return [self.backbone, self.tables.engine] if self.tables else [self.backbone]
 
 
@@ -38,7 +40,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     arch, dtype = config.model.architecture, compute_dtype(config)
     flash = uses_flash(config, device)
     device.prepare_for(dtype)
-    layers = MegatronLayers(groups, dtype)
+    layers = MegatronLayers(groups, dtype, device.torch)
     with torch.device("meta"):
         model = LanguageModel(arch, layers).to(dtype)
 
@@ -53,20 +55,19 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
             _shard_over_data_ranks(module, groups, dtype)
         (table_weights if role.is_table else dense).append(Weight(name, parameter, role, placement))
 
-    # The engine gets the parameters without their modules, whose ZeRO-3 hooks would break up the compiled graphs.
-    holder = nn.ParameterList(weight.parameter for weight in dense)
-    backbone = Engine(holder, dense, config, groups, device, resident=True, offload=False)
-    for weight in dense:
-        weight.parameter.grad_dtype = torch.float32
+    summing_ranks = {SumOver.KV_REPLICAS: groups.kv_replicas, SumOver.ALL: groups.tensor}
+    backbone = BackboneOptimizer(_operands(dense, layers.fused), config.optimizer, groups.data, summing_ranks)
+    for module in (model.model.embeddings, *model.model.blocks):
+        backbone.wait_before(module)
     tables = build_tables(model.model, table_weights, layers, config, groups, device) if table_weights else None
-    require_each_weight_once(model, backbone.optimized + (tables.engine.optimized if tables else []))
-    _sum_shared_gradients(dense, groups)
+    require_each_weight_once(model, [weight.parameter for weight in (*backbone.weights, *table_weights)])
     if config.train.compile:
         _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
 
-    head = layers.placement(model.lm_head)
+    head, head_weight = layers.placement(model.lm_head), model.lm_head.get_parameter("weight")
     loss = ChunkedLoss(
-        model.lm_head.get_parameter("weight"),
+        head_weight,
+        backbone.gradient_buffer(head_weight),
         first_id=head.offset[0],
         real_rows=min(head.local[0], max(arch.vocab_size - head.offset[0], 0)),
         group=groups.tensor,
@@ -81,11 +82,14 @@ def _shard_over_data_ranks(module: nn.Module, groups: ProcessGroups, dtype: torc
     deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype)
 
 
-def _sum_shared_gradients(weights: list[Weight], groups: ProcessGroups) -> None:
-    ranks = {SumOver.KV_REPLICAS: groups.kv_replicas, SumOver.ALL: groups.tensor}
-    for weight in weights:
-        if weight.role.sum_over is not SumOver.NONE:
-            sum_gradient_over(ranks[weight.role.sum_over], weight.parameter)
+def _operands(weights: list[Weight], fusions: list[Fused]) -> list[Operand]:
+    """In the order of `weights`, with each fusion where its first weight was."""
+    operands = {weight.parameter: Operand(weight.parameter, [weight]) for weight in weights}
+    for fused in fusions:
+        first, *others = (projection.get_parameter("weight") for projection in fused.projections)
+        members = [*operands[first].weights, *(operands.pop(other).weights[0] for other in others)]
+        operands[first] = Operand(fused.weight, members)
+    return list(operands.values())
 
 
 def _compile(decoder: Decoder, whole_blocks: bool) -> None:
@@ -93,7 +97,8 @@ def _compile(decoder: Decoder, whole_blocks: bool) -> None:
     decoder.norm.compile(dynamic=False)
     for block in decoder.blocks:
         if whole_blocks:
-            block.compile(dynamic=False)
+            # Not the module itself, whose hook waits for a collective.
+            block.forward = torch.compile(block.forward, dynamic=False)  # type: ignore[method-assign]
             continue
         block.attn_norm.compile(dynamic=False)
         block.mlp_norm.compile(dynamic=False)

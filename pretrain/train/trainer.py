@@ -64,7 +64,7 @@ class Trainer:
         with timed("rows"):
             embeddings, embedded, memory = self.look_up(indexed)
 
-        with timed("backbone"), model.backbone.accumulating():
+        with timed("backbone"):
             # 2. The micro-batches read those rows, and add their gradients into the rows' buffers.
             loss = self._accumulate(indexed.batch, embedded, memory)
             embeddings.backward(embedded.gradient)
@@ -72,12 +72,15 @@ class Trainer:
             with timed("rows"):
                 table_term = model.tables.backward(memory) if model.tables else torch.zeros_like(loss)
 
-        # 4. Both engines clip by one gradient norm, and step at the same time.
+        # 4. Both optimizers clip by one gradient norm, and step at the same time.
         with timed("backbone"):
+            model.backbone.finish_reducing()
             result = self._totals(loss, table_term)
             if model.tables:
                 model.tables.update.start(lr, result.grad_norm)
-            model.backbone.step(lr, result.grad_norm)
+            if not result.skipped:
+                model.backbone.step(lr, result.grad_norm)
+            model.backbone.zero_gradients()
         with timed("table_update"):
             if model.tables:
                 model.tables.update.wait()
@@ -93,14 +96,12 @@ class Trainer:
     def _accumulate(self, batch: Batch, embedded: RowBuffer, memory: Mapping[int, RowBuffer]) -> Tensor:
         """Returns this rank's term of the mean loss."""
         model, losses = self.model, []
-        # DeepSpeed averages gradients over the data ranks, but the loss is already a mean over all their tokens.
-        scale = self.groups.data.size() / batch.global_tokens
         for micro in self.micro_batches(batch):
             hidden = self.hidden_states(micro, embedded, memory)
-            loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, scale)
-            is_last = micro.number == len(batch.targets) - 1
-            with model.backbone.reducing_as_ready(model.decoder.parameters() if is_last else ()):
-                hidden.backward(gradient)
+            loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, 1 / batch.global_tokens)
+            if micro.number == len(batch.targets) - 1:
+                model.backbone.reduce_as_ready()
+            hidden.backward(gradient)
             losses.append(loss)
         return torch.stack(losses).sum() / batch.global_tokens
 
@@ -120,13 +121,15 @@ class Trainer:
             mask = causal_mask(tokens, tokens, device, flash=flash, window=window)
         else:
             mask = document_mask(micro.boundaries, sequences, tokens, flash=flash, window=window)
-        return self.model.decoder(
+        hidden = self.model.decoder(
             embedded.read(micro.number),
             lambda layer: memory[layer].read(micro.number),
             torch.arange(tokens, device=device)[None],
             mask,
             recompute=self.config.train.activation_checkpointing and torch.is_grad_enabled(),
         )
+        self.model.backbone.wait()  # for the head, which the loss uses next
+        return hidden
 
     def _totals(self, own_loss: Tensor, table_term: Tensor) -> StepResult:
         """The loss and the joint gradient norm, in one collective."""

@@ -26,7 +26,7 @@ def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[],
     # Eager, since compiling a second set of graphs would cost more than validation does.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
         for layer, block in enumerate(model.decoder.blocks if model.tables else ()):
-            hook = block.attn.k_proj.register_forward_hook(lambda _, __, keys, layer=layer: add_squares(0, layer, keys))
+            hook = block.attn.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
             hooks.enter_context(hook)
         for batch in batches:
             _, embedded, memory = trainer.look_up(trainer.index(batch))

@@ -45,7 +45,7 @@ def test_only_the_tables_optimizer_states_are_on_the_host(results):
 def test_two_gpus_match_plain_adamw(tmp_path, corpus):
     # The mix's one number leaves the second data rank a shard that is all padding.
     settings = [f"data.path={corpus}", "model.memory_mix=lerp"]
-    cases = {f"tp{n}": {"set": [*settings, f"parallel.tensor={n}"], "reduce_bucket": 2000} for n in (1, 2)}
+    cases = {f"tp{n}": {"set": [*settings, f"parallel.tensor={n}"]} for n in (1, 2)}
     for result in run_cases(2, cases, tmp_path).values():
         assert max(deviations(result, plain_run(*settings)).values()) < 1e-4
 

@@ -115,7 +115,7 @@ def run_case(case, device, folder):
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
     result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.table_rows.row_ids)}
-    result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.engines]
+    result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.optimizers]
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
     result["folder"] = str(folder)
@@ -152,8 +152,6 @@ def main(folder):
         with pytest.MonkeyPatch.context() as patch:
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
-            if "reduce_bucket" in case:
-                patch.setattr("pretrain.train.optim.engine.REDUCE_BUCKET", case["reduce_bucket"])
             if "sub_group" in case:
                 patch.setattr("pretrain.train.optim.engine.SUB_GROUP", case["sub_group"])
             results[name] = run_case(case, device, folder / name)

@@ -9,15 +9,16 @@ from pretrain.parallel.layers import MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
 from pretrain.train import build
 from pretrain.train.optim import engine
+from pretrain.train.optim.backbone import BackboneOptimizer
 from pretrain.train.tables import row_exchange
 
 
 def _without_summing(patch, layers):
-    join = build._sum_shared_gradients
+    add_up = BackboneOptimizer._sum_over
     patch.setattr(
-        build,
-        "_sum_shared_gradients",
-        lambda weights, *rest: join([w for w in weights if w.name.split(".")[-2] not in layers], *rest),
+        BackboneOptimizer,
+        "_sum_over",
+        lambda self, group, weights: add_up(self, group, [w for w in weights if w.name.split(".")[-2] not in layers]),
     )
 
 
@@ -57,7 +58,7 @@ def tables_are_sharded_over_the_whole_world(patch):
     patch.setattr(build, "_shard_over_data_ranks", shard)
 
 
-def each_engine_clips_alone(patch):
+def the_tables_clip_by_their_own_norm(patch):
     patch.setattr(engine.Zero3, "before_step", lambda self, joint_norm: None)
 
 
@@ -86,19 +87,14 @@ def every_gradient_is_doubled(patch):
 
 
 def gradients_accumulate_in_bf16(patch):
-    """As when a parameter's `grad` has the parameter's own dtype."""
+    """As when micro-batches are summed in the parameter's own `grad`."""
+    accumulate = BackboneOptimizer._accumulate
 
-    def round_sum(parameter):
-        parameter.grad.copy_(parameter.grad.bfloat16())
+    def rounded(self, bucket, total, parameter):
+        parameter.grad.add_(total.bfloat16())
+        accumulate(self, bucket, total.zero_(), parameter)
 
-    join = build._sum_shared_gradients
-
-    def join_and_round(weights, groups):
-        for weight in weights:
-            weight.parameter.register_post_accumulate_grad_hook(round_sum)
-        join(weights, groups)
-
-    patch.setattr(build, "_sum_shared_gradients", join_and_round)
+    patch.setattr(BackboneOptimizer, "_accumulate", rounded)
 
 
 def row_gradients_travel_in_bf16(patch):

@@ -51,7 +51,7 @@ def test_many_kills(tmp_path, corpus):
 
 
 @pytest.mark.slow
-def test_a_gradient_that_is_not_finite_skips_both_engines(job):
+def test_a_gradient_that_is_not_finite_skips_both_optimizers(job):
     settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9"]
     with job.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan and stop", "FAULT_STEPS": "[3]"}) as running:
         assert "Step 3 was skipped" in running.finish().ok().err

@@ -50,7 +50,7 @@ MISTAKES = {
     "heads_are_sliced_without_joining_gradients": (2, [TP2, WHOLE]),
     "split_weights_count_as_replicated": (2, [TP2]),
     "tables_are_sharded_over_the_whole_world": (2, [TP2, WHOLE]),
-    "each_engine_clips_alone": (1, [WHOLE]),
+    "the_tables_clip_by_their_own_norm": (1, [WHOLE]),
     "clip_is_left_at_deepspeeds_default": (1, []),
     "every_gradient_is_doubled": (2, [TP2, NO_CLIP]),
     "a_clip_of_zero_means_deepspeeds_default": (1, [NO_CLIP]),

@@ -11,3 +11,8 @@ def squared_norm(flat: Tensor) -> Tensor:
     in_chunks = len(flat) // CHUNK * CHUNK
     parts = (flat[:in_chunks].view(-1, CHUNK), flat[None, in_chunks:])
     return torch.cat([torch.linalg.vector_norm(part, dim=1) for part in parts]).double().square().sum()
+
+
+def clip_factor(grad_norm: float, clip: float) -> float:
+    """What clipping multiplies the gradient by, as in torch's `clip_grad_norm_`. A `clip` of 0 turns it off."""
+    return min(clip / (grad_norm + 1e-6), 1.0) if clip else 1.0

@@ -1,6 +1,5 @@
 """The only module that uses DeepSpeed's undocumented names. Its test fails when an upgrade moves one of them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import deepspeed
@@ -13,7 +12,6 @@ from pretrain.train.optim.norms import squared_norm
 
 _SHARD_VIEWS = "safe_get_local_* copy a host shard to the GPU, and checkpoints need views of it in place."
 _UNUSED_BUFFER = "Tables that exchange rows never use this buffer of 4 bytes per parameter, and no setting frees it."
-_OVERLAP = "coalesce_grad_reduction reduces only after the last backward pass, so nothing would overlap with it."
 
 # Attributes of the ZeRO-3 optimizer, and why no public interface serves in their place.
 OPTIMIZER_NAMES = {
@@ -26,20 +24,13 @@ OPTIMIZER_NAMES = {
     "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition": _UNUSED_BUFFER,
     "grad_partitions_flat_buffer": _UNUSED_BUFFER,
     "grad_partitions_flat_buffers": _UNUSED_BUFFER,
-    "_get_norm_groups": "An engine clips by its own gradient norm, and cannot be given the norm over two engines.",
-    "reduce_independent_p_g_buckets_and_remove_grads": _OVERLAP,
-    "reduce_and_partition_stream": "A gradient must be recorded on it, or it can be freed while it is being reduced.",
-    "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads": (
-        "The public allreduce_gradients also flushes the bucket, but blocks, and zeroes gradients that are still to "
-        "come."
-    ),
+    "_get_norm_groups": "An engine clips by its own gradient norm, and cannot be given one that includes the backbone.",
 }
 # The same for attributes that exist only with optimizer offload.
 OFFLOAD_NAMES = {"norm_for_param_grads": "It was measured on the GPU. Any other way reads the host gradient again."}
 # The same for attributes of a sharded parameter, of CPUAdam and of `deepspeed.ops`.
 OTHER_NAMES = {
     "ds_tensor": "Rows are read from one rank's bf16 shard, and GatheredParameters would gather the whole table.",
-    "all_gather": "GatheredParameters releases on exit, and the backbone must stay gathered between steps.",
     "ds_opt_adam": "CPUAdam's state_dict lacks its running powers of beta, so a resumed run would round differently.",
     "opt_id": "It names the CPUAdam instance for ds_opt_adam.",
     "__compatible_ops__": "No setting turns the shared-memory collectives off.",
@@ -74,10 +65,6 @@ class Zero3:
         """The same shard of the weights, on the device and in the dtype that the model computes with."""
         return parameter.ds_tensor.detach()
 
-    def gather(self, parameters: Sequence[Any]) -> None:
-        """Gathers those of `parameters` that are not gathered yet, and leaves them so."""
-        parameters[0].all_gather(parameters)
-
     def take_gradients_directly(self) -> None:
         """From now on the caller writes `gradient_shard`, and DeepSpeed neither reduces, copies nor clears it."""
         self._zero._fill_missing_grad_partitions = lambda: None
@@ -91,17 +78,6 @@ class Zero3:
     def gradient_shard(self, parameter: nn.Parameter) -> Tensor:
         group, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
         return self._direct_gradients[group].narrow(0, offset, size)
-
-    def reduce_now(self, parameter: Tensor) -> None:
-        """Starts reducing a finished gradient, inside `coalesce_grad_reduction`. That block reduces all others."""
-        if parameter.is_cuda and parameter.grad is not None:
-            # DeepSpeed omits this on a rank whose shard is all padding, and frees a gradient that is still being read.
-            parameter.grad.record_stream(self._zero.reduce_and_partition_stream)
-        self._zero.reduce_independent_p_g_buckets_and_remove_grads(parameter)
-
-    def flush_bucket(self) -> None:
-        """Reduces what `reduce_now` left in a partly filled bucket. The block's end would otherwise add it twice."""
-        self._zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(torch.float32)
 
     def set_update_count(self, updates: int) -> None:
         for master in self._zero.fp32_partitioned_groups_flat:

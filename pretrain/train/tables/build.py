@@ -34,7 +34,7 @@ def build_tables(
 
     lookup = TableLookup([attention.m_proj for attention in attentions.values()], own_heads)
     weights = rotate_shards(weights, groups.data.size()) if by_rows else weights
-    engine = Engine(lookup, weights, config, groups, device, resident=False, offload=config.parallel.offload_tables)
+    engine = Engine(lookup, weights, config, groups, device)
     update = DenseUpdate(engine, device)
     exchange = RowExchange(engine, update, arch, groups, device) if by_rows else WholeExchange(engine, device)
     return Tables({layer: attention.m_norm for layer, attention in attentions.items()}, engine, exchange, update)

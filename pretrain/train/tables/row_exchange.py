@@ -46,9 +46,8 @@ class RowExchange:
         self._tensor, self._data, self._head_dim = groups.tensor.size(), groups.data.size(), arch.head_dim
         self._slices = 1 if arch.memory_target == "hidden" else min(self._tensor, arch.num_kv_heads)
         self._width = arch.kv_size // self._slices
-        # Gradients are averaged over the data ranks, as DeepSpeed would. Memory that joins the hidden state gets its
-        # whole gradient from every tensor rank, so it is averaged over those too.
-        self._senders = self._data * (self._tensor if arch.memory_target == "hidden" else 1)
+        # Memory that joins the hidden state gets its whole gradient from every tensor rank.
+        self._senders = self._tensor if arch.memory_target == "hidden" else 1
         self._shard_rows = self._tables[0].placement.local[0] // self._data
         self._routes: list[Route] = []
         engine.zero.take_gradients_directly()

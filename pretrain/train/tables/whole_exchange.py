@@ -33,5 +33,7 @@ class WholeExchange:
 
     def send_back(self, gradients: Iterator[Tensor]) -> Tensor:
         pairs, self._fetched = zip(self._fetched, list(gradients), strict=True), []
-        self._engine.deepspeed.backward(sum((rows * gradient).sum() for rows, gradient in pairs))
+        # DeepSpeed averages over the data ranks, but each has its term of a mean over all their tokens.
+        ranks = self._engine.deepspeed.dp_world_size
+        self._engine.deepspeed.backward(sum((rows * gradient).sum() for rows, gradient in pairs) * ranks)
         return self._engine.squared_gradient_norm()

@@ -38,6 +38,6 @@ def test_a_missing_name_is_said_plainly():
 
 
 def test_no_other_module_reaches_in():
-    names = {*OPTIMIZER_NAMES, *OFFLOAD_NAMES, *OTHER_NAMES, "ds_status", "deepspeed.runtime"} - {"all_gather"}
+    names = {*OPTIMIZER_NAMES, *OFFLOAD_NAMES, *OTHER_NAMES, "ds_status", "deepspeed.runtime"}
     files = [file.name for file in (ROOT / "pretrain").rglob("*.py") if any(name in file.read_text() for name in names)]
     assert files == ["zero_internals.py"]
