@@ -80,12 +80,13 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
 def _activations(config: RunConfig, layout: Layout, size: int) -> float:
     arch, tokens = config.model.architecture, layout.micro_batch_size * config.data.seq_len
     split = (arch.hidden_size * (2 + 2 * arch.gate) + 3 * arch.kv_size + 3 * arch.intermediate_size) / layout.tensor
-    block = (4 * arch.hidden_size + split) * size
+    stream = arch.hidden_size / (layout.tensor if config.parallel.sequence else 1)
+    block = (4 * stream + split) * size
     if not config.train.compile:
         # Eager code also keeps the norms' fp32 activations and the SiLU's result.
-        block += 16 * arch.hidden_size + size * arch.intermediate_size / layout.tensor
-    sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * arch.hidden_size * size
-    kept = arch.hidden_size * size if config.train.activation_checkpointing else block
+        block += 16 * stream + size * arch.intermediate_size / layout.tensor
+    sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * stream * size
+    kept = stream * size if config.train.activation_checkpointing else block
     logits = min(tokens, config.train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
     return tokens * (arch.num_layers * kept + block + sources) + logits * (
         2 * size if config.train.compile else 12 + size
@@ -136,7 +137,8 @@ def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator
     yield frugal
     for tensor in tensor_sizes(config.model.architecture):
         if tensor > layout.tensor and machine.ranks_on_host % tensor == 0 and layout.ranks % tensor == 0:
-            yield frugal | {"parallel.tensor": tensor}
+            split_sequence = config.data.seq_len % tensor == 0
+            yield frugal | {"parallel.tensor": tensor, "parallel.sequence": split_sequence}
 
 
 def _with(config: RunConfig, changes: dict[str, Any]) -> RunConfig:

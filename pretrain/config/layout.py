@@ -50,6 +50,11 @@ def layout_for(config: RunConfig, ranks: int) -> Layout:
             f"parallel.tensor {tensor} does not divide the number of ranks, {ranks}. Start a multiple of {tensor} "
             f"ranks, or set parallel.tensor to {_listed(fitting)}."
         )
+    if config.parallel.sequence and config.data.seq_len % tensor:
+        raise UserError(
+            f"parallel.sequence splits each sequence between the tensor-parallel ranks, but parallel.tensor {tensor} "
+            f"does not divide data.seq_len {config.data.seq_len}. Change one, or set parallel.sequence to false."
+        )
     data = ranks // tensor
     share = math.ceil(config.train.global_batch_size / data)
     accumulation = math.ceil(share / config.train.micro_batch_size)

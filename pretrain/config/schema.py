@@ -167,6 +167,7 @@ class OptimizerConfig(Section):
 
 class ParallelConfig(Section):
     tensor: Count = 1
+    sequence: bool = False
     offload_tables: bool = True
     table_exchange: Literal["rows", "whole"] = "rows"
 

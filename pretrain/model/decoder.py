@@ -56,13 +56,14 @@ class Block(nn.Module):
         if memory is None or self.attn.memory_target != "hidden":
             return self.attn(self.attn_norm(hidden), memory, context, history)
         added = across_query_groups(memory, hidden.shape[-1] // self.attn.head_dim).flatten(-2)
+        added = self.attn.layers.scatter_tokens(added)
         return added + self.attn(self.attn_norm(hidden + added), None, context, history)
 
 
 class Decoder(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
-        self.arch, self.table_index = arch, table_index(arch)
+        self.arch, self.table_index, self._sharding = arch, table_index(arch), layers
         self.embeddings = declare(layers.embedding(arch.vocab_size, arch.hidden_size), INPUT_EMBEDDING)
         self.layers = nn.ModuleList(Block(arch, layers, layer, folded) for layer in range(arch.num_layers))
         self.final_res = residual_for(arch, 2 * arch.num_layers)
@@ -94,10 +95,10 @@ class Decoder(nn.Module):
             rows = memory(layer) if block.attn.memory_target else None
             return block(stream, rows, context, histories[layer] if histories else None)
 
-        stream: Stream = (embedded,)
+        stream: Stream = (self._sharding.scatter_tokens(embedded),)
         for layer in range(arch.num_layers):
             stream = checkpoint(run, layer, *stream, use_reentrant=False) if recompute else run(layer, *stream)
-        return self.norm(self.final_res(stream))
+        return self._sharding.gather_tokens(self.norm(self.final_res(stream)))
 
 
 class LanguageModel(nn.Module):

@@ -32,3 +32,11 @@ class Layers:
     def project(self, x: Tensor, projections: Sequence[nn.Module]) -> Iterable[Tensor]:
         """The output of each of the projections that were given to `fuse`."""
         return [projection(x) for projection in projections]
+
+    def scatter_tokens(self, x: Tensor) -> Tensor:
+        """Marks where a tensor joins the residual stream, whose tokens may be split between ranks."""
+        return x
+
+    def gather_tokens(self, x: Tensor) -> Tensor:
+        """Marks where the residual stream ends."""
+        return x

@@ -12,7 +12,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float, sum_over: SumOver = SumOver.NONE) -> None:
+    def __init__(self, size: int, eps: float, sum_over: SumOver = SumOver.SEQUENCE) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         declare(self, vector(1.0, sum_over))

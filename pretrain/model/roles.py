@@ -26,6 +26,8 @@ class SumOver(Enum):
     KV_REPLICAS = auto()
     # All heads share the weight, and each rank sees only its own heads.
     ALL = auto()
+    # The weight acts on the residual stream, of which sequence parallelism gives each rank only some tokens.
+    SEQUENCE = auto()
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ LM_HEAD = Role(OptimizerGroup.LM_HEAD)
 TABLE = Role(OptimizerGroup.TABLE, is_table=True)
 
 
-def vector(initial_value: float, sum_over: SumOver = SumOver.NONE) -> Role:
+def vector(initial_value: float, sum_over: SumOver = SumOver.SEQUENCE) -> Role:
     return Role(OptimizerGroup.VECTOR, initial_value=initial_value, sum_over=sum_over)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pretrain.model.layers import Layers
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.parallel.sequence import SequenceParallel
 
 with warnings.catch_warnings():
     # It warns that Transformer Engine and Apex are missing. These layers use neither.
@@ -56,11 +57,19 @@ class Row(tensor_parallel.RowParallelLinear):
         return super().forward(x)[0]
 
 
+class SequenceParallelRow(tensor_parallel.RowParallelLinear):
+    ranks: SequenceParallel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ranks.row_product(x, self.weight)
+
+
 class MegatronLayers(Layers):
     """With one tensor rank the projections are plain ones, so that a whole block compiles as one graph."""
 
-    def __init__(self, groups: ProcessGroups, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, groups: ProcessGroups, dtype: torch.dtype, device: torch.device, sequence: bool) -> None:
         self._groups, self._dtype, self._device = groups, dtype, device
+        self._sequence = SequenceParallel(groups.tensor) if sequence and groups.tensor.size() > 1 else None
         self.fused: list[Fused] = []
         self._size, self._rank = groups.tensor.size(), groups.tensor.rank()
         self._placements: dict[nn.Module, Placement] = {}
@@ -90,7 +99,10 @@ class MegatronLayers(Layers):
     def row(self, inputs: int, outputs: int) -> nn.Module:
         if self._size == 1:
             return super().row(inputs, outputs)
-        layer = Row(inputs, outputs, bias=False, input_is_parallel=True, skip_bias_add=False, **self._options)
+        kind = SequenceParallelRow if self._sequence else Row
+        layer = kind(inputs, outputs, bias=False, input_is_parallel=True, skip_bias_add=False, **self._options)
+        if self._sequence:
+            layer.ranks = self._sequence
         local = inputs // self._size
         self._placements[layer] = Placement((outputs, inputs), (outputs, local), (0, self._rank * local))
         return layer
@@ -114,9 +126,17 @@ class MegatronLayers(Layers):
         widths = [projection.weight.shape[0] for projection in projections]
         return FusedOutput(self._column_product(x, projections[0].fused.weight), widths)
 
+    def scatter_tokens(self, x: Tensor) -> Tensor:
+        return self._sequence.scatter(x) if self._sequence else x
+
+    def gather_tokens(self, x: Tensor) -> Tensor:
+        return self._sequence.gather(x) if self._sequence else x
+
     def _column_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._size == 1:
             return nn.functional.linear(x, weight)
+        if self._sequence:
+            return self._sequence.column_product(x, weight)
         # The backward pass all-reduces the input's gradient while it computes the weight's.
         return tensor_parallel.linear_with_grad_accumulation_and_async_allreduce(
             x,

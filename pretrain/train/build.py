@@ -40,7 +40,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     arch, dtype = config.model.architecture, compute_dtype(config)
     flash = uses_flash(config, device)
     device.prepare_for(dtype)
-    layers = MegatronLayers(groups, dtype, device.torch)
+    layers = MegatronLayers(groups, dtype, device.torch, config.parallel.sequence)
     with torch.device("meta"):
         model = LanguageModel(arch, layers).to(dtype)
 
@@ -56,6 +56,8 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         (table_weights if role.is_table else dense).append(Weight(name, parameter, role, placement))
 
     summing_ranks = {SumOver.KV_REPLICAS: groups.kv_replicas, SumOver.ALL: groups.tensor}
+    if config.parallel.sequence:
+        summing_ranks[SumOver.SEQUENCE] = groups.tensor
     backbone = BackboneOptimizer(_operands(dense, layers.fused), config.optimizer, groups.data, summing_ranks)
     for module in (model.model.embeddings, *model.model.blocks):
         backbone.wait_before(module)

@@ -30,6 +30,10 @@ def qk_norms_see_only_local_heads(patch):
     _without_summing(patch, ["q_norm", "k_norm"])
 
 
+def stream_norms_see_only_local_tokens(patch):
+    _without_summing(patch, ["attn_norm", "mlp_norm"])
+
+
 def replicated_kv_head_is_not_summed(patch):
     _without_summing(patch, ["k_proj"])
 

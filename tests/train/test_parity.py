@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.support.adamw import deviations
-from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, TP2, WHOLE, Launches, expected
+from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TP2, WHOLE, Launches, expected
 from tests.support.small import VARIANTS
 
 TOLERANCE = 1e-5
+SEQUENCE_VARIANTS = ("one_kv_head", "standard_gate_qk_norm_window", "attnres_blocks", "memory_in_hidden")
 
 
 def parity_cases(compiled):
@@ -32,6 +33,10 @@ PARITY = {
     "dp2-recomputed": (2, ["train.activation_checkpointing=true", "train.loss_chunk_tokens=10"]),
     "dp2-table_rate": (2, ["optimizer.table_lr_scale=3"]),
     "dp4-a_rank_with_no_sequence": (4, ["train.global_batch_size=3"]),
+    **{f"tp2-sequence-{name}": (2, [TP2, SEQUENCE, *VARIANTS[name]]) for name in SEQUENCE_VARIANTS},
+    "tp2_dp2-sequence-recomputed": (4, [TP2, SEQUENCE, "train.activation_checkpointing=true"]),
+    "tp4-sequence-one_chunk": (4, ["parallel.tensor=4", SEQUENCE, "data.seq_len=12", "train.micro_batch_size=1"]),
+    "tp2-sequence-compiled": (2, [TP2, SEQUENCE, "train.compile=true"]),
     "one_rank-attnres-compiled": (1, ["train.compile=true", *VARIANTS["ma_attnres"]]),
 }
 # Clipping divides a constant factor out of the gradient. Without it, Adam's moments keep the gradient's own scale.
@@ -46,6 +51,7 @@ SLOW = {name for name in PARITY if name.endswith("compiled")} - {"tp2-offload-co
 MISTAKES = {
     "memory_norm_sees_only_local_heads": (2, [TP2]),
     "qk_norms_see_only_local_heads": (2, [TP2, *VARIANTS["gate_qk_norm_window"]]),
+    "stream_norms_see_only_local_tokens": (2, [TP2, SEQUENCE]),
     "replicated_kv_head_is_not_summed": (2, [TP2, *VARIANTS["one_kv_head"]]),
     "heads_are_sliced_without_joining_gradients": (2, [TP2, WHOLE]),
     "split_weights_count_as_replicated": (2, [TP2]),

@@ -27,3 +27,8 @@ def test_gpus_that_torch_cannot_use_are_an_error(monkeypatch):
     monkeypatch.setattr(preflight, "has_gpu_driver", lambda: True)
     with pytest.raises(UserError, match="cannot use the GPUs"):
         preflight.check_machine(small_config(), layout_for(small_config(), 1), Device(0), 1)
+
+
+def test_a_sequence_that_the_tensor_ranks_cannot_split(job):
+    job.run("parallel.tensor=2", "parallel.sequence=true", "data.seq_len=15", ranks=2).refused("data.seq_len 15")
+    assert not job.path.exists()
