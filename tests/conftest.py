@@ -78,15 +78,14 @@ def prepared(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, prepared):
     """A finished MA run on real text, made at TP2."""
-    job = Job(
-        tmp_path_factory.mktemp("trained"), prepared, "model.vocab_size=401", "train.steps=12", "parallel.tensor=2"
-    )
+    settings = ["model.vocab_size=401", "train.steps=12", "parallel.tensor=2", "parallel.table_update=touched"]
+    job = Job(tmp_path_factory.mktemp("trained"), prepared, *settings)
     job.run(ranks=2).ok()
     return job.path
 
 
-# Saves fall on steps where CPUAdam, left alone, would round differently after a restart.
-LONG = ["train.steps=60", "checkpoint.every_steps=5", "validation.every_steps=20"]
+# With the presets' epsilon, these runs update only the rows that they touch.
+LONG = ["train.steps=60", "checkpoint.every_steps=5", "validation.every_steps=20", "optimizer.eps=1e-15"]
 
 
 @pytest.fixture

@@ -42,8 +42,7 @@ def step_rows(config: RunConfig, layout: Layout) -> int:
 def table_width(config: RunConfig, layout: Layout) -> int:
     """Of the rows that one rank reads, over all tables."""
     arch = config.model.architecture
-    slices = 1 if arch.memory_target == "hidden" else min(layout.tensor, arch.num_kv_heads)
-    return len(arch.table_layers) * arch.kv_size // slices
+    return len(arch.table_layers) * arch.kv_size // arch.row_slices(layout.tensor)
 
 
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:

@@ -133,7 +133,7 @@ def _line(config: RunConfig, line: str, taken: list[dict[str, Any]], warmup: int
         "seconds": seconds,
         "first_step_seconds": taken[0]["seconds"],
         "phase_seconds": {
-            name: statistics.median(step["phases"][name] for step in timed) for name in timed[0]["phases"] or {}
+            name: statistics.median(step["phases"][name] for step in timed) for name in timed[0]["phases"]
         },
         "losses": [step["loss"] for step in taken],
         "tokens_per_second": speed,

@@ -23,6 +23,7 @@ from pretrain.runtime import toolchain
 from pretrain.train import state
 from pretrain.train.distributed import join
 from pretrain.train.preflight import compute_dtype
+from pretrain.train.timer import OTHER
 from pretrain.train.trainer import Trainer
 
 # With this exponent, 16K tokens from a vocabulary of 32,000 hold about 3,500 distinct IDs, as English text does.
@@ -51,7 +52,7 @@ class Worker:
             groups = ProcessGroups(self._layout.tensor, config.model.architecture.num_kv_heads)
             self._trainer = trainer = Trainer(self._config, groups, device)
             state.initialize_weights(trainer.model, config.seed)
-            self._step = lambda batch: trainer.step(trainer.index(batch), config.optimizer.lr).loss
+            self._step = self._own_step
             self._traffic = Traffic(lambda: trainer.timer.current)
         elif line != "peak":
             from pretrain.bench.baselines import StockLlama
@@ -59,11 +60,22 @@ class Worker:
             memory, compiled = line == "stock_ma", line == "llama_compiled"
             self._step = StockLlama(self._config, self._layout, device, memory=memory, compiled=compiled).step
 
+    def _own_step(self, batch: Batch) -> float:
+        """With all that a real run leaves to other threads, since on a CPU they take the same cores."""
+        assert self._trainer
+        indexed = self._trainer.index(batch, self._trainer.groups.host)
+        loss = self._trainer.step(indexed, self._config.optimizer.lr).loss
+        with self._trainer.timer.phase("table_update"):
+            self._trainer.model.wait()
+        return loss
+
     def step(self) -> dict[str, Any]:
         self._steps += 1
         batch = random_batch(self._config, self._layout, [self._steps, dist.get_rank() // self._layout.tensor])
         seconds, loss = self._timed(lambda: self._step(batch))
-        return {"seconds": seconds, "loss": loss, "phases": self._trainer and self._trainer.timer.take()}
+        phases = self._trainer.timer.take() if self._trainer else {}
+        phases.pop(OTHER, None)  # mostly the other trainers' turns
+        return {"seconds": seconds, "loss": loss, "phases": phases}
 
     def multiply(self) -> dict[str, Any]:
         """All ranks at once, as in a step."""

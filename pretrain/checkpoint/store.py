@@ -19,7 +19,7 @@ from pretrain.files import check_format_version, read_json, sync, write_json
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT_VERSION = 1
+CHECKPOINT_FORMAT_VERSION = 2
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 
@@ -94,6 +94,8 @@ def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
 def read_metadata(folder: Path) -> CheckpointMetadata:
     content = read_json(folder / DESCRIPTION)
     check_format_version(content, CHECKPOINT_FORMAT_VERSION, folder / DESCRIPTION)
+    if content["format_version"] == 1:
+        content["config"]["parallel"]["table_update"] = "dense"  # the only kind that it had
     config = validate(content["config"], str(folder / DESCRIPTION))
     return CheckpointMetadata(TrainState(**content["position"]), config, content["data_fingerprint"])
 

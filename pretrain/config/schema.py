@@ -10,6 +10,8 @@ from pretrain.model.architecture import Architecture
 from pretrain.model.mixes import MIXES
 
 RUN_FORMAT_VERSION = 1
+# With a larger Adam epsilon, idle rows often have to be replayed update by update, which saves no time.
+TOUCHED_UPDATE_MAX_EPS = 1e-12
 MEMORY_OPTIONS = ("value_source", "memory_target", "memory_norm", "memory_mix", "memory_layers")
 
 
@@ -170,6 +172,7 @@ class ParallelConfig(Section):
     sequence: bool = False
     offload_tables: bool = True
     table_exchange: Literal["rows", "whole"] = "rows"
+    table_update: Literal["auto", "dense", "touched"] = "auto"
 
 
 class CheckpointConfig(Section):
@@ -212,6 +215,30 @@ class RunConfig(Section):
     validation: ValidationConfig = ValidationConfig()
     wandb: WandbConfig = WandbConfig()
     monitor: MonitorConfig = MonitorConfig()
+
+    @model_validator(mode="after")
+    def _table_update_can_work(self) -> Self:
+        asked = self.parallel.table_update == "touched" and self.model.attention == "memory"
+        if asked and (reason := self._why_no_touched_update()):
+            raise ValueError(f"parallel.table_update 'touched' {reason}. Set it to auto")
+        return self
+
+    def _why_no_touched_update(self) -> str | None:
+        if not self.parallel.offload_tables:
+            return "runs on the host, so it needs parallel.offload_tables"
+        if self.parallel.table_exchange != "rows":
+            return "needs parallel.table_exchange 'rows'"
+        if self.optimizer.beta1 >= self.optimizer.beta2:
+            return "needs optimizer.beta1 to be below optimizer.beta2, so that an idle row comes to rest"
+        return None
+
+    @property
+    def updates_touched_rows(self) -> bool:
+        """Whether the tables' update is `touched`, once `auto` is resolved."""
+        if self.model.attention != "memory" or self._why_no_touched_update():
+            return False
+        choice = self.parallel.table_update
+        return choice == "touched" or (choice == "auto" and self.optimizer.eps <= TOUCHED_UPDATE_MAX_EPS)
 
     @property
     def run_path(self) -> Path:

@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def prefetch(
-    work: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, depth: int
+    work: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, depth: int, wait_on_close: bool = True
 ) -> Generator[Result, None, None]:
     """Like `map`, at most `depth` tasks ahead of the consumer. An error surfaces after all the results before it."""
     pool = ThreadPoolExecutor(workers)
@@ -31,4 +31,4 @@ def prefetch(
             if pending:
                 yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=wait_on_close, cancel_futures=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.tensors import TensorReader
+from pretrain.checkpoint.reader import StateReader
 from pretrain.data import hub
 from pretrain.errors import UserError
 from pretrain.export.model_folder import ModelFolder
@@ -51,7 +51,7 @@ def checkpoint_of(path: Path) -> Path:
 
 
 def _checkpoint(path: Path) -> Source:
-    saved, reader = store.read_metadata(path), TensorReader(path)
+    saved, reader = store.read_metadata(path), StateReader(path)
     config, train_state = saved.config, saved.train_state
     return Source(
         path=path,

@@ -49,6 +49,10 @@ class Architecture:
         mix = MIXES[self.memory_mix]
         return 0 if mix.start is None else self.head_dim if mix.per_channel else 1
 
+    def row_slices(self, tensor_ranks: int) -> int:
+        """Into how many parts tensor parallelism cuts a table's row. Each rank reads one of them."""
+        return 1 if self.memory_target == "hidden" else min(tensor_ranks, self.num_kv_heads)
+
     def value_source_of(self, layer: int) -> str:
         """A layer without a table is standard attention."""
         return self.value_source if layer in self.table_layers else "projection"

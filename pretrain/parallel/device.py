@@ -2,6 +2,7 @@
 
 import os
 import resource
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -39,11 +40,18 @@ class Device:
         tensor = torch.from_numpy(array)
         return tensor.pin_memory().to(self.torch, non_blocking=True) if self.is_cuda else tensor
 
-    def take(self, tensor: Tensor) -> Tensor:
-        """To the host, through pinned memory, which is several times faster than pageable."""
-        if not self.is_cuda:
-            return tensor
-        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Pinned where there is a GPU, because only then can a copy overlap with computation."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.is_cuda)
+
+    def start_taking(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which is complete once the current stream has got this far."""
+        return self.host_buffer(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True) if self.is_cuda else tensor
+
+    @property
+    def background_threads(self) -> int:
+        """For work behind the step. A GPU needs one core to feed it, and on a CPU the step itself has the cores."""
+        return max(torch.get_num_threads() - 1, 1) if self.is_cuda else 1
 
     def enter_thread(self) -> None:
         """A new thread starts on GPU 0."""

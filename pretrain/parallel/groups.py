@@ -27,8 +27,9 @@ class ProcessGroups:
         self.data = _own_group([list(range(first, world, tensor_size)) for first in range(tensor_size)])
         # With fewer KV heads than tensor ranks, the ranks that hold copies of one head.
         self.kv_replicas = _own_group(_neighbours(max(tensor_size // kv_heads, 1)))
-        # Two, because the background save must not interleave its collectives with the loop's.
+        # One for each thread, because the loop, the loader and the background save must not interleave collectives.
         self.host = _own_group(_neighbours(world), "gloo")
+        self.loading = _own_group(_neighbours(world), "gloo")
         self.saving = _own_group(_neighbours(world), "gloo")
 
     def get_model_parallel_group(self) -> ProcessGroup:

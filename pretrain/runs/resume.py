@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from pretrain.checkpoint.store import CheckpointMetadata
+from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.runs.schedule import Schedule
@@ -67,3 +68,9 @@ def check_continuation(
             "the start.",
             *(after.last_step, before.last_step, after.lr(train_state.step + 1), before.lr(train_state.step + 1)),
         )
+
+
+def with_saved_table_update(config: RunConfig, saved: RunConfig) -> RunConfig:
+    """Under `auto`, a run that was set to the dense update keeps it. That includes all from format version 1."""
+    keeps_dense = config.parallel.table_update == "auto" and saved.parallel.table_update == "dense"
+    return with_overrides(config, ["parallel.table_update=dense"]) if keeps_dense else config

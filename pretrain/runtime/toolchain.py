@@ -1,5 +1,6 @@
-"""The C++ compiler and the build caches that DeepSpeed's CPUAdam and torch.compile need."""
+"""The C++ compiler and the build caches that the host's optimizers and torch.compile need."""
 
+import ctypes
 import fcntl
 import hashlib
 import importlib.metadata
@@ -7,6 +8,7 @@ import logging
 import os
 import platform
 import shutil
+import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -15,6 +17,18 @@ from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 
 log = logging.getLogger(__name__)
+
+# Without contraction into FMAs, every CPU rounds alike. Without errno, square roots are vectorised.
+CXX_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-march=native",
+    "-fopenmp",
+    "-fno-math-errno",
+    "-ffp-contract=off",
+    "-shared",
+    "-fPIC",
+]
 
 
 def needs_host_adam(config: RunConfig) -> bool:
@@ -47,7 +61,7 @@ def require_compiler(config: RunConfig) -> None:
 
 
 def use_node_local_caches() -> None:
-    """Both builds are specific to this CPU, and a home directory may be shared with nodes that have another model."""
+    """The builds are specific to this CPU, and a home directory may be shared with nodes that have another model."""
     root = Path(os.environ.get("PRETRAIN_CACHE") or Path(tempfile.gettempdir(), f"pretrain-{os.getuid()}"))
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     if root.stat().st_uid != os.getuid():
@@ -78,3 +92,21 @@ def build_host_adam() -> None:
         if not (folder / "cpu_adam" / "cpu_adam.so").exists():
             log.info("Compiling DeepSpeed's CPUAdam. This happens once per machine and takes about a minute.")
         CPUAdamBuilder().load(verbose=False)
+
+
+def build_library(source: Path) -> ctypes.CDLL:
+    """Compiles a C++ file if it is not cached. That takes a second, so ranks do not wait for each other."""
+    digest = hashlib.sha256(source.read_bytes() + repr(CXX_FLAGS).encode()).hexdigest()[:16]
+    library = Path(os.environ["TORCH_EXTENSIONS_DIR"], f"{source.stem}-{digest}.so")
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            built = Path(scratch, library.name)
+            done = subprocess.run([compilers()[0], *CXX_FLAGS, source, "-o", built], capture_output=True, text=True)
+            if done.returncode:
+                raise UserError(
+                    f"{compilers()[0]} could not compile {source.name}, which needs C++17 and OpenMP. To train without "
+                    f"it, add --set parallel.table_update=dense\n{done.stderr.strip()}"
+                )
+            built.replace(library)
+    return ctypes.CDLL(str(library))

@@ -19,8 +19,7 @@ from pretrain.train.optim.optimizers import require_each_weight_once
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype, uses_flash
-from pretrain.train.tables.build import build_tables
-from pretrain.train.tables.tables import Tables
+from pretrain.train.tables.build import Tables, build_tables
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,12 @@ class ShardedModel:
     @property
     def optimizers(self) -> list[ShardedOptimizer]:
         return [self.backbone, self.tables.engine] if self.tables else [self.backbone]
+
+    def wait(self) -> None:
+        """Finishes what the last step left running behind it."""
+        self.backbone.wait()
+        if self.tables:
+            self.tables.update.wait()
 
 
 def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedModel:

@@ -32,12 +32,16 @@ from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.async_save import AsyncSaver
 from pretrain.train.init_from import initial_model
+from pretrain.train.timer import OTHER
 from pretrain.train.trainer import IndexedBatch, StepResult, Trainer
 from pretrain.train.validation import validate
 
 log = logging.getLogger(__name__)
 
 PREFETCHED_STEPS = 2
+PHASES = ("data", "rows", "backbone", "table_update", "saving", OTHER)
+# How long a failing rank lets the tables' update run on before it reports its error.
+DRAIN_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -83,57 +87,77 @@ class Loop:
         if job.directory:
             self._metrics = Metrics(job.config, job.directory.id, job.train_state.step + 1, self._schedule.stop_step)
 
+        self._step_started = time.perf_counter()
+
     def run(self) -> None:
+        model = self._trainer.model
+        try:
+            stop_signal = self._train()
+        finally:
+            if model.tables:
+                model.tables.update.worker.drain(DRAIN_SECONDS)
+        self._job.watchdog.heartbeat()
+        model.wait()
+        self._saver.wait()
+        self._finish(stop_signal)
+
+    def _train(self) -> int:
+        """Returns the number of the signal that stopped the run, or 0."""
         timed, stop_signal = self._trainer.timer.phase, 0
+        self._restart_clocks()
         with closing(self._training_batches()) as batches:
             while self._train_state.step < self._schedule.stop_step and not stop_signal:
                 step = self._train_state.step + 1
                 with self._profiled(step):
                     with timed("data"):
                         batch = next(batches)
-                    result = self._trainer.step(batch, self._schedule.lr(step))
-                summary = self._summarise_ranks()
+                    result = self._trainer.step(batch, self._schedule.lr(step), self._own_summary)
+                summary = RankSummary(*result.maxima)
                 self._job.watchdog.heartbeat(self._config.train.stall_minutes)
                 stop_signal = summary.signal_number
                 self._record(result, summary)
                 self._handle_skip(result)
                 with timed("saving"):
                     self._save_if_due(summary)
-        self._job.watchdog.heartbeat()
-        self._saver.wait()
-        self._finish(stop_signal)
+        return stop_signal
 
     def _training_batches(self) -> Generator[IndexedBatch, None, None]:
         size, first = self._config.train.global_batch_size, self._train_state.tokens // self._config.data.seq_len
         starts = range(first, first + (self._schedule.stop_step - self._train_state.step) * size, size)
 
         def load(start: int) -> IndexedBatch:
-            return self._trainer.index(self._batch("train", start, size))
+            return self._trainer.index(self._batch("train", start, size), self._groups.loading)
 
-        return prefetch(load, starts, workers=1, depth=PREFETCHED_STEPS)
+        # After a stop, this rank's loader may be in a collective that the others have cancelled.
+        return prefetch(load, starts, workers=1, depth=PREFETCHED_STEPS, wait_on_close=False)
 
     def _batch(self, split: str, start: int, size: int) -> Batch:
         loader = self._job.run_data.train if split == "train" else self._job.run_data.validation
         return loader.batch(start, size, self._job.layout, self._groups.data.rank())
 
-    def _summarise_ranks(self) -> RankSummary:
+    def _own_summary(self) -> RankSummary:
         minutes = self._config.checkpoint.every_minutes
         overdue = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
-        own = torch.tensor([self._job.stop.signal_number, overdue, *self._job.device.peak_bytes()])
-        dist.all_reduce(own, dist.ReduceOp.MAX, self._groups.host)
-        return RankSummary(*own.tolist())
+        return RankSummary(self._job.stop.signal_number, overdue, *self._job.device.peak_bytes())
+
+    def _restart_clocks(self) -> None:
+        """Leaves the time since the last step out of the next one's."""
+        self._job.device.synchronize()
+        self._trainer.timer.take()
+        self._step_started = time.perf_counter()
 
     def _record(self, result: StepResult, summary: RankSummary) -> None:
         config, before = self._config, self._train_state
-        seconds = {"saving": 0.0} | self._trainer.timer.take()
+        seconds, ended = dict.fromkeys(PHASES, 0.0) | self._trainer.timer.take(), time.perf_counter()
+        wall_seconds, self._step_started = ended - self._step_started, ended
         self._train_state = now = TrainState(
             step=before.step + 1,
             tokens=before.tokens + config.tokens_per_step,
             updates=before.updates + (not result.skipped),
             skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
-            train_seconds=before.train_seconds + sum(seconds.values()) * (before != self._job.train_state),
+            train_seconds=before.train_seconds + wall_seconds * (before != self._job.train_state),
         )
-        speed = config.tokens_per_step / sum(seconds.values())
+        speed = config.tokens_per_step / wall_seconds
         peak = peak_flops(config, self._job.device.name)
         record = {
             "step": now.step,
@@ -155,6 +179,7 @@ class Loop:
             count, size = self._job.run_data.validation_sequences, config.train.global_batch_size
             batches = (self._batch("validation", start, min(size, count - start)) for start in range(0, count, size))
             record |= validate(self._trainer, batches, self._job.watchdog.heartbeat)
+            self._restart_clocks()
         if self._metrics and self._job.directory:
             self._job.directory.lock.require_held()
             self._metrics.add(record)

@@ -19,6 +19,7 @@ from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
 from pretrain.runs.directory import RunDirectory
+from pretrain.runs.resume import with_saved_table_update
 from pretrain.runs.schedule import Schedule
 from pretrain.runtime import toolchain
 from pretrain.runtime.rank_info import RankInfo, rank_environment
@@ -74,7 +75,10 @@ def _train(
     found = directory.open(run_data, layout, allow_changes) if directory else None
     shared = watchdog.broadcast(found and str(found))
     checkpoint = Path(shared) if shared else None
-    train_state = store.read_metadata(checkpoint).train_state if checkpoint else TrainState()
+    train_state = TrainState()
+    if checkpoint:
+        saved = store.read_metadata(checkpoint)
+        train_state, config = saved.train_state, with_saved_table_update(config, saved.config)
     schedule = Schedule(config, train_state)
     if train_state.step >= schedule.stop_step:
         if directory:
@@ -104,7 +108,8 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state:
     count, last_step = count_parameters(config.model.architecture), Schedule(config, train_state).last_step
     tables = f" ({count.tables:,} in tables)" if count.tables else ""
     log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
-    log.info("%s", f"{devices}: {layout}, threads per rank {os.environ['OMP_NUM_THREADS']}")
+    tables_update = f", {'touched' if config.updates_touched_rows else 'dense'} table update" * bool(count.tables)
+    log.info("%s", f"{devices}: {layout}, threads per rank {os.environ['OMP_NUM_THREADS']}{tables_update}")
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
     for corpus, passes in zip(run_data.corpora, run_data.passes(), strict=True):
         if passes > 1:

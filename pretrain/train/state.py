@@ -1,9 +1,9 @@
-"""Initialises, loads and copies out a model's weights and Adam moments."""
+"""Initialises, loads and copies out a model's weights and optimizer state."""
 
 from pathlib import Path
 
+from pretrain.checkpoint.reader import StateReader
 from pretrain.checkpoint.slices import KINDS, TensorSlice
-from pretrain.checkpoint.tensors import TensorReader
 from pretrain.export.model_folder import ModelFolder
 from pretrain.train import initialization
 from pretrain.train.build import ShardedModel
@@ -18,18 +18,17 @@ def initialize_weights(model: ShardedModel, seed: int) -> None:
 
 
 def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:
-    reader = TensorReader(folder)
-    for optimizer in model.optimizers:
-        reader.fill([part for kind in KINDS for part in optimizer.slices(kind)])
-        optimizer.set_update_count(updates)
-        optimizer.copy_master_weights()
+    reader = StateReader(folder)
+    model.backbone.load(reader.fill, updates)
+    if model.tables:
+        model.tables.update.load(reader, updates)
 
 
 def host_copy(model: ShardedModel) -> list[TensorSlice]:
     """This rank's shards for a checkpoint. They are copies, so later steps do not change them."""
-    slices = [
-        part for optimizer in model.optimizers for kind in KINDS for part in optimizer.slices(kind, primary_only=True)
-    ]
+    model.wait()
+    slices = [part for held in model.optimizers for kind in KINDS for part in held.slices(kind, primary_only=True)]
+    slices += model.tables.update.extra_slices() if model.tables else ()
     return [part._replace(values=part.values.to("cpu", copy=True)) for part in slices]
 
 

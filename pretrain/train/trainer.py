@@ -1,13 +1,14 @@
 """The training step, and the same forward pass for validation."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
@@ -16,17 +17,27 @@ from pretrain.model.table_index import TokenIndex
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.train.build import build
+from pretrain.train.tables.exchange import ExchangePlan
 from pretrain.train.tables.row_buffer import RowBuffer
 from pretrain.train.tables.selection import RowSelection, select_rows
+from pretrain.train.tables.step_memory import StepMemory
 from pretrain.train.timer import PhaseTimer
 
 
 class IndexedBatch(NamedTuple):
-    """A batch, with the rows that it reads from the input embedding and from the tables."""
+    """A batch, the rows that it reads from the input embedding and from the tables, and how the latter will travel."""
 
     batch: Batch
     embedding_rows: RowSelection
     table_rows: RowSelection
+    plan: ExchangePlan | None
+
+
+class StepRows(NamedTuple):
+    # The input embedding's rows as autograd knows them, and a buffer over them.
+    embeddings: Tensor
+    embedded: RowBuffer
+    memory: StepMemory | None
 
 
 class MicroBatch(NamedTuple):
@@ -39,6 +50,8 @@ class StepResult(NamedTuple):
     loss: float
     grad_norm: float
     table_grad_norm: float
+    # The maximum over the ranks of each number in their reports.
+    maxima: list[int]
 
     @property
     def skipped(self) -> bool:
@@ -49,55 +62,53 @@ class Trainer:
     def __init__(self, config: RunConfig, groups: ProcessGroups, device: Device) -> None:
         self.config, self.groups, self.device = config, groups, device
         self.model = build(config, groups, device)
-        self.timer = PhaseTimer(device.synchronize)
+        self.timer = PhaseTimer(device.is_cuda)
 
-    def index(self, batch: Batch) -> IndexedBatch:
-        """Uses no weights and no collectives, so any thread may call it ahead of the step."""
+    def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
+        """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
         embedding_index, table_index = TokenIndex(self.config.model.vocab_size), self.model.decoder.table_index
         rows = {index: select_rows(index, batch.input_ids) for index in {embedding_index, table_index}}
-        return IndexedBatch(batch, rows[embedding_index], rows[table_index])
+        plan = self.model.tables.exchange.plan(rows[table_index], ranks) if self.model.tables else None
+        return IndexedBatch(batch, rows[embedding_index], rows[table_index], plan)
 
-    def step(self, indexed: IndexedBatch, lr: float) -> StepResult:
-        """Gives the same update as AdamW on the whole model, but reads and writes the tables only once."""
-        model, timed = self.model, self.timer.phase
-        # 1. Look up the step's distinct rows, and normalise them.
-        with timed("rows"):
-            embeddings, embedded, memory = self.look_up(indexed)
+    def step(self, indexed: IndexedBatch, lr: float, report: Callable[[], Sequence[int]] = tuple) -> StepResult:
+        """Gives the same update as AdamW on the whole model. Part of it is still running when this returns.
 
-        with timed("backbone"):
-            # 2. The micro-batches read those rows, and add their gradients into the rows' buffers.
-            loss = self._accumulate(indexed.batch, embedded, memory)
-            embeddings.backward(embedded.gradient)
-            # 3. One backward pass carries the row gradients into the tables.
-            with timed("rows"):
-                table_term = model.tables.backward(memory) if model.tables else torch.zeros_like(loss)
-
-        # 4. Both optimizers clip by one gradient norm, and step at the same time.
-        with timed("backbone"):
+        `report` gives numbers that this rank wants the others to know, which travel with the gradient norm.
+        """
+        model = self.model
+        with self.timer.phase("backbone"):
+            # 1. Ask for the step's distinct rows.
+            rows = self.look_up(indexed)
+            # 2. The micro-batches read them, and add up their gradients. The last one sends those to their owners.
+            loss = self._accumulate(indexed.batch, rows)
+            rows.embeddings.backward(rows.embedded.gradient)
+            table_term = rows.memory.finish() if rows.memory else torch.zeros_like(loss)
             model.backbone.finish_reducing()
-            result = self._totals(loss, table_term)
+            # 3. One gradient norm clips both the tables and the backbone.
+            result = self._totals(loss, table_term, report())
+            # 4. Both updates begin.
             if model.tables:
                 model.tables.update.start(lr, result.grad_norm)
             if not result.skipped:
                 model.backbone.step(lr, result.grad_norm)
             model.backbone.zero_gradients()
-        with timed("table_update"):
-            if model.tables:
-                model.tables.update.wait()
         return result
 
-    def look_up(self, indexed: IndexedBatch) -> tuple[Tensor, RowBuffer, dict[int, RowBuffer]]:
-        """The input embedding's rows, a buffer over them, and a buffer of Norm(E[token]) for each table."""
-        (_, embedding_rows, table_rows), tables, put = indexed, self.model.tables, self.device.put
+    def look_up(self, indexed: IndexedBatch) -> StepRows:
+        (_, embedding_rows, table_rows, plan), tables, put = indexed, self.model.tables, self.device.put
+        memory = None
+        if tables and plan:
+            inverse, count = put(table_rows.inverse), len(table_rows.row_ids)
+            memory = StepMemory(tables.norms, tables.exchange, plan, inverse, count, self.timer)
         embeddings = self.model.decoder.embeddings(put(embedding_rows.row_ids))
-        memory = tables.look_up(table_rows.row_ids, put(table_rows.inverse)) if tables else {}
-        return embeddings, RowBuffer(embeddings, put(embedding_rows.inverse)), memory
+        return StepRows(embeddings, RowBuffer.over(embeddings, put(embedding_rows.inverse)), memory)
 
-    def _accumulate(self, batch: Batch, embedded: RowBuffer, memory: Mapping[int, RowBuffer]) -> Tensor:
+    def _accumulate(self, batch: Batch, rows: StepRows) -> Tensor:
         """Returns this rank's term of the mean loss."""
         model, losses = self.model, []
         for micro in self.micro_batches(batch):
-            hidden = self.hidden_states(micro, embedded, memory)
+            hidden = self.hidden_states(micro, rows)
             loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, 1 / batch.global_tokens)
             if micro.number == len(batch.targets) - 1:
                 model.backbone.reduce_as_ready()
@@ -114,16 +125,21 @@ class Trainer:
                 torch._dynamo.maybe_mark_dynamic(boundaries, 0)
             yield MicroBatch(number, targets, boundaries)
 
-    def hidden_states(self, micro: MicroBatch, embedded: RowBuffer, memory: Mapping[int, RowBuffer]) -> Tensor:
+    def hidden_states(self, micro: MicroBatch, rows: StepRows) -> Tensor:
         (sequences, tokens), device = micro.targets.shape, self.device.torch
         flash, window = self.model.flash, self.config.model.window
         if micro.boundaries is None:
             mask = causal_mask(tokens, tokens, device, flash=flash, window=window)
         else:
             mask = document_mask(micro.boundaries, sequences, tokens, flash=flash, window=window)
+
+        def memory(layer: int) -> Tensor:
+            assert rows.memory is not None
+            return rows.memory.read(layer, micro.number)
+
         hidden = self.model.decoder(
-            embedded.read(micro.number),
-            lambda layer: memory[layer].read(micro.number),
+            rows.embedded.read(micro.number),
+            memory,
             torch.arange(tokens, device=device)[None],
             mask,
             recompute=self.config.train.activation_checkpointing and torch.is_grad_enabled(),
@@ -131,10 +147,13 @@ class Trainer:
         self.model.backbone.wait()  # for the head, which the loss uses next
         return hidden
 
-    def _totals(self, own_loss: Tensor, table_term: Tensor) -> StepResult:
-        """The loss and the joint gradient norm, in one collective."""
+    def _totals(self, own_loss: Tensor, table_term: Tensor, report: Sequence[int]) -> StepResult:
+        """The loss, the joint gradient norm and the reports, in one collective. Only here does the host wait."""
         terms = [own_loss / self.groups.tensor.size(), self.model.backbone.squared_gradient_norm(), table_term]
-        totals = torch.stack(terms)
-        dist.all_reduce(totals)
-        loss, backbone, tables = totals.tolist()
-        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables))
+        own = torch.cat([torch.stack(terms), self.device.put(np.array(report, np.float64))])[None]
+        gathered = own.new_empty(dist.get_world_size(), own.shape[1])
+        dist.all_gather_into_tensor(gathered, own)
+        sums, reports = np.split(gathered.cpu().numpy(), [len(terms)], axis=1)
+        loss, backbone, tables = sums.sum(axis=0).tolist()
+        maxima = reports.max(axis=0).astype(np.int64).tolist()
+        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), maxima)

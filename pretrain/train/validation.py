@@ -29,12 +29,13 @@ def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[],
             hook = block.attn.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
             hooks.enter_context(hook)
         for batch in batches:
-            _, embedded, memory = trainer.look_up(trainer.index(batch))
+            rows = trainer.look_up(trainer.index(batch, trainer.groups.host))
             for micro in trainer.micro_batches(batch):
                 real = micro.targets >= 0
-                loss += model.loss.total(trainer.hidden_states(micro, embedded, memory), micro.targets)
-                for layer, rows in memory.items():
-                    add_squares(1, layer, rows.read(micro.number))
+                loss += model.loss.total(trainer.hidden_states(micro, rows), micro.targets)
+                if rows.memory:
+                    for layer in model.decoder.arch.table_layers:
+                        add_squares(1, layer, rows.memory.read(layer, micro.number))
             tokens += batch.global_tokens
             heartbeat()
 

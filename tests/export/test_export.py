@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.tensors import TensorReader
+from pretrain.checkpoint.reader import StateReader
 from pretrain.errors import UserError
 from pretrain.export import folding
 from pretrain.export import writer as exporter
@@ -56,8 +56,9 @@ def test_a_llama_export_ignores_the_tables_epsilon_and_has_a_format_version(cli,
 
 def test_a_tp2_run_exports_and_generates(cli, trained, tmp_path):
     cli("export", trained, "--out", tmp_path / "out", "--dtype", "bf16").ok()
-    reader, name = TensorReader(store.checkpoints_in(trained)[12]), "model.layers.1.attn.m_proj.weight"
+    reader, name = StateReader(store.checkpoints_in(trained)[12]), "model.layers.1.attn.m_proj.weight"
     table, weight = reader.whole(f"weights/{name}"), reader.whole(f"weights/{name.replace('proj', 'norm')}")
+    assert not torch.equal(table, reader.stored.whole(f"weights/{name}")), "some rows must be idle"
     folded_then_cast = rms_norm(table.view(401, 2, 8), weight, 1e-5).flatten(1).bfloat16()
     assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")[name], folded_then_cast)
     texts = {

@@ -8,7 +8,8 @@ from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.schema import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.runs.resume import check_continuation
-from tests.support.commands import fingerprint_of
+from tests.conftest import LONG
+from tests.support.commands import Job, fingerprint_of
 from tests.support.small import small_config
 
 
@@ -21,11 +22,21 @@ def test_three_resumes_end_as_a_run_that_never_stopped(job, undisturbed):
     for step in (5, 10, 23):
         job.run(f"train.stop_at_step={step}", ranks=2).ok()
         assert (job.step(), job.status()["state"]) == (step, "stopped")
-    job.run(ranks=2).ok()
+    assert "touched table update" in job.run(ranks=2).ok().err
     job.assert_same_as(undisturbed)
 
     assert [json.loads(line)["step"] for line in (job.path / "starts.jsonl").read_text().splitlines()] == [0, 5, 10, 23]
     assert "nothing to do" in job.run().ok().err
+
+
+def test_a_run_that_was_set_to_the_dense_update_keeps_it_and_resumes_bit_for_bit(job, corpus):
+    calm = Job(job.folder / "calm", corpus, *LONG)
+    calm.run("train.steps=25", "parallel.table_update=dense").ok()
+    # CPUAdam, left alone, would round differently after a restart at these steps.
+    job.run("train.steps=25", "train.stop_at_step=5", "parallel.table_update=dense").ok()
+    for step in (10, 25):
+        assert "dense table update" in job.run("train.steps=25", f"train.stop_at_step={step}").ok().err
+    job.assert_same_as(calm)
 
 
 def test_pruning_keeps_the_newest_and_the_milestones(undisturbed):

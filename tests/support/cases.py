@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+import traceback
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -35,16 +36,26 @@ class Watcher(Traffic):
     def __init__(self, timer):
         super().__init__(lambda: timer.current)
         self.shapes, self.in_backward = Counter(), Counter()
+        self.outside_layers = self.products = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.products += func._opname == "mm"
         if func.namespace == "c10d":
             self.in_backward[func._opname] += torch._C._current_graph_task_id() != -1
+            self.outside_layers += not called_by_a_tensor_parallel_layer()
         elif not any(value.alias_info for value in func._schema.returns):
             for x in tree_leaves(result):
                 if isinstance(x, torch.Tensor):
                     self.shapes[(self._label(), str(x.dtype), tuple(x.shape))] += 1
         return result
+
+
+def called_by_a_tensor_parallel_layer():
+    """The output projection, which is part of the loss, is one of them."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
+    caller = next(file for file in files if "/torch/" not in file and "/tests/" not in file and "traffic" not in file)
+    return "/megatron/" in caller or caller.endswith(("parallel/sequence.py", "parallel/loss.py"))
 
 
 def without_syncs(function):
@@ -71,8 +82,9 @@ def groups_for(tensor, kv_heads):
 def run_case(case, device, folder):
     import torch.distributed as dist
 
+    from pretrain.checkpoint.reader import StateReader
     from pretrain.checkpoint.store import TrainState
-    from pretrain.checkpoint.tensors import TensorReader, write_slices
+    from pretrain.checkpoint.tensors import write_slices
     from pretrain.config.layout import layout_for
     from pretrain.data.run_data import RunData
     from pretrain.runs.schedule import Schedule
@@ -99,8 +111,9 @@ def run_case(case, device, folder):
         state.initialize_weights(trainer.model, config.seed)
     watcher, schedule, steps = Watcher(trainer.timer), Schedule(config, TrainState()), []
     for step in range(first + 1, schedule.stop_step + 1):
-        batch = trainer.index(run_data.train.batch((step - 1) * size, size, layout, groups.data.rank()))
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
+            batch = run_data.train.batch((step - 1) * size, size, layout, groups.data.rank())
+            batch = trainer.index(batch, groups.host)
             steps.append(trainer.step(batch, schedule.lr(step)))
         # Validating on the way must not disturb the steps after it.
         if step % 3 == 0 or step == schedule.stop_step:
@@ -111,6 +124,7 @@ def run_case(case, device, folder):
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
     result["table_norms"] = [s.table_grad_norm for s in steps]
     result |= {name: dict(getattr(watcher, name)) for name in ("calls", "shapes", "in_backward")}
+    result |= {"outside_layers": watcher.outside_layers, "products": watcher.products}
     sent = torch.tensor([watcher.sent["rows"]])
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
@@ -118,11 +132,12 @@ def run_case(case, device, folder):
     result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.optimizers]
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
+    trainer.model.wait()
     result["folder"] = str(folder)
     if case.get("save", True):
         write_slices(state.host_copy(trainer.model), folder, groups.saving)
-        reader = TensorReader(folder)
-        result["state"] = {key: reader.whole(key) for key in reader.shapes()}
+        reader = StateReader(folder)
+        result["state"] = {key: reader.whole(key) for key in reader.state_keys()}
     return result
 
 

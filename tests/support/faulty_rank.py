@@ -11,14 +11,17 @@ from pretrain.runtime import toolchain
 
 toolchain.use_node_local_caches()
 
-from pretrain.train.trainer import Trainer  # noqa: E402
+from pretrain.train.tables.row_exchange import RowExchange  # noqa: E402
 
-accumulate, steps = Trainer._accumulate, itertools.count(1)
+send_back, steps = RowExchange.send_back, itertools.count(1)
 
 
-def faulty(self, batch, embedded, memory):
-    loss = accumulate(self, batch, embedded, memory)
-    if next(steps) in json.loads(os.environ["FAULT_STEPS"]) and os.environ["RANK"] == "1":
+def faulty(self, transfer, gradient):
+    if (
+        transfer.tables.start == 0
+        and next(steps) in json.loads(os.environ["FAULT_STEPS"])
+        and os.environ["RANK"] == "1"
+    ):
         if hasattr(errno, os.environ["FAULT"]):
             number = getattr(errno, os.environ["FAULT"])
             raise OSError(number, os.strerror(number), "a/file")
@@ -26,9 +29,9 @@ def faulty(self, batch, embedded, memory):
             signal.raise_signal(signal.SIGTERM)
         if os.environ["FAULT"] == "raise":
             raise RuntimeError("the planted fault")
-        memory[0].gradient[0, 0, 0] = float("nan")
-    return loss
+        gradient[0, 0, 0, 0] = float("nan")
+    send_back(self, transfer, gradient)
 
 
-Trainer._accumulate = faulty
+RowExchange.send_back = faulty
 main()

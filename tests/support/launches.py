@@ -6,7 +6,7 @@ from tests.support.adamw import plain_run
 from tests.support.cases import run_cases
 
 TP2, WHOLE, ON_DEVICE = "parallel.tensor=2", "parallel.table_exchange=whole", "parallel.offload_tables=false"
-NO_CLIP, SEQUENCE = "optimizer.clip=0", "parallel.sequence=true"
+NO_CLIP, SEQUENCE, TOUCHED = "optimizer.clip=0", "parallel.sequence=true", "parallel.table_update=touched"
 LAYOUTS = {"one_rank": (1, []), "dp2": (2, []), "tp2": (2, [TP2]), "tp2_dp2": (4, [TP2])}
 
 

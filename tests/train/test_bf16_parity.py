@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.adamw import deviations
-from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TP2, WHOLE, Launches, expected
+from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TOUCHED, TP2, WHOLE, Launches, expected
 from tests.support.small import SETTINGS, VARIANTS
 
 BF16 = "train.precision=bf16"
@@ -32,6 +32,7 @@ CASES = {name: (ranks, settings) for name, (ranks, settings) in LAYOUTS.items()}
     "tp2_dp2-on_device": (4, [TP2, ON_DEVICE]),
     "tp2_dp2-whole_tables": (4, [TP2, WHOLE]),
     "tp2-sequence": (2, [TP2, SEQUENCE]),
+    "tp2_dp2-touched": (4, [TP2, TOUCHED]),
     "tp2-standard": (2, [TP2, *VARIANTS["standard"]]),
     "tp2-one_kv_head": (2, [TP2, *VARIANTS["one_kv_head"]]),
 }

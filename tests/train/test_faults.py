@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pretrain.checkpoint import store
+from tests.conftest import LONG
 from tests.support.commands import FAULTY, Job, run
 
 
@@ -51,8 +52,9 @@ def test_many_kills(tmp_path, corpus):
 
 
 @pytest.mark.slow
-def test_a_gradient_that_is_not_finite_skips_both_optimizers(job):
-    settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9"]
+@pytest.mark.parametrize("update", ["touched", "dense"])
+def test_a_gradient_that_is_not_finite_skips_both_optimizers(job, corpus, update):
+    settings = ["train.steps=5", "checkpoint.every_steps=1", "checkpoint.keep=9", f"parallel.table_update={update}"]
     with job.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan and stop", "FAULT_STEPS": "[3]"}) as running:
         assert "Step 3 was skipped" in running.finish().ok().err
     torch.testing.assert_close(job.state(3), job.state(2), rtol=0, atol=0)
@@ -60,9 +62,7 @@ def test_a_gradient_that_is_not_finite_skips_both_optimizers(job):
     assert [record["skipped"] for record in job.metrics()] == [False, False, True, False, False]
     assert store.read_metadata(job.checkpoints()[5]).train_state.updates == 4
 
-    unbroken = Job(
-        job.folder / "unbroken", store.read_metadata(job.checkpoints()[5]).config.data.path, "validation.every_steps=20"
-    )
+    unbroken = Job(job.folder / "unbroken", corpus, *LONG)
     with unbroken.start_ranks(*settings, program=FAULTY, env={"FAULT": "nan", "FAULT_STEPS": "[3]"}) as running:
         running.finish().ok()
     job.assert_same_as(unbroken)

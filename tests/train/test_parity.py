@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.adamw import deviations
-from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TP2, WHOLE, Launches, expected
+from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TOUCHED, TP2, WHOLE, Launches, expected
 from tests.support.small import VARIANTS
 
 TOLERANCE = 1e-5
@@ -37,15 +37,31 @@ PARITY = {
     "tp2_dp2-sequence-recomputed": (4, [TP2, SEQUENCE, "train.activation_checkpointing=true"]),
     "tp4-sequence-one_chunk": (4, ["parallel.tensor=4", SEQUENCE, "data.seq_len=12", "train.micro_batch_size=1"]),
     "tp2-sequence-compiled": (2, [TP2, SEQUENCE, "train.compile=true"]),
+    **{f"{layout}-touched": (ranks, [*settings, TOUCHED]) for layout, (ranks, settings) in LAYOUTS.items()},
+    "dp2-touched-table_rate": (2, [TOUCHED, "optimizer.table_lr_scale=3", "train.micro_batch_size=4"]),
+    "tp2-touched-one_kv_head": (2, [TP2, TOUCHED, *VARIANTS["one_kv_head"], "model.num_layers=5"]),
     "one_rank-attnres-compiled": (1, ["train.compile=true", *VARIANTS["ma_attnres"]]),
 }
+TABLE_SETTINGS = {"offload": [], "touched": [TOUCHED], "on_device": [ON_DEVICE], "whole_tables": [WHOLE]}
 # Clipping divides a constant factor out of the gradient. Without it, Adam's moments keep the gradient's own scale.
 UNCLIPPED = {
     f"{layout}-{tables}-unclipped": (ranks, [*settings, *table_settings, NO_CLIP])
     for layout, (ranks, settings) in LAYOUTS.items()
-    for tables, table_settings in {"offload": [], "on_device": [ON_DEVICE], "whole_tables": [WHOLE]}.items()
+    for tables, table_settings in TABLE_SETTINGS.items()
 } | {"tp2_dp2-hidden-unclipped": (4, [TP2, NO_CLIP, *VARIANTS["memory_in_hidden"]])}
-RESUMED = LAYOUTS | {"dp3": (3, []), "dp2_whole": (2, [WHOLE, ON_DEVICE])}
+STOPPED = {"stopped": [], "stopped_touched": [TOUCHED]}
+# By the name of the stopped run that they resume, and their own name.
+RESUMED = {("stopped", name): case for name, case in LAYOUTS.items()} | {
+    ("stopped", "dp3"): (3, []),
+    ("stopped", "dp2_whole"): (2, [WHOLE, ON_DEVICE]),
+    ("stopped", "dp2_touched"): (2, [TOUCHED]),
+    ("stopped_touched", "tp2_dp2"): (4, [TP2, TOUCHED]),
+    ("stopped_touched", "dp3"): (3, [TOUCHED]),
+    ("stopped_touched", "one_rank"): (1, [TOUCHED]),
+    ("stopped_touched", "dp2_dense"): (2, []),
+    ("stopped_touched", "tp2_on_device"): (2, [TP2, ON_DEVICE]),
+}
+NEW_CONSTANTS = ["optimizer.beta1=0.5", "optimizer.beta2=0.8", "optimizer.eps=1e-3"]
 # Compiling costs more than all else in a case, so only one compiled case is in the quick suite.
 SLOW = {name for name in PARITY if name.endswith("compiled")} - {"tp2-offload-compiled"}
 MISTAKES = {
@@ -76,14 +92,17 @@ def results(tmp_path_factory, corpus):
         for name, (ranks, settings) in MISTAKES.items()
     }
     cases["doubled_and_clipped"] = (2, {"set": [TP2], "mistake": "every_gradient_is_doubled"})
-    cases["stopped"] = (4, {"set": [TP2, "train.stop_at_step=2"]})
+    cases |= {run: (4, {"set": [TP2, "train.stop_at_step=2", *own]}) for run, own in STOPPED.items()}
     return Launches(cases, corpus, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def resumed(results, tmp_path_factory, corpus):
-    start = {"resume_after": 2, "resume_from": results("stopped")["folder"]}
-    cases = {name: (ranks, {"set": settings} | start) for name, (ranks, settings) in RESUMED.items()}
+    changed = {(run, "new_constants"): (1, [*NEW_CONSTANTS, *own]) for run, own in STOPPED.items()}
+    cases = {
+        f"{run}-{name}": (ranks, {"set": settings, "resume_after": 2, "resume_from": results(run)["folder"]})
+        for (run, name), (ranks, settings) in (RESUMED | changed).items()
+    }
     return Launches(cases, corpus, tmp_path_factory)
 
 
@@ -124,13 +143,19 @@ def test_compiling_breaks_no_graph_and_ignores_the_number_of_rows(results, name)
     assert result["graphs"] == (5 if "tp2" in name else 4)
 
 
-@pytest.mark.parametrize("name", RESUMED)
-def test_a_checkpoint_resumes_in_any_layout(results, resumed, corpus, name):
-    wanted, result = expected(corpus, []), resumed(name)
+@pytest.mark.parametrize(("run", "name"), RESUMED)
+def test_a_checkpoint_resumes_in_any_layout(results, resumed, corpus, run, name):
+    wanted, result = expected(corpus, []), resumed(f"{run}-{name}")
     found = deviations(result, wanted | {key: wanted[key][2:] for key in ("losses", "norms")})
     assert max(found.values()) < TOLERANCE, found
     if name == "tp2_dp2":
-        torch.testing.assert_close(result["state"], results("tp2_dp2-offload")["state"], rtol=0, atol=0)
+        unbroken = results("tp2_dp2-touched" if STOPPED[run] else "tp2_dp2-offload")
+        torch.testing.assert_close(result["state"], unbroken["state"], rtol=0, atol=0)
+
+
+def test_idle_rows_are_caught_up_before_the_betas_change(resumed, corpus):
+    dense, touched = (resumed(f"{run}-new_constants") for run in STOPPED)
+    assert max(deviations(touched, dense | {"start": expected(corpus, [])["start"]}).values()) < TOLERANCE
 
 
 def test_validation_reports_the_size_of_keys_and_memory_in_any_layout(results):

@@ -26,7 +26,10 @@ class Engine(ShardedOptimizer):
         self, module: nn.Module, weights: Sequence[Weight], config: RunConfig, groups: ProcessGroups, device: Device
     ) -> None:
         self.weights, self._groups, self._device = weights, groups, device
-        self._optimizer = build_optimizer(config.optimizer, weights, on_host=config.parallel.offload_tables)
+        self.on_host, self._holds_state_only = config.parallel.offload_tables, config.updates_touched_rows
+        rows, width = weights[0].placement.local
+        self.shard_shape = rows // groups.data.size(), width
+        self._optimizer = build_optimizer(config.optimizer, weights, on_host=self.on_host)
         self.deepspeed, zero, _, _ = deepspeed.initialize(
             model=module,
             optimizer=self._optimizer,
@@ -35,6 +38,12 @@ class Engine(ShardedOptimizer):
             dist_init_required=False,
         )
         self.zero = Zero3(zero, self._optimizer)
+        if config.parallel.table_exchange == "rows":
+            self.zero.take_gradients_directly()
+        if self._holds_state_only:
+            self.zero.free_gradients_and_working_shards([weight.parameter for weight in weights])
+        # Only now, so that the moments and those buffers never exist together.
+        self.zero.allocate_moments()
 
     def shard(self, weight: Weight, kind: str) -> tuple[Tensor, int]:
         flat, data = self.zero.shard(weight.parameter, kind), self._groups.data
@@ -44,6 +53,8 @@ class Engine(ShardedOptimizer):
         self.zero.set_update_count(updates)
 
     def copy_master_weights(self) -> None:
+        if self._holds_state_only:
+            return
         self.deepspeed.empty_partition_cache()
         for weight in self.weights:
             self.zero.working_shard(weight.parameter).copy_(self.zero.shard(weight.parameter, "weights"))
@@ -73,7 +84,8 @@ def _deepspeed_config(config: RunConfig, *, cuda: bool) -> dict[str, Any]:
         "overlap_comm": False,
     }
     if config.parallel.offload_tables:
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": cuda}
+        # The touched update copies rows through small pinned buffers of its own.
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": cuda and not config.updates_touched_rows}
     return {
         # The trainer accumulates by itself, so to DeepSpeed every step is one micro-batch.
         "train_micro_batch_size_per_gpu": 1,

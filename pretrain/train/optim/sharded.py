@@ -1,11 +1,11 @@
 """What checkpoints and initialisation need of an optimizer whose state is sharded over the data-parallel ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from pretrain.checkpoint.slices import TensorSlice, slices_of
+from pretrain.checkpoint.slices import KINDS, TensorSlice, slices_of
 from pretrain.train.optim.weights import Weight
 
 
@@ -23,6 +23,11 @@ class ShardedOptimizer(ABC):
     @abstractmethod
     def copy_master_weights(self) -> None:
         """Call this after writing to `slices("weights")`. It refreshes the weights that the model computes with."""
+
+    def load(self, fill: Callable[[Sequence[TensorSlice]], None], updates: int) -> None:
+        fill([part for kind in KINDS for part in self.slices(kind)])
+        self.set_update_count(updates)
+        self.copy_master_weights()
 
     def slices(self, kind: str, *, primary_only: bool = False) -> Iterator[TensorSlice]:
         for weight in self.weights:

@@ -1,5 +1,6 @@
 """The only module that uses DeepSpeed's undocumented names. Its test fails when an upgrade moves one of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import deepspeed
@@ -50,7 +51,9 @@ class Zero3:
             raise RuntimeError(f"DeepSpeed {deepspeed.__version__} no longer has {', '.join(missing)}")
         self._zero, self._adam, self._on_host = zero, adam, isinstance(adam, DeepSpeedCPUAdam)
         self._direct_gradients: list[Tensor] = []
-        # Adam would create these in its first step, too late for a checkpoint to fill them.
+
+    def allocate_moments(self) -> None:
+        """Adam would create them in its first step, too late for a checkpoint to fill them."""
         for master in self._zero.fp32_partitioned_groups_flat:
             self._adam.state[master] = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
         self.set_update_count(0)
@@ -74,6 +77,15 @@ class Zero3:
             torch._C._host_emptyCache()  # that buffer was pinned, and torch would keep it for reuse
         masters = self._zero.fp32_partitioned_groups_flat
         self._direct_gradients = [master.grad if self._on_host else torch.zeros_like(master) for master in masters]
+
+    def free_gradients_and_working_shards(self, parameters: Sequence[Any]) -> None:
+        """For a caller that updates the fp32 shards itself. The engine can then neither step nor run a module."""
+        self._direct_gradients = []
+        for master in self._zero.fp32_partitioned_groups_flat:
+            master.grad.untyped_storage().resize_(0)
+            master.grad = None
+        for parameter in parameters:
+            parameter.ds_tensor.untyped_storage().resize_(0)
 
     def gradient_shard(self, parameter: nn.Parameter) -> Tensor:
         group, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]

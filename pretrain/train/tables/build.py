@@ -1,8 +1,9 @@
 """Gives the tables their engine, exchange and update, as the config asks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pretrain.config.schema import RunConfig
 from pretrain.model.decoder import Decoder
@@ -11,10 +12,22 @@ from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.train.optim.engine import Engine
 from pretrain.train.optim.weights import Weight
-from pretrain.train.tables.row_exchange import RowExchange, rotate_shards
-from pretrain.train.tables.tables import Tables
-from pretrain.train.tables.update import DenseUpdate
+from pretrain.train.preflight import compute_dtype
+from pretrain.train.tables.dense_update import DenseUpdate
+from pretrain.train.tables.exchange import TableExchange
+from pretrain.train.tables.routing import shard_shifts
+from pretrain.train.tables.row_exchange import RowExchange
+from pretrain.train.tables.touched_update import TouchedUpdate
+from pretrain.train.tables.update import TableUpdate
 from pretrain.train.tables.whole_exchange import TableLookup, WholeExchange
+
+
+class Tables(NamedTuple):
+    # The Norm of each layer with a table, in the order of the engine's weights.
+    norms: Mapping[int, nn.Module]
+    engine: Engine
+    exchange: TableExchange
+    update: TableUpdate
 
 
 def build_tables(
@@ -33,8 +46,14 @@ def build_tables(
         return rows if arch.memory_target == "hidden" else layers.own_kv_heads(rows)
 
     lookup = TableLookup([attention.m_proj for attention in attentions.values()], own_heads)
-    weights = rotate_shards(weights, groups.data.size()) if by_rows else weights
+    if by_rows:
+        shifts = shard_shifts(len(weights), groups.data.size())
+        weights = [table._replace(shard_shift=shift) for table, shift in zip(weights, shifts, strict=True)]
     engine = Engine(lookup, weights, config, groups, device)
-    update = DenseUpdate(engine, device)
-    exchange = RowExchange(engine, update, arch, groups, device) if by_rows else WholeExchange(engine, device)
+    update: TableUpdate = (
+        TouchedUpdate(engine, config.optimizer, compute_dtype(config), device, device.background_threads)
+        if config.updates_touched_rows
+        else DenseUpdate(engine, device)
+    )
+    exchange = RowExchange(engine, update, arch, groups, device) if by_rows else WholeExchange(engine, update, device)
     return Tables({layer: attention.m_norm for layer, attention in attentions.items()}, engine, exchange, update)

@@ -1,58 +1,36 @@
 """A table's update: how the rank that owns a shard turns the gradients of its rows into new values."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pretrain.parallel.device import Device
-from pretrain.train.optim.engine import Engine
-from pretrain.train.optim.weights import Weight
+from pretrain.checkpoint.reader import StateReader
+from pretrain.checkpoint.slices import TensorSlice
+from pretrain.train.tables.worker import Worker
 
 
 class TableUpdate(Protocol):
-    """Rows are numbered within this rank's shard of a table, viewed as a matrix of the given width."""
+    """Rows are numbered through this rank's shards, table after table. A list has distinct rows, table by table."""
 
-    # The thread that the update runs on.
-    worker: ThreadPoolExecutor
+    worker: Worker
 
-    def read(self, table: Weight, rows: Tensor, width: int) -> Tensor:
-        """The current values of `rows`, on the device and in the dtype that the model computes with."""
+    def read(self, requests: Sequence[np.ndarray]) -> list[Future[Tensor]]:
+        """Each request's rows after all steps so far, in the model's dtype. They become ready in order."""
 
-    def set_gradient(self, table: Weight, rows: np.ndarray, gradient: Tensor) -> None:
-        """This step's gradient, already reduced over the ranks. `rows` are distinct, and all other rows have none."""
-
-    def start(self, lr: float, grad_norm: float) -> None:
-        """Begins the optimizer step in the background."""
-
-    def wait(self) -> None:
-        """Returns when that step has finished, or raises its error."""
-
-
-class DenseUpdate:
-    """ZeRO-3 steps every row. Rows that the step did not read have a gradient of zero."""
-
-    def __init__(self, engine: Engine, device: Device) -> None:
-        self._engine, self._device = engine, device
-        self.worker = ThreadPoolExecutor(1, initializer=device.enter_thread)
-        self._running: Future[None] | None = None
-        self._rows_with_gradient: dict[str, Tensor] = {}
-
-    def read(self, table: Weight, rows: Tensor, width: int) -> Tensor:
-        return self._engine.zero.working_shard(table.parameter).view(-1, width).index_select(0, rows)
-
-    def set_gradient(self, table: Weight, rows: np.ndarray, gradient: Tensor) -> None:
-        shard = self._engine.zero.gradient_shard(table.parameter).view(-1, gradient.shape[1])
-        if table.name in self._rows_with_gradient:
-            shard.index_fill_(0, self._rows_with_gradient[table.name], 0)
-        self._rows_with_gradient[table.name] = written = torch.from_numpy(rows).to(shard.device)
-        shard.index_copy_(0, written, self._device.take(gradient) if shard.is_cpu else gradient)
+    def add_gradient(self, rows: np.ndarray, gradient: Tensor) -> None:
+        """Part of this step's gradient, already summed over the ranks. Rows that no part lists have none."""
 
     def start(self, lr: float, grad_norm: float) -> None:
-        self._running = self.worker.submit(self._engine.step, lr, grad_norm)
+        """Begins the optimizer step, or skips it if the norm is not finite. The gradients must have been computed."""
 
     def wait(self) -> None:
-        if self._running:
-            self._running.result()
+        """Returns when every step has been applied, or raises its error."""
+
+    def load(self, reader: StateReader, updates: int) -> None:
+        """Fills the tables and their optimizer state from a checkpoint."""
+
+    def extra_slices(self) -> Iterator[TensorSlice]:
+        """What a checkpoint needs from this rank besides weights and moments."""

@@ -1,13 +1,17 @@
 """`parallel.table_exchange: whole`: ZeRO-3 gathers each table and reduce-scatters its dense gradient, once a step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from pretrain.parallel.device import Device
 from pretrain.train.optim.engine import Engine
+from pretrain.train.tables.exchange import ExchangePlan, Transfer
+from pretrain.train.tables.selection import RowSelection
+from pretrain.train.tables.update import TableUpdate
 
 
 class TableLookup(nn.Module):
@@ -22,18 +26,32 @@ class TableLookup(nn.Module):
 
 
 class WholeExchange:
-    def __init__(self, engine: Engine, device: Device) -> None:
-        self._engine, self._device = engine, device
+    # DeepSpeed runs a backward pass of its own.
+    returns_during_backward = False
+
+    def __init__(self, engine: Engine, update: TableUpdate, device: Device) -> None:
+        self._engine, self._update, self._device = engine, update, device
         self._fetched: list[Tensor] = []
 
-    def fetch(self, row_ids: np.ndarray) -> list[Tensor]:
-        rows = self._engine.deepspeed(self._device.put(row_ids))
-        self._fetched = rows if torch.is_grad_enabled() else []
+    def plan(self, selection: RowSelection, ranks: ProcessGroup) -> ExchangePlan:
+        everything = Transfer(range(len(self._engine.weights)), slice(None), 0, selection.row_ids)
+        return ExchangePlan([everything], [everything])
+
+    def request(self, plan: ExchangePlan) -> Sequence[Future[bool]]:
+        """The result says whether the fetch is for training."""
+        return [self._update.worker.submit(bool, torch.is_grad_enabled())]
+
+    def fetch(self, transfer: Transfer, requested: bool) -> Sequence[Tensor]:
+        with torch.set_grad_enabled(requested):
+            rows = self._engine.deepspeed(self._device.put(transfer.route))
+        self._fetched = rows if requested else []
         return rows
 
-    def send_back(self, gradients: Iterator[Tensor]) -> Tensor:
-        pairs, self._fetched = zip(self._fetched, list(gradients), strict=True), []
+    def send_back(self, transfer: Transfer, gradient: Tensor) -> None:
+        pairs, self._fetched = zip(self._fetched, gradient, strict=True), []
         # DeepSpeed averages over the data ranks, but each has its term of a mean over all their tokens.
         ranks = self._engine.deepspeed.dp_world_size
-        self._engine.deepspeed.backward(sum((rows * gradient).sum() for rows, gradient in pairs) * ranks)
+        self._engine.deepspeed.backward(sum((rows * own).sum() for rows, own in pairs) * ranks)
+
+    def finish(self) -> Tensor:
         return self._engine.squared_gradient_norm()

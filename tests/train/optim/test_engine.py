@@ -1,9 +1,9 @@
 import pytest
 
 from tests.support.adamw import deviations
-from tests.support.launches import ON_DEVICE, WHOLE, Launches, expected
+from tests.support.launches import ON_DEVICE, TOUCHED, WHOLE, Launches, expected
 
-SUB_GROUPS = {"offload": [], "on_device": [ON_DEVICE], "whole_tables": [WHOLE]}
+SUB_GROUPS = {"offload": [], "touched": [TOUCHED], "on_device": [ON_DEVICE], "whole_tables": [WHOLE]}
 
 
 @pytest.fixture(scope="module")

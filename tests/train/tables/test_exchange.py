@@ -10,7 +10,7 @@ WIDE = ["model.vocab_size=2000", "model.num_layers=4", "data.seq_len=64", "train
 WATCHED = {
     f"{exchange}-{size}": (4, [*WIDE, f"parallel.table_exchange={exchange}", f"train.micro_batch_size={size}"])
     for exchange in ("rows", "whole")
-    for size in (1, 7)
+    for size in (1, 2, 7)
 }
 
 
@@ -23,8 +23,10 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("exchange", ["rows", "whole"])
 def test_collectives_do_not_grow_with_accumulation(results, exchange):
-    seven_passes, one_pass = results(f"{exchange}-1"), results(f"{exchange}-7")
-    assert seven_passes["calls"] == one_pass["calls"]
+    seven_passes, four_passes, one_pass = (results(f"{exchange}-{size}") for size in (1, 2, 7))
+    assert seven_passes["calls"] == four_passes["calls"]
+    # With one pass, no rows are left to fetch for later ones.
+    assert sum(seven_passes["calls"].values()) - sum(one_pass["calls"].values()) == (exchange == "rows")
     assert seven_passes["calls"]["rows"] > 0
     assert seven_passes["table_bytes"] == one_pass["table_bytes"]
 

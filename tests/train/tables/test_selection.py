@@ -21,13 +21,14 @@ class Remainder:
 
 @given(batches)
 def test_the_token_index_selects_each_token_once(token_ids):
-    row_ids, inverse = select_rows(TokenIndex(50), token_ids)
-    assert np.array_equal(row_ids, np.unique(token_ids))
+    row_ids, inverse, first_count = select_rows(TokenIndex(50), token_ids)
+    assert np.array_equal(row_ids[:first_count], np.unique(token_ids[0]))
+    assert np.array_equal(row_ids[first_count:], np.setdiff1d(token_ids[1], token_ids[0]))
     assert np.array_equal(row_ids[inverse], token_ids)
 
 
 @given(batches)
 def test_the_index_decides_the_rows(token_ids):
-    row_ids, inverse = select_rows(Remainder(7), token_ids)
-    assert np.array_equal(row_ids, np.unique(token_ids % 7))
+    row_ids, inverse, _ = select_rows(Remainder(7), token_ids)
+    assert np.array_equal(np.sort(row_ids), np.unique(token_ids % 7))
     assert np.array_equal(row_ids[inverse], token_ids % 7)

@@ -1,0 +1,91 @@
+"""Norm(E[token]) for one step. Rows arrive just before a layer needs them, and gradients leave as soon as they can."""
+
+import functools
+from collections import deque
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from pretrain.train.tables.exchange import ExchangePlan, TableExchange, Transfer
+from pretrain.train.tables.row_buffer import RowBuffer
+from pretrain.train.timer import PhaseTimer
+
+
+class StepMemory:
+    def __init__(
+        self,
+        norms: Mapping[int, nn.Module],
+        exchange: TableExchange,
+        plan: ExchangePlan,
+        inverse: Tensor,
+        row_count: int,
+        timer: PhaseTimer,
+    ) -> None:
+        """`norms` has the Norm of each layer with a table, in the order of the tables."""
+        self._norms, self._table_of = list(norms.values()), {layer: table for table, layer in enumerate(norms)}
+        self._exchange, self._inverse, self._row_count, self._timed = exchange, inverse, row_count, timer.phase
+        self._training = torch.is_grad_enabled()
+        with self._timed("table_update"):
+            self._to_fetch = deque(zip(plan.reads, exchange.request(plan), strict=True))
+        self._to_return = list(plan.returns)
+        self._buffers: dict[int, RowBuffer] = {}
+        # By table: its rows before Norm, in the parts that they arrived in.
+        self._raw_rows: dict[int, list[Tensor]] = {table: [] for table in self._table_of.values()}
+        # By the first table of each return: the gradients of all its tables, in one tensor.
+        self._gradients: dict[int, Tensor] = {}
+        self._complete: set[int] = set()
+
+    def read(self, layer: int, micro_batch: int) -> Tensor:
+        table = self._table_of[layer]
+        while self._to_fetch and _first_use(self._to_fetch[0][0]) <= (micro_batch, table):
+            self._fetch_next()
+        if micro_batch == len(self._inverse) - 1 and self._exchange.returns_during_backward:
+            return self._buffers[table].read(micro_batch, functools.partial(self._gradient_is_complete, table))
+        return self._buffers[table].read(micro_batch)
+
+    def finish(self) -> Tensor:
+        """Call it after the last backward pass. It returns this rank's term of the tables' squared gradient norm."""
+        while self._to_return:
+            self._send_back(self._to_return.pop())
+        with self._timed("rows"):
+            return self._exchange.finish()
+
+    def _fetch_next(self) -> None:
+        transfer, request = self._to_fetch.popleft()
+        with self._timed("table_update"):
+            requested = request.result()
+        with self._timed("rows"), torch.no_grad():
+            for table, raw in zip(transfer.tables, self._exchange.fetch(transfer, requested), strict=True):
+                if table not in self._buffers:
+                    self._allocate(table, raw)
+                self._buffers[table].values[transfer.rows] = self._norms[table](raw)
+                self._raw_rows[table] += [raw.detach()] * self._training
+
+    def _allocate(self, table: int, raw: Tensor) -> None:
+        tables = next(transfer.tables for transfer in self._to_return if table in transfer.tables)
+        shape = (len(tables), self._row_count, *raw.shape[1:])
+        gradients = raw.new_zeros(shape if self._training else shape[:1], dtype=torch.float32)
+        self._gradients[tables.start] = gradients
+        for number, gradient in zip(tables, gradients, strict=True):
+            self._buffers[number] = RowBuffer(raw.new_empty(shape[1:]), gradient, self._inverse)
+
+    def _gradient_is_complete(self, table: int) -> None:
+        self._complete.add(table)
+        while self._to_return and self._complete.issuperset(self._to_return[-1].tables):
+            self._send_back(self._to_return.pop())
+
+    def _send_back(self, transfer: Transfer) -> None:
+        with self._timed("rows"), torch.enable_grad():
+            for table in transfer.tables:
+                # Norm is recomputed one table at a time, because keeping its fp32 activations would double the memory.
+                raw = torch.cat(self._raw_rows.pop(table)).float().requires_grad_()
+                gradient = self._buffers.pop(table).gradient
+                self._norms[table](raw).backward(gradient)
+                assert raw.grad is not None
+                gradient.copy_(raw.grad)
+            self._exchange.send_back(transfer, self._gradients.pop(transfer.tables.start))
+
+
+def _first_use(transfer: Transfer) -> tuple[int, int]:
+    return transfer.micro_batch, transfer.tables.start

@@ -1,0 +1,39 @@
+"""How many collectives a step makes, and when."""
+
+import pytest
+
+from tests.support.launches import SEQUENCE, TOUCHED, TP2, Launches
+
+# Every source of collectives at once: a replicated KV head, shared norms, and many micro-batches.
+WATCHED = [TP2, TOUCHED, "model.num_kv_heads=1", "model.qk_norm=true", "train.steps=1", "train.global_batch_size=20"]
+WATCHED += ["train.micro_batch_size=1"]
+CASES = {
+    "6_layers": ["model.num_layers=6"],
+    "12_layers": ["model.num_layers=12"],
+    "sequence": ["model.num_layers=6", SEQUENCE],
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, corpus):
+    cases = {name: (4, {"set": [*WATCHED, *own], "watch": True, "save": False}) for name, own in CASES.items()}
+    return Launches(cases, corpus, tmp_path_factory)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_makes_at_most_32_outside_the_tensor_parallel_layers(results, name):
+    assert 20 < results(name)["outside_layers"] <= 32
+
+
+def test_their_number_does_not_grow_with_the_layers(results):
+    assert results("12_layers")["outside_layers"] == results("6_layers")["outside_layers"]
+
+
+def test_gradients_travel_during_the_last_backward_pass(results):
+    during = results("6_layers")["in_backward"]
+    assert during["_reduce_scatter_base_"] >= 6
+    assert during["alltoall_base_"] == 4
+
+
+def test_a_block_takes_four_products_and_the_backward_pass_twice_as_many(results):
+    assert results("12_layers")["products"] - results("6_layers")["products"] == 6 * 10 * 3 * 4
