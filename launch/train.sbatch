@@ -22,6 +22,7 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export PRETRAIN_EXIT_FILE="$JOB/exit-code"
 
 "$PYTHON" -P -m pretrain.cli.requeue before "$JOB" "$MAX_IDLE_STARTS" || exit
-srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# Slurm would bind a rank to CPUs by its number. Each binds itself to those next to its GPU instead.
+srun --kill-on-bad-exit=1 --cpu-bind=none --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     "$PYTHON" "$JOB/code/launch/pretrain.py" --config "$JOB/config.json" {{flags}}
 exec "$PYTHON" -P -m pretrain.cli.requeue after "$JOB" "$MAX_IDLE_STARTS"

@@ -80,8 +80,8 @@ def _devices() -> str:
     if not torch.cuda.is_available():
         return f"no GPU; {host}"
     reason = why_no_flash(torch.device("cuda"), torch.bfloat16, 64)
-    kernel = f"SDPA (flash-attn: {reason})" if reason else "flash-attn"
-    return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; {host}; attention uses {kernel}"
+    kernel = f"flash-attn cannot be used, because {reason}" if reason else "flash-attn is available"
+    return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; {host}; {kernel}"
 
 
 class _Trial:

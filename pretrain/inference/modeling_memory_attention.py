@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -21,6 +22,8 @@ from pretrain.model.roles import role_of
 from pretrain.model.rope import Rotation, rotation_at
 
 TABLE_LOCATIONS = ("device", "host", "mapped")
+# cuDNN builds a plan for every new shape, which a growing cache would pay for with each token.
+CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
@@ -110,6 +113,8 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
         with ExitStack() as hooks:
             for block in self.model.blocks if output_hidden_states or self.config.output_hidden_states else ():
                 hooks.enter_context(block.attn_res.register_forward_hook(lambda _, __, seen: states.append(seen)))
+            if embedded.is_cuda:
+                hooks.enter_context(sdpa_kernel(CUDA_ATTENTION))
             hidden = self.model(embedded, memory, positions, mask, histories)
         logits = self.lm_head(
             hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]

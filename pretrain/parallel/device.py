@@ -3,6 +3,7 @@
 import os
 import resource
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from pretrain.errors import UserError
 from pretrain.parallel.bf16_emulation import emulate_bf16_matmuls, lacks_bf16
+from pretrain.runtime import numa
 
 
 class Device:
@@ -57,6 +59,15 @@ class Device:
         """A new thread starts on GPU 0."""
         if self.is_cuda:
             torch.cuda.set_device(self.torch)
+
+    def bind_to_numa_node(self, ranks_on_host: int) -> None:
+        if self.is_cuda:
+            count = min(ranks_on_host, torch.cuda.device_count())
+            gpus: list[Any] = [torch.cuda.get_device_properties(number) for number in range(count)]
+            addresses = [f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0" for gpu in gpus]
+            allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
+            if self.torch.index < len(addresses):
+                numa.bind_process(numa.cpus_for(self.torch.index, addresses, allowed, threads))
 
     def prepare_for(self, dtype: torch.dtype) -> None:
         if dtype == torch.bfloat16 and not self.is_cuda and lacks_bf16():

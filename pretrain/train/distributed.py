@@ -30,11 +30,9 @@ def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
 
 
 def join(store: dist.Store, rank: int, ranks: int, device: Device) -> None:
-    device_id = device.torch if device.is_cuda else None
-    dist.init_process_group(
-        device.backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT, device_id=device_id
-    )
-    # DeepSpeed calls collectives by names that torch 2.13 deprecates, with a warning on every step.
+    # Given a device_id, every rank would take part in creating every NCCL group. Now only members do, on first use.
+    dist.init_process_group(device.backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT)
+    # torch 2.13 deprecates the only names that 2.11 has for some collectives, with a warning on every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # DeepSpeed assumes that each rank has all of the node's cores, and so warns of too few threads.
     deepspeed.utils.logger.addFilter(lambda record: "DeepSpeedCPUAdam steps on" not in record.getMessage())

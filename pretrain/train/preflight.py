@@ -21,7 +21,11 @@ def uses_flash(config: RunConfig, device: Device) -> bool:
     reason = why_no_flash(device.torch, compute_dtype(config), config.model.architecture.head_dim)
     if reason and config.train.attention_kernel == "flash":
         raise UserError(f"train.attention_kernel asks for flash-attn, but {reason}. Set it to auto or sdpa.")
-    return reason is None and config.train.attention_kernel != "sdpa"
+    if reason is None and config.train.attention_kernel == "auto":
+        # On Hopper, SDPA runs cuDNN's kernel, which is reported to beat flash-attn 2 unless it needs a dense mask.
+        is_hopper = torch.cuda.get_device_capability(device.torch)[0] == 9
+        return not is_hopper or config.data.mask_documents or config.model.window is not None
+    return config.train.attention_kernel == "flash"
 
 
 def require_usable_gpus() -> None:

@@ -63,6 +63,7 @@ def _train(
     from pretrain.train.preflight import check_machine
 
     device = Device(info.local_rank)
+    device.bind_to_numa_node(ranks_on_host)
     check_machine(config, layout, device, ranks_on_host)
     if watchdog.broadcast(device.is_cuda) != device.is_cuda:
         raise UserError(f"Only one of {hosts[0]} and {hosts[info.rank]} has GPUs. Run `pretrain doctor` on both.")
