@@ -1,6 +1,7 @@
 """What a release has stored must open in every later one. The samples are never rewritten.
 
-v1 is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what it went on to do.
+Each is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what it went on to do.
+v2's checkpoint has idle table rows.
 """
 
 import json
@@ -15,15 +16,17 @@ from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 
 
-@pytest.fixture(params=["v1"])
+@pytest.fixture(params=["v1", "v2"])
 def sample(request, tmp_path):
     folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")
     return folder, json.loads((folder / "expected.json").read_text())
 
 
-def test_a_stored_run_goes_on_with_its_stored_data(sample):
+def test_a_stored_run_goes_on_with_its_stored_data(request, sample):
     folder, expected = sample
-    run_forked([*PRETRAIN, "train", "--config", "run/config.json", "--set", "train.stop_at_step=null"], cwd=folder).ok()
+    command = [*PRETRAIN, "train", "--config", "run/config.json", "--set", "train.stop_at_step=null"]
+    update = "dense" if request.node.callspec.params["sample"] == "v1" else "touched"
+    assert f"{update} table update" in run_forked(command, cwd=folder).ok().err
     assert read_curve(folder / "run", "training").loss.tolist() == pytest.approx(expected["losses"], rel=1e-5)
 
 
