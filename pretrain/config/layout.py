@@ -7,6 +7,13 @@ from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
+# The backbone's matrices travel in this many buckets, and the tables in this many groups of consecutive layers. More
+# would shorten the waits at both ends of a step, at the cost of more collectives.
+MATRIX_BUCKETS, TABLE_GROUPS = 7, 4
+# Table rows are fetched in waves, which begin at these micro-batches. A wave has the rows that are first read between
+# its beginning and the next wave's. Later micro-batches bring fewer new rows, so later waves span more of them.
+WAVE_STARTS = (0, 1, 2, 4)
+
 
 @dataclass(frozen=True)
 class Layout:

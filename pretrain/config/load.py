@@ -3,7 +3,8 @@
 import difflib
 import functools
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +42,21 @@ def config_arguments(name: str, overrides: Sequence[str]) -> list[str]:
 
 def with_overrides(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
     return validate(functools.reduce(_merge, map(_parse_override, overrides), config.model_dump()), "The settings")
+
+
+def with_changes(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
+    return with_overrides(config, as_overrides(changes))
+
+
+def as_overrides(changes: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
+
+
+def extending(name: str, overrides: Sequence[str], folder: Path) -> dict[str, Any]:
+    """The contents of a config file in `folder` that is the config `name` with `overrides`."""
+    path = Path(name).expanduser()
+    parent = os.path.relpath(path.resolve(), folder.resolve()) if path.is_file() else name
+    return functools.reduce(_merge, map(_parse_override, overrides), {"extends": parent})
 
 
 def with_data_flags(data: DataConfig | None, flags: dict[str, Any]) -> DataConfig:

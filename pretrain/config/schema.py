@@ -154,6 +154,10 @@ class TrainConfig(Section):
             raise ValueError("set exactly one of tokens and steps")
         return self
 
+    @property
+    def bytes_per_value(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
 
 class OptimizerConfig(Section):
     lr: Positive = 3e-4

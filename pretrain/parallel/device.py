@@ -40,7 +40,12 @@ class Device:
 
     def put(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.torch, non_blocking=True) if self.is_cuda else tensor
+        if not self.is_cuda:
+            return tensor
+        pinned = self.host_buffer(tensor.shape, tensor.dtype)
+        # torch's own copy would wait for a team of threads, whose cores the table update may have.
+        np.copyto(pinned.numpy(), array)
+        return pinned.to(self.torch, non_blocking=True)
 
     def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Pinned where there is a GPU, because only then can a copy overlap with computation."""
@@ -87,4 +92,8 @@ class Device:
         if self.is_cuda:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
+            # NCCL would otherwise choose its order of summation by the message and the topology.
+            os.environ.setdefault("NCCL_ALGO", "Ring")
             torch.use_deterministic_algorithms(True)
+            # Nothing reads a buffer before writing it, and filling the pinned ones would stall the backward pass.
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pretrain
@@ -29,6 +29,12 @@ def package_environment() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(parent), os.environ.get("PYTHONPATH")]))}
 
 
+def die_with_parent() -> Callable[[], object]:
+    """A `preexec_fn` that keeps a rank from outliving a launcher that was killed."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, allow_changes: bool = False) -> int:
     """Returns the job's exit code."""
     config = load_config(name, overrides)
@@ -47,7 +53,6 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
         for process in processes:
             process.send_signal(number)
 
-    prctl = ctypes.CDLL(None).prctl
     previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
         for rank in range(ranks):
@@ -60,7 +65,7 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
                     env=environment,
                     # Ctrl-C reaches the ranks through this process alone, and not their compilers or W&B.
                     start_new_session=True,
-                    preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+                    preexec_fn=die_with_parent(),
                 )
             )
         return _wait(processes)

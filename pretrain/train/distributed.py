@@ -1,5 +1,6 @@
 """Joins the ranks, and hands their process group to DeepSpeed."""
 
+import os
 import socket
 import warnings
 from datetime import timedelta
@@ -30,6 +31,8 @@ def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
 
 
 def join(store: dist.Store, rank: int, ranks: int, device: Device) -> None:
+    # A collective then starts before a product that is ready at the same time, and so overlaps with it.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     # Given a device_id, every rank would take part in creating every NCCL group. Now only members do, on first use.
     dist.init_process_group(device.backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT)
     # torch 2.13 deprecates the only names that 2.11 has for some collectives, with a warning on every step.

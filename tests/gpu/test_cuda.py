@@ -7,6 +7,7 @@ from pretrain.model import kernels
 from tests.support.adamw import deviations, plain_run
 from tests.support.cases import run_cases
 from tests.support.commands import Job
+from tests.support.launches import SEQUENCE, TOUCHED, TP2
 from tests.support.models import generated, load, random_export, relative_error
 from tests.support.small import VARIANTS
 
@@ -16,8 +17,13 @@ CASES = {
     "fp32": [],
     "fp32-on_device": ["parallel.offload_tables=false"],
     "fp32-whole_tables": ["parallel.table_exchange=whole"],
-    "bf16": [BF16],
-    "bf16-compiled": [BF16, "train.compile=true"],
+    "fp32-touched": [TOUCHED, "model.num_layers=5"],
+    "fp32-touched-slow_main_stream": [TOUCHED],
+    "fp32-touched-slow_side_stream": [TOUCHED],
+    "fp32-on_device-slow_main_stream": ["parallel.offload_tables=false"],
+    "fp32-on_device-slow_side_stream": ["parallel.offload_tables=false"],
+    "bf16": [BF16, TOUCHED],
+    "bf16-compiled": [BF16, TOUCHED, "train.compile=true"],
     "bf16-masked": [BF16, "data.mask_documents=true", "model.window=5"],
 }
 
@@ -26,6 +32,9 @@ CASES = {
 def results(tmp_path_factory, corpus):
     cases = {name: {"set": [f"data.path={corpus}", *settings]} for name, settings in CASES.items()}
     cases["bf16"]["forbid_syncs"] = True
+    for name, case in cases.items():
+        if name.endswith("_stream"):
+            case["delay"] = name.rpartition("-")[2]
     return run_cases(1, cases, tmp_path_factory.mktemp("cuda"))
 
 
@@ -43,15 +52,16 @@ def test_only_the_tables_optimizer_states_are_on_the_host(results):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_match_plain_adamw(tmp_path, corpus):
-    # The mix's one number leaves the second data rank a shard that is all padding.
+    # One data rank owns nothing of the mix's one number.
     settings = [f"data.path={corpus}", "model.memory_mix=lerp"]
-    cases = {f"tp{n}": {"set": [*settings, f"parallel.tensor={n}"]} for n in (1, 2)}
+    layouts = {"dp2": [], "dp2-touched": [TOUCHED], "tp2": [TP2, TOUCHED], "sequence": [TP2, TOUCHED, SEQUENCE]}
+    cases = {name: {"set": [*settings, *layout]} for name, layout in layouts.items()}
     for result in run_cases(2, cases, tmp_path).values():
         assert max(deviations(result, plain_run(*settings)).values()) < 1e-4
 
 
 def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus):
-    calm, job = (Job(tmp_path / name, corpus, BF16, "train.deterministic=true") for name in "ab")
+    calm, job = (Job(tmp_path / name, corpus, BF16, TOUCHED, "train.deterministic=true") for name in "ab")
     with calm.start(ranks=1) as running:
         job.run("train.stop_at_step=4").ok()
         job.run().ok()

@@ -38,7 +38,7 @@ def test_what_a_run_records(job):
 
     last = job.metrics()[-1]
     assert last["mfu"] == pytest.approx(last["tokens_per_second"] * flops_per_token(small_config()) / 1e9, abs=1e-3)
-    assert last["seconds"].keys() == {"data", "rows", "backbone", "table_update", "saving"}
+    assert last["seconds"].keys() == {"data", "rows", "backbone", "table_update", "saving", "other"}
     assert last["tokens_per_second"] == pytest.approx(7 * 16 / sum(last["seconds"].values()), rel=0.02)
     assert 0 < last["table_grad_norm"] < last["grad_norm"]
     assert (len(last["key_norm"]), len(last["memory_norm"]), last["seconds_left"]) == (2, 2, 0)

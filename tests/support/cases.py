@@ -53,9 +53,9 @@ class Watcher(Traffic):
 
 def called_by_a_tensor_parallel_layer():
     """The output projection, which is part of the loss, is one of them."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
-    caller = next(file for file in files if "/torch/" not in file and "/tests/" not in file and "traffic" not in file)
-    return "/megatron/" in caller or caller.endswith(("parallel/sequence.py", "parallel/loss.py"))
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
+    caller = next(name for name in modules if name.startswith(("megatron.", "pretrain.train.", "pretrain.parallel.")))
+    return caller.startswith(("megatron.", "pretrain.parallel.sequence", "pretrain.parallel.loss"))
 
 
 def without_syncs(function):
@@ -124,7 +124,10 @@ def run_case(case, device, folder):
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
     result["table_norms"] = [s.table_grad_norm for s in steps]
     result |= {name: dict(getattr(watcher, name)) for name in ("calls", "shapes", "in_backward")}
-    result |= {"outside_layers": watcher.outside_layers, "products": watcher.products}
+    # A rank that owns no part of some replicated weights takes no part in summing their gradients.
+    most = torch.tensor(watcher.outside_layers)
+    dist.all_reduce(most, dist.ReduceOp.MAX, group=groups.host)
+    result |= {"outside_layers": most.item(), "products": watcher.products}
     sent = torch.tensor([watcher.sent["rows"]])
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
@@ -156,7 +159,7 @@ def main(folder):
     device = Device(rank)
 
     from pretrain.train.distributed import join
-    from tests.support import mistakes
+    from tests.support import delays, mistakes
 
     toolchain.build_host_adam()
     # DeepSpeed asks for this for every optimizer, and it takes a second.
@@ -167,6 +170,8 @@ def main(folder):
         with pytest.MonkeyPatch.context() as patch:
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
+            if "delay" in case:
+                getattr(delays, case["delay"])(patch)
             if "sub_group" in case:
                 patch.setattr("pretrain.train.optim.engine.SUB_GROUP", case["sub_group"])
             results[name] = run_case(case, device, folder / name)

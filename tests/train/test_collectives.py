@@ -5,12 +5,12 @@ import pytest
 from tests.support.launches import SEQUENCE, TOUCHED, TP2, Launches
 
 # Every source of collectives at once: a replicated KV head, shared norms, and many micro-batches.
-WATCHED = [TP2, TOUCHED, "model.num_kv_heads=1", "model.qk_norm=true", "train.steps=1", "train.global_batch_size=20"]
+WATCHED = [TP2, TOUCHED, "model.num_kv_heads=1", "model.qk_norm=true", "train.steps=1", "train.global_batch_size=10"]
 WATCHED += ["train.micro_batch_size=1"]
 CASES = {
-    "6_layers": ["model.num_layers=6"],
-    "12_layers": ["model.num_layers=12"],
-    "sequence": ["model.num_layers=6", SEQUENCE],
+    "10_layers": ["model.num_layers=10"],
+    "16_layers": ["model.num_layers=16"],
+    "sequence": ["model.num_layers=10", SEQUENCE],
 }
 
 
@@ -26,14 +26,16 @@ def test_a_step_makes_at_most_32_outside_the_tensor_parallel_layers(results, nam
 
 
 def test_their_number_does_not_grow_with_the_layers(results):
-    assert results("12_layers")["outside_layers"] == results("6_layers")["outside_layers"]
+    assert results("16_layers")["outside_layers"] == results("10_layers")["outside_layers"]
 
 
 def test_gradients_travel_during_the_last_backward_pass(results):
-    during = results("6_layers")["in_backward"]
+    during = results("10_layers")["in_backward"]
     assert during["_reduce_scatter_base_"] >= 6
     assert during["alltoall_base_"] == 4
 
 
 def test_a_block_takes_four_products_and_the_backward_pass_twice_as_many(results):
-    assert results("12_layers")["products"] - results("6_layers")["products"] == 6 * 10 * 3 * 4
+    more_layers, micro_batches = 6, 5
+    added = results("16_layers")["products"] - results("10_layers")["products"]
+    assert added == more_layers * micro_batches * 4 * 3

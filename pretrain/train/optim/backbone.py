@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from pretrain.config.layout import MATRIX_BUCKETS
 from pretrain.config.schema import OptimizerConfig
 from pretrain.model.roles import OptimizerGroup, SumOver
 from pretrain.train.optim.buckets import Bucket, Operand, split_evenly
@@ -20,8 +21,7 @@ from pretrain.train.optim.optimizers import build_optimizer, set_learning_rate
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 
-MATRIX_BUCKETS = 7
-# These share one more bucket. A step needs them first, and their gradients are the last to be complete.
+# These share a bucket of their own. A step needs them first, and their gradients are the last to be complete.
 FIRST_BUCKET_GROUPS = (OptimizerGroup.VECTOR, OptimizerGroup.INPUT_EMBEDDING)
 
 

@@ -86,6 +86,7 @@ class Zero3:
             master.grad = None
         for parameter in parameters:
             parameter.ds_tensor.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
 
     def gradient_shard(self, parameter: nn.Parameter) -> Tensor:
         group, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]

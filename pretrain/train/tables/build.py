@@ -1,8 +1,10 @@
 """Gives the tables their engine, exchange and update, as the config asks."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from pretrain.config.schema import RunConfig
@@ -15,7 +17,7 @@ from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype
 from pretrain.train.tables.dense_update import DenseUpdate
 from pretrain.train.tables.exchange import TableExchange
-from pretrain.train.tables.routing import shard_shifts
+from pretrain.train.tables.routing import own_shard, shard_shifts
 from pretrain.train.tables.row_exchange import RowExchange
 from pretrain.train.tables.touched_update import TouchedUpdate
 from pretrain.train.tables.update import TableUpdate
@@ -46,9 +48,7 @@ def build_tables(
         return rows if arch.memory_target == "hidden" else layers.own_kv_heads(rows)
 
     lookup = TableLookup([attention.m_proj for attention in attentions.values()], own_heads)
-    if by_rows:
-        shifts = shard_shifts(len(weights), groups.data.size())
-        weights = [table._replace(shard_shift=shift) for table, shift in zip(weights, shifts, strict=True)]
+    weights = _with_shifted_shards(weights, groups) if by_rows else weights
     engine = Engine(lookup, weights, config, groups, device)
     update: TableUpdate = (
         TouchedUpdate(engine, config.optimizer, compute_dtype(config), device, device.background_threads)
@@ -57,3 +57,12 @@ def build_tables(
     )
     exchange = RowExchange(engine, update, arch, groups, device) if by_rows else WholeExchange(engine, update, device)
     return Tables({layer: attention.m_norm for layer, attention in attentions.items()}, engine, exchange, update)
+
+
+def _with_shifted_shards(tables: Sequence[Weight], groups: ProcessGroups) -> list[Weight]:
+    tensor, data, shifted = groups.tensor.size(), groups.data.size(), []
+    for table, shift in zip(tables, shard_shifts(len(tables), tensor * data), strict=True):
+        first_row = own_shard(dist.get_rank(), tensor, data, shift) // data * table.placement.local[0]
+        placement = dataclasses.replace(table.placement, offset=(first_row, 0))
+        shifted.append(table._replace(placement=placement, shard_shift=shift))
+    return shifted

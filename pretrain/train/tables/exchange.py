@@ -20,6 +20,11 @@ class Transfer(NamedTuple):
     # Whatever else the exchange works out ahead.
     route: Any
 
+    @property
+    def first_use(self) -> tuple[int, int]:
+        """The micro-batch, and the table within it, that cannot start without these rows."""
+        return self.micro_batch, self.tables.start
+
 
 class ExchangePlan(NamedTuple):
     # In the order in which the step needs them.

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pretrain.config.layout import TABLE_GROUPS
 from pretrain.train.tables.exchange import ExchangePlan, Transfer
 from pretrain.train.tables.selection import RowSelection
 
-# The tables travel in this many groups of consecutive layers. More would shorten the waits at both ends of a step, at
-# the cost of more collectives.
-TABLE_GROUPS = 4
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Delivery(NamedTuple):
@@ -32,10 +31,19 @@ class Route(NamedTuple):
     delivery: Delivery | None
 
 
-def shard_shifts(tables: int, data_ranks: int) -> list[int]:
-    """Gives each table's first shard to a different rank. It holds the frequent low IDs, which every rank asks for."""
-    stride = max(data_ranks // tables, 1)
-    return [number * stride % data_ranks for number in range(tables)]
+def shard_shifts(tables: int, ranks: int) -> list[int]:
+    """Gives each table's first shard to a different rank. It holds the frequent low IDs, which every rank asks for.
+
+    Steps of the golden ratio keep the shifts far apart within any group of consecutive tables too.
+    """
+    places = np.argsort(np.argsort(np.arange(tables) * GOLDEN_RATIO % 1))
+    return (places * ranks // tables).tolist()
+
+
+def own_shard(rank: int, tensor: int, data: int, shift: int) -> int:
+    """Which shard of the whole table a rank owns. Unshifted, Megatron splits it first and ZeRO-3 splits each part."""
+    data_rank, tensor_rank = divmod(rank, tensor)
+    return (tensor_rank * data + data_rank + shift) % (tensor * data)
 
 
 class Router:
@@ -44,16 +52,15 @@ class Router:
     def __init__(self, rank: int, tensor: int, data: int, shard_rows: int, shifts: Sequence[int], slices: int) -> None:
         self._tensor, self._data, self._shard_rows, self._slices = tensor, data, shard_rows, slices
         self._shifts = np.array(shifts)
-        data_rank, tensor_rank = divmod(rank, tensor)
-        self._own_shards = tensor_rank * data + (data_rank + self._shifts) % data
+        self._own_shards = np.array([own_shard(rank, tensor, data, shift) for shift in shifts])
         groups = np.array_split(np.arange(len(shifts)), min(TABLE_GROUPS, len(shifts)))
         self._groups = [range(group[0], group[-1] + 1) for group in groups]
 
     def requests(self, selection: RowSelection) -> np.ndarray:
-        """[2, rows of the padded table]: whether the first micro-batch reads a row, and whether only later ones do."""
-        marks = np.zeros((2, self._shard_rows * self._data * self._tensor), bool)
-        first, later = np.split(selection.row_ids, [selection.first_count])
-        marks[0, first] = marks[1, later] = True
+        """[waves, rows of the padded table], true where a wave has a row."""
+        marks = np.zeros((len(selection.waves), self._shard_rows * self._data * self._tensor), bool)
+        for own, rows in zip(marks, selection.waves.values(), strict=True):
+            own[selection.row_ids[rows]] = True
         return marks
 
     def plan(self, selection: RowSelection, requests: np.ndarray) -> ExchangePlan:
@@ -62,11 +69,15 @@ class Router:
         def transfer(tables: range, rows: slice, micro_batch: int, requested: np.ndarray) -> Transfer:
             return Transfer(tables, rows, micro_batch, self._route(tables, selection.row_ids[rows], requested))
 
-        reads = [transfer(tables, slice(selection.first_count), 0, requests[:, 0]) for tables in self._groups]
-        if len(selection.inverse) == 1:
+        # Only the first wave is awaited layer by layer.
+        reads = [
+            transfer(tables, rows, micro_batch, requests[:, wave])
+            for wave, (micro_batch, rows) in enumerate(selection.waves.items())
+            for tables in ([range(len(self._shifts))] if wave else self._groups)
+        ]
+        if len(selection.waves) == 1:
             return ExchangePlan(reads, reads)
-        reads.append(transfer(range(len(self._shifts)), slice(selection.first_count, None), 1, requests[:, 1]))
-        requested = requests[:, 0] | requests[:, 1]
+        requested = np.logical_or.reduce(requests, axis=1)
         return ExchangePlan(reads, [transfer(tables, slice(None), 0, requested) for tables in self._groups])
 
     def _route(self, tables: range, row_ids: np.ndarray, requested: np.ndarray) -> Route:
@@ -82,8 +93,8 @@ class Router:
 
         # An owner sends table after table, each in the order of its row IDs.
         by_id = np.argsort(row_ids)
-        tensor_rank, shard = np.divmod(row_ids[by_id] // shard_rows, data)
-        owners = ((shard - self._shifts[numbers, None]) % data * tensor + tensor_rank).ravel()
+        unshifted = (row_ids[by_id] // shard_rows - self._shifts[numbers, None]) % (tensor * data)
+        owners = (unshifted % data * tensor + unshifted // data).ravel()
         positions = (np.arange(len(tables))[:, None] * len(row_ids) + by_id).ravel()
         # NumPy sorts 16-bit keys in linear time.
         by_owner = positions[np.argsort(owners.astype(np.uint16), kind="stable")]

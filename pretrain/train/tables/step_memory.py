@@ -38,7 +38,7 @@ class StepMemory:
 
     def read(self, layer: int, micro_batch: int) -> Tensor:
         table = self._table_of[layer]
-        while self._to_fetch and _first_use(self._to_fetch[0][0]) <= (micro_batch, table):
+        while self._to_fetch and self._to_fetch[0][0].first_use <= (micro_batch, table):
             self._fetch_next()
         if micro_batch == len(self._inverse) - 1 and self._exchange.returns_during_backward:
             return self._buffers[table].read(micro_batch, functools.partial(self._gradient_is_complete, table))
@@ -85,7 +85,3 @@ class StepMemory:
                 assert raw.grad is not None
                 gradient.copy_(raw.grad)
             self._exchange.send_back(transfer, self._gradients.pop(transfer.tables.start))
-
-
-def _first_use(transfer: Transfer) -> tuple[int, int]:
-    return transfer.micro_batch, transfer.tables.start

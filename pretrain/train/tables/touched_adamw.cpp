@@ -26,7 +26,7 @@ struct Pass {
 namespace {
 
 // Values are handled in blocks, which stay in the first-level cache and are replayed only if they need it.
-constexpr int64_t BLOCK = 128;
+constexpr int64_t BLOCK = 64, FLOATS_PER_CACHE_LINE = 16;
 // Waking the other threads costs more than this many values do.
 constexpr int64_t PARALLEL_FROM = 1 << 16;
 
@@ -90,11 +90,22 @@ void store(const float* values, void* out, int64_t at, int64_t n, bool bf16) {
   }
 }
 
+struct Row {
+  float *w, *m, *v;
+
+  Row(const Pass& pass, int64_t row) {
+    const int64_t table = row / pass.shard_rows, start = row % pass.shard_rows * pass.width;
+    w = pass.weights[table] + start, m = pass.exp_avg[table] + start, v = pass.exp_avg_sq[table] + start;
+  }
+};
+
 // Applies the row's pending gradient, if it has one. `before` is the pass as of the previous update.
-void visit(const Pass& pass, const Pass& before, int64_t row, void* out, int64_t at, bool bf16) {
+// Rows lie far apart, so the hardware cannot foresee the `next` one. It is fetched while this one is computed.
+void visit(const Pass& pass, const Pass& before, int64_t row, int64_t next, void* out, int64_t at, bool bf16) {
   const float* gradient = pass.gradients[row];
-  if (!gradient && !out) return;
-  const int64_t table = row / pass.shard_rows, start = row % pass.shard_rows * pass.width, last = pass.last_update[row];
+  const Row own(pass, row), ahead(pass, next);
+  __builtin_prefetch(pass.last_update + next);
+  const int64_t last = pass.last_update[row];
   const Pass& target = gradient ? before : pass;
   const int64_t idle = target.updates - last;
   const CatchUp catch_up(target, last);
@@ -105,8 +116,12 @@ void visit(const Pass& pass, const Pass& before, int64_t row, void* out, int64_t
 
   for (int64_t column = 0; column < pass.width; column += BLOCK) {
     const int64_t n = std::min(BLOCK, pass.width - column);
-    float *w = pass.weights[table] + start + column, *m = pass.exp_avg[table] + start + column;
-    float* v = pass.exp_avg_sq[table] + start + column;
+    float *w = own.w + column, *m = own.m + column, *v = own.v + column;
+    for (int64_t i = column; i < column + n; i += FLOATS_PER_CACHE_LINE) {
+      __builtin_prefetch(ahead.w + i);
+      __builtin_prefetch(ahead.m + i);
+      __builtin_prefetch(ahead.v + i);
+    }
     float caught_up[BLOCK];
     const float* current = idle ? caught_up : w;
     if (idle) catch_up.weights(w, m, v, caught_up, n);
@@ -137,5 +152,6 @@ extern "C" void visit_rows(const Pass* pass, const Update* previous_history, con
   before.history = previous_history;
   before.updates -= 1;
 #pragma omp parallel for schedule(dynamic, 32) num_threads(pass->threads) if (count * pass->width > PARALLEL_FROM)
-  for (int64_t i = 0; i < count; ++i) visit(*pass, before, rows[i], out, i * pass->width, bf16);
+  for (int64_t i = 0; i < count; ++i)
+    visit(*pass, before, rows[i], rows[std::min(i + 1, count - 1)], out, i * pass->width, bf16);
 }

@@ -71,7 +71,7 @@ class TouchedAdamW:
     def flush(self) -> None:
         """Applies what is left of the last step."""
         for rows, _ in self._pending:
-            self._visit(rows, None)
+            self._visit(rows[self._gradient_addresses[rows] != 0], None)
         self._pending = ()
 
     def _visit(self, rows: np.ndarray, out: Tensor | None) -> None:

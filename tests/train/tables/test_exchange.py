@@ -10,8 +10,8 @@ WIDE = ["model.vocab_size=2000", "model.num_layers=4", "data.seq_len=64", "train
 WATCHED = {
     f"{exchange}-{size}": (4, [*WIDE, f"parallel.table_exchange={exchange}", f"train.micro_batch_size={size}"])
     for exchange in ("rows", "whole")
-    for size in (1, 2, 7)
-}
+    for size in (1, 7)
+} | {"rows-twice_the_batch": (4, [*WIDE, "train.micro_batch_size=1", "train.global_batch_size=56"])}
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +23,9 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("exchange", ["rows", "whole"])
 def test_collectives_do_not_grow_with_accumulation(results, exchange):
-    seven_passes, four_passes, one_pass = (results(f"{exchange}-{size}") for size in (1, 2, 7))
-    assert seven_passes["calls"] == four_passes["calls"]
-    # With one pass, no rows are left to fetch for later ones.
-    assert sum(seven_passes["calls"].values()) - sum(one_pass["calls"].values()) == (exchange == "rows")
+    seven_passes, one_pass = results(f"{exchange}-1"), results(f"{exchange}-7")
+    # With one pass, rows have no later waves to come in.
+    assert seven_passes["calls"] == results("rows-twice_the_batch" if exchange == "rows" else "whole-7")["calls"]
     assert seven_passes["calls"]["rows"] > 0
     assert seven_passes["table_bytes"] == one_pass["table_bytes"]
 

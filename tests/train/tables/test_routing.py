@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.model.table_index import TokenIndex
-from pretrain.train.tables.routing import Router, shard_shifts
+from pretrain.train.tables.routing import Router, own_shard, shard_shifts
 from pretrain.train.tables.selection import select_rows
 
 SHARD_ROWS = 5
@@ -19,7 +19,8 @@ SHARD_ROWS = 5
     st.integers(0, 99),
 )
 def test_every_rank_gets_its_slice_of_the_rows_that_it_reads(tensor_and_slices, data, tables, micro_batches, seed):
-    (tensor, slices), shifts = tensor_and_slices, shard_shifts(tables, data)
+    tensor, slices = tensor_and_slices
+    shifts = shard_shifts(tables, tensor * data)
     ranks, vocabulary = range(tensor * data), SHARD_ROWS * tensor * data
     batches = np.random.default_rng(seed).integers(0, vocabulary, (data, micro_batches, 1, 3))
     selections = [select_rows(TokenIndex(vocabulary), batch) for batch in batches]
@@ -31,7 +32,7 @@ def test_every_rank_gets_its_slice_of_the_rows_that_it_reads(tensor_and_slices, 
         """(table, row ID, slice) for each reader."""
         place, piece = np.divmod(route.delivery.served, slices)
         table, row = np.divmod(route.rows[place], SHARD_ROWS)
-        shard = owner % tensor * data + (owner // tensor + np.array(shifts)[table]) % data
+        shard = np.array([own_shard(owner, tensor, data, shift) for shift in shifts])[table]
         labels = np.stack([table, shard * SHARD_ROWS + row, piece], axis=1)
         return np.split(labels, np.cumsum(route.delivery.served_counts)[:-1])
 

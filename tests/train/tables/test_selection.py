@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from pretrain.model.table_index import TokenIndex
 from pretrain.train.tables.selection import select_rows
 
-batches = arrays(np.int64, (2, 3, 5), elements=st.integers(0, 49))
+batches = arrays(np.int64, (6, 2, 3), elements=st.integers(0, 49))
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,10 @@ class Remainder:
 
 @given(batches)
 def test_the_token_index_selects_each_token_once(token_ids):
-    row_ids, inverse, first_count = select_rows(TokenIndex(50), token_ids)
-    assert np.array_equal(row_ids[:first_count], np.unique(token_ids[0]))
-    assert np.array_equal(row_ids[first_count:], np.setdiff1d(token_ids[1], token_ids[0]))
+    row_ids, inverse, waves = select_rows(TokenIndex(50), token_ids)
+    assert np.array_equal(np.sort(row_ids), np.unique(token_ids))
+    for start, stop in itertools.pairwise([*waves, len(token_ids)]):
+        assert np.array_equal(row_ids[waves[start]], np.setdiff1d(token_ids[start:stop], token_ids[:start]))
     assert np.array_equal(row_ids[inverse], token_ids)
 
 
