@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pretrain.analysis.counts import count_parameters
 from pretrain.config.layout import Layout, layout_for, tensor_sizes
+from pretrain.config.load import with_changes
 from pretrain.config.schema import RunConfig
 
 GIB = 2**30
@@ -46,28 +47,39 @@ def table_width(config: RunConfig, layout: Layout) -> int:
 
 
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
-    count, size = count_parameters(config.model.architecture), 2 if config.train.precision == "bf16" else 4
+    count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
     dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
     dense_share, table_share = dense / layout.data, count.tables / layout.ranks
     rows = step_rows(config, layout)
     # Master weights, two moments and a gradient; DeepSpeed's own exchange stages the gradient in another buffer.
     table_states = table_share * (20 if whole and config.parallel.offload_tables else 16)
+    touched, gradients_and_reads = config.updates_touched_rows, 0.0
+    if touched:
+        # It keeps no gradient but that of the touched rows, and no copy of the tables on the device.
+        table_states = table_share * 12
+        fraction = distinct_ids(config, config.tokens_per_step) / config.model.vocab_size
+        gradients_and_reads = table_share * fraction * (4 + size)
     device = {
         "backbone weights and gradients": dense * (size + 4),
         # Two moments, and master weights unless the weights are in fp32 already.
         "backbone optimizer": dense_share * (12 if size == 2 else 8),
         # gloo reduces a copy, where NCCL works in place.
         "gradients being reduced": dense * 4 * (layout.data > 1 and not on_gpu),
-        "table shards": table_share * size,
+        "table shards": table_share * size * (not touched),
         "gathered tables": count.tables / layout.tensor * size * whole,
         "row buffers": rows * (table_width(config, layout) * (2 * size + 4) + config.model.hidden_size * (size + 4)),
         "activations": _activations(config, layout, size),
         "table optimizer": 0 if config.parallel.offload_tables else table_states,
     }
+    if touched:
+        # ZeRO-3 shards the tables on the device, one after another, before their copies there are freed.
+        at_start = (table_share + count.tables / len(config.model.architecture.table_layers) / layout.tensor) * size
+        device["tables at start-up"] = max(at_start - device["activations"] - device["row buffers"], 0) * on_gpu
     host = {
         "table optimizer": table_states if config.parallel.offload_tables else 0,
-        # torch rounds each pinned buffer up to a power of two. Half of the states are pinned: the worst case.
-        "pinned rounding": table_states / 2 * (on_gpu and config.parallel.offload_tables),
+        "rows in transit": gradients_and_reads,
+        # torch rounds each pinned buffer up to a power of two. This is the worst case.
+        "pinned rounding": (gradients_and_reads or table_states / 2) * (on_gpu and config.parallel.offload_tables),
         "checkpoint copy": 12 * (dense_share + table_share),
         "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
     }
@@ -96,7 +108,8 @@ def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:
     return {name: math.ceil(size) for name, size in parts.items() if size}
 
 
-def _overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+def overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+    """What the run needs beyond what the machine has, or None if it fits."""
     device, host = (sum(parts.values()) for parts in estimate_memory(config, layout, machine.device_bytes is not None))
     if machine.device_bytes is not None and device > machine.device_bytes:
         return f"about {device / GIB:.1f} GiB per GPU, but each has {machine.device_bytes / GIB:.1f} GiB"
@@ -107,29 +120,35 @@ def _overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None
 
 def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
     """Why the run does not fit and what to change, or None if it fits."""
-    if (overflow := _overflow(config, layout, machine)) is None:
+    if (excess := overflow(config, layout, machine)) is None:
         return None
     fixes = []
     for changes in _candidates(config, layout, machine):
-        changed = _with(config, changes)
-        if _overflow(changed, layout_for(changed, layout.ranks), machine) is None:
+        changed = with_changes(config, changes)
+        if overflow(changed, layout_for(changed, layout.ranks), machine) is None:
             fixes.append(" ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items()))
     for factor in (2, 4, 8, 16, 32, 64):
-        if _overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
+        if overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
             fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times as many nodes"]
             break
     if not fixes:
-        return f"This run needs {overflow}. No setting makes it fit. Use nodes with more memory, or a smaller model."
-    return f"This run needs {overflow}. It would fit with any one of these changes:" + "".join(
+        return f"This run needs {excess}. No setting makes it fit. Use nodes with more memory, or a smaller model."
+    return f"This run needs {excess}. It would fit with any one of these changes:" + "".join(
         f"\n  {fix}" for fix in fixes[:3]
     )
+
+
+def offload_change(config: RunConfig) -> dict[str, Any]:
+    """Moves the tables' optimizer states to the other side. The touched update works only on the host."""
+    update = {"parallel.table_update": "auto"} if config.parallel.table_update == "touched" else {}
+    return {"parallel.offload_tables": not config.parallel.offload_tables} | update
 
 
 def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:
     """Changes that leave the result as it is, cheapest first."""
     halves = range(1, layout.micro_batch_size.bit_length())
     yield from ({"train.micro_batch_size": layout.micro_batch_size >> shift} for shift in halves)
-    yield {"parallel.offload_tables": not config.parallel.offload_tables}
+    yield offload_change(config)
     yield {"parallel.table_exchange": "rows"}
     yield {"train.activation_checkpointing": True}
     frugal = {"train.micro_batch_size": 1, "train.activation_checkpointing": True}
@@ -138,10 +157,3 @@ def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator
         if tensor > layout.tensor and machine.ranks_on_host % tensor == 0 and layout.ranks % tensor == 0:
             split_sequence = config.data.seq_len % tensor == 0
             yield frugal | {"parallel.tensor": tensor, "parallel.sequence": split_sequence}
-
-
-def _with(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
-    for key, value in changes.items():
-        section, name = key.split(".")
-        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
-    return config

@@ -4,11 +4,13 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis import memory
+from pretrain.analysis import layouts, memory
 from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.flops import flops_per_token
-from pretrain.analysis.hardware import GPUS
-from pretrain.config.layout import Layout, layout_for
+from pretrain.analysis.hardware import GPUS, Speeds
+from pretrain.analysis.step_time import StepModel
+from pretrain.analysis.traffic import traffic_bytes
+from pretrain.config.layout import layout_for
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData, open_corpus
 
@@ -22,7 +24,7 @@ class Cluster(NamedTuple):
     mfu: float
 
 
-def make_plan(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
+def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dict[str, Any]:
     layout, count = layout_for(config, cluster.gpus), count_parameters(config.model.architecture)
     gpu, tokens = GPUS.get(cluster.kind), config.total_steps * config.tokens_per_step
     device_bytes = int(gpu.memory_gib * memory.GIB) if gpu else None
@@ -50,13 +52,40 @@ def make_plan(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
             "host": need.host,
         },
         "distinct_ids_per_rank": memory.step_rows(config, layout),
-        "traffic_bytes_per_rank": _traffic(config, layout, gpu is not None),
+        "traffic_bytes_per_rank": traffic_bytes(config, layout, gpu is not None),
         "checkpoint_bytes": 12 * count.total,
         "tokens_per_second": speed,
         "hours": tokens / speed / 3600 if speed else None,
+        "speeds": speeds and speeds.model_dump(),
+        "prediction": speeds and _prediction(config, cluster, speeds),
+        "fastest": speeds and _fastest(config, cluster, speeds, machine),
         "fits": advice is None,
         "advice": advice,
     }
+
+
+def _prediction(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
+    gpu, layout = GPUS.get(cluster.kind), layout_for(config, cluster.gpus)
+    phases = StepModel(config, layout, speeds, cluster.gpus_per_node, gpu is not None).seconds()
+    seconds = sum(phases.values())
+    flops_per_rank = flops_per_token(config) * config.tokens_per_step / cluster.gpus
+    return {
+        "seconds": seconds,
+        "phase_seconds": phases,
+        "bottleneck": max(phases, key=phases.__getitem__),
+        "tokens_per_second": config.tokens_per_step / seconds,
+        "mfu": flops_per_rank / seconds / (gpu.tflops * 1e12) if gpu else None,
+        "hours": config.total_steps * seconds / 3600,
+    }
+
+
+def _fastest(config: RunConfig, cluster: Cluster, speeds: Speeds, machine: memory.Machine) -> dict[str, Any] | None:
+    """The prediction for the fastest layout that fits. Of equally fast ones, it takes the nearest to the config."""
+    predictions = [
+        _prediction(changed, cluster, speeds) | {"changes": layouts.differences(config, changes)}
+        for changes, changed in layouts.fitting(config, cluster.gpus, machine)
+    ]
+    return min(predictions, key=lambda found: (found["seconds"], len(found["changes"])), default=None)
 
 
 def _passes(config: RunConfig, tokens: int) -> dict[str, float | None]:
@@ -69,25 +98,3 @@ def _passes(config: RunConfig, tokens: int) -> dict[str, float | None]:
             size = 0
         passes[share.path] = tokens * share.weight / total / size if size else None
     return passes
-
-
-def _traffic(config: RunConfig, layout: Layout, on_gpu: bool) -> dict[str, int]:
-    """What one rank sends in a step, with ring collectives."""
-    arch, size = config.model.architecture, 2 if config.train.precision == "bf16" else 4
-    count, rows, width = count_parameters(arch), memory.step_rows(config, layout), memory.table_width(config, layout)
-    over_data, over_tensor, over_all = (1 - 1 / ranks for ranks in (layout.data, layout.tensor, layout.ranks))
-    tokens, share = layout.accumulation * layout.micro_batch_size * config.data.seq_len, count.tables / layout.ranks
-    if config.parallel.table_exchange == "rows":
-        tables = over_all * rows * width * (size + 4)
-        to_host = 4 * share * memory.distinct_ids(config, config.tokens_per_step) / arch.vocab_size
-    else:
-        joined = 4 * over_tensor * rows * count.tables / arch.vocab_size * size
-        tables, to_host = over_data * count.tables / layout.tensor * (size + 4) + joined, 12 * share
-    sublayer_sums = arch.num_layers * (6 if config.train.activation_checkpointing else 4) + 1
-    traffic = {
-        "backbone": over_data * count.dense / layout.tensor * (size + 4),
-        "tensor_parallel": 2 * over_tensor * sublayer_sums * tokens * arch.hidden_size * size,
-        "tables": tables,
-        "host_and_device": (to_host + size * share) * (on_gpu and config.parallel.offload_tables),
-    }
-    return {name: round(value) for name, value in traffic.items()}

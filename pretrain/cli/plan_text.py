@@ -3,10 +3,32 @@
 from typing import Any
 
 from pretrain.config.layout import Layout
+from pretrain.config.load import as_overrides
 
 
 def _gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
+
+
+def _pace(prediction: dict[str, Any]) -> str:
+    mfu = f"{prediction['mfu']:.1%} MFU, " if prediction["mfu"] else ""
+    speed = f"{prediction['tokens_per_second']:,.0f} tokens/s"
+    return f"{prediction['seconds']:,.3f} s per step ({mfu}{speed}, {prediction['hours']:,.1f} hours)"
+
+
+def _prediction_rows(prediction: dict[str, Any], fastest: dict[str, Any] | None) -> list[tuple[str, str]]:
+    phases = {name: seconds for name, seconds in prediction["phase_seconds"].items() if seconds}
+    rows = [
+        ("Predicted", _pace(prediction)),
+        *(("", f"{seconds:>10.3f} s  {name}") for name, seconds in phases.items()),
+    ]
+    rows.append(
+        ("Bottleneck", f"{prediction['bottleneck']}, {max(phases.values()) / prediction['seconds']:.0%} of a step")
+    )
+    if fastest and fastest["changes"]:
+        options = " ".join(f"--set {override}" for override in as_overrides(fastest["changes"]))
+        rows += [("Fastest layout", _pace(fastest)), ("", options)]
+    return rows
 
 
 def plan_text(plan: dict[str, Any]) -> str:
@@ -31,5 +53,7 @@ def plan_text(plan: dict[str, Any]) -> str:
     if plan["hours"] is not None:
         speed = f"{plan['tokens_per_second']:,.0f} tokens/s"
         rows.append(("Time", f"{plan['hours']:,.1f} hours if the MFU is {cluster['mfu']:.0%} ({speed})"))
+    if plan["prediction"]:
+        rows += _prediction_rows(plan["prediction"], plan["fastest"])
     verdict = plan["advice"] or f"The run fits on nodes with {cluster['host_gib']:g} GiB of host memory."
     return "\n".join([*(f"{label:<15}{text}" for label, text in rows), "", verdict, "All figures are calculated."])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from pretrain.analysis.hardware import GPUS
+from pretrain.analysis.hardware import GPUS, speeds_of
 from pretrain.cli import options
 
 
@@ -41,7 +41,13 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
     "--mfu",
     type=click.FloatRange(0, 1, min_open=True),
     default=0.4,
-    help="The model FLOPs utilization (MFU) that the time estimate assumes.",
+    help="The model FLOPs utilization (MFU) that the line `Time` assumes. The predicted step does not use it.",
+)
+@click.option(
+    "--hardware",
+    type=options.PATH,
+    metavar="FILE",
+    help="A JSON file of speeds that replace the assumed ones in the predicted step.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plan(
@@ -52,14 +58,16 @@ def plan(
     gpus_per_node: int,
     host_memory: float,
     mfu: float,
+    hardware: Path | None,
     as_json: bool,
 ) -> None:
-    """Estimate a run's memory, communication and duration. It needs no GPU and no data."""
+    """Estimate a run's memory, communication, step time and duration. It needs no GPU and no data."""
     from pretrain.analysis.plan import Cluster, make_plan
     from pretrain.cli.plan_text import plan_text
     from pretrain.config.load import load_config
 
-    result = make_plan(load_config(name, overrides), Cluster(gpus, gpu, min(gpus_per_node, gpus), host_memory, mfu))
+    cluster = Cluster(gpus, gpu, min(gpus_per_node, gpus), host_memory, mfu)
+    result = make_plan(load_config(name, overrides), cluster, speeds_of(gpu, hardware))
     click.echo(json.dumps(result, indent=2) if as_json else plan_text(result))
 
 
