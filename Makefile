@@ -34,14 +34,12 @@ install: $(INSTALLED)
 	.venv/bin/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
-ONE_GPU := --ranks 1 --steps 3 --warmup 1 --set parallel.tensor=1 --set train.global_batch_size=16 \
-	--set train.micro_batch_size=4
-PAPERS_POINT := --batches 8 --contexts 2048
+ONE_GPU := --ranks 1 --steps 3 --set parallel.tensor=1 --set train.global_batch_size=16 \
+	--set train.micro_batch_size=4 --out runs/gpu-check
 
 gpu-check: $(INSTALLED)
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU that torch can use.')"
 	PRETRAIN_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu
-	$(PRETRAIN) bench train --config ma_1024_mha_10B $(ONE_GPU) --out runs/gpu-check/1024
-	$(PRETRAIN) bench train --config ma_2048_20B $(ONE_GPU) --lines ma,standard,llama_eager --out runs/gpu-check/2048
-	$(PRETRAIN) bench inference --config ma_1024_mha_10B $(PAPERS_POINT) --out runs/gpu-check/1024
-	$(PRETRAIN) bench inference --config ma_2048_20B $(PAPERS_POINT) --out runs/gpu-check/2048
+	$(PRETRAIN) bench train --config ma_2048_20B $(ONE_GPU) --warmup 1 --lines ma,standard,llama_eager
+	$(PRETRAIN) bench overlap --config ma_2048_20B $(ONE_GPU)
+	$(PRETRAIN) bench inference --config ma_2048_20B --batches 8 --contexts 2048 --out runs/gpu-check

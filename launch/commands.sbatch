@@ -1,5 +1,5 @@
 #!/bin/bash
-# Commands on one node: a part of `prepare`, or a run's export and evaluation. `pretrain` fills in the double braces.
+# Commands on one node: `tune`, a part of `prepare`, or a run's export and evaluation. `pretrain` fills in the braces.
 {{options}}
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -1,29 +1,23 @@
 """`bench train`: our trainer against stock DeepSpeed, with the same shape, batch and cores."""
 
-import json
 import logging
-import os
-import selectors
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.table import Table
 from pretrain.bench.timing import machine, summary
+from pretrain.bench.worker_group import WorkerGroup
 from pretrain.config.layout import layout_for
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.files import write_json
 from pretrain.runtime import toolchain
-from pretrain.runtime.launcher import package_environment
-from pretrain.runtime.rank_info import rank_environment
 from pretrain.runtime.resources import local_gpus
 
 log = logging.getLogger(__name__)
@@ -35,49 +29,6 @@ LINES = {
     "llama_compiled": "Llama, ZeRO-1, compiled",
     "stock_ma": "Llama with MA, ZeRO-3 offload",
 }
-
-
-class WorkerGroup:
-    """One line's ranks, in processes of their own so that each line has its own peak memory."""
-
-    def __init__(self, line: str, ranks: int, folder: Path) -> None:
-        self._line, self._log = line, folder / f"{line}.log"
-        command = [sys.executable, "-P", "-m", "pretrain.bench.worker", line, str(folder)]
-        shared = rank_environment(ranks) | dict(os.environ) | package_environment() | {"WORLD_SIZE": str(ranks)}
-        self._processes, self._answers = [], []
-        for rank in range(ranks):
-            # A pipe of its own for answers, since DeepSpeed logs to standard output.
-            ours, theirs = os.pipe()
-            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            with self._log.open("a") as output:
-                streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "bufsize": 0}
-                self._processes.append(
-                    subprocess.Popen([*command, str(theirs)], env=environment, pass_fds=[theirs], **streams)
-                )
-            os.close(theirs)
-            self._answers.append(os.fdopen(ours, "rb", buffering=0))
-
-    def ask(self, request: str) -> dict[str, Any]:
-        answers: dict[int, Any] = {}
-        with selectors.DefaultSelector() as selector:
-            for rank, process in enumerate(self._processes):
-                assert process.stdin
-                with suppress(BrokenPipeError):  # its closed answers report it
-                    process.stdin.write(f"{request}\n".encode())
-                selector.register(self._answers[rank], selectors.EVENT_READ, rank)
-            while len(answers) < len(self._processes):
-                for key, _ in selector.select():
-                    if not (answer := self._answers[key.data].readline()):
-                        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
-                        raise UserError(f"The trainer {self._line} failed. Use --lines to leave it out.\n{tail}")
-                    answers[key.data] = json.loads(answer)
-        return dict(answers[0])
-
-    def close(self) -> None:
-        for process, answers in zip(self._processes, self._answers, strict=True):
-            process.kill()
-            process.wait()
-            answers.close()
 
 
 def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int, warmup: int) -> dict[str, Any]:

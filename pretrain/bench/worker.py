@@ -1,7 +1,9 @@
-"""One rank of one trainer in `bench train`. It works only on request, so that the trainers can be interleaved."""
+"""One rank of one trainer in a benchmark. It works only on request, so that trainers can be interleaved."""
 
+import functools
 import json
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -12,11 +14,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pretrain.bench.batches import random_batch
+from pretrain.bench.timing import summary
 from pretrain.bench.traffic import Traffic
-from pretrain.config.layout import Layout, layout_for
+from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config, with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
+from pretrain.data.prefetch import prefetch
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.runtime import toolchain
@@ -26,15 +31,8 @@ from pretrain.train.preflight import compute_dtype
 from pretrain.train.timer import OTHER
 from pretrain.train.trainer import Trainer
 
-# With this exponent, 16K tokens from a vocabulary of 32,000 hold about 3,500 distinct IDs, as English text does.
-ZIPF_EXPONENT = 1.15
-
-
-def random_batch(config: RunConfig, layout: Layout, seed: list[int]) -> Batch:
-    chances = np.arange(1, config.model.vocab_size + 1) ** -ZIPF_EXPONENT
-    shape = (layout.accumulation, layout.micro_batch_size, config.data.seq_len + 1)
-    tokens = np.random.default_rng(seed).choice(len(chances), shape, p=chances / chances.sum())
-    return Batch(tokens[..., :-1].copy(), tokens[..., 1:].copy(), None, config.tokens_per_step)
+# The first step compiles, and the second is the first to follow an update.
+WARMUP_STEPS = 2
 
 
 class Worker:
@@ -76,6 +74,35 @@ class Worker:
         phases = self._trainer.timer.take() if self._trainer else {}
         phases.pop(OTHER, None)  # mostly the other trainers' turns
         return {"seconds": seconds, "loss": loss, "phases": phases}
+
+    def run(self, steps: int) -> dict[str, Any]:
+        ends, phases = zip(*self._back_to_back(WARMUP_STEPS + steps), strict=True)
+        timed = phases[WARMUP_STEPS:]
+        return {
+            "seconds": summary(np.diff(ends[WARMUP_STEPS - 1 :]).tolist()),
+            "phase_seconds": {name: statistics.median(step.get(name, 0) for step in timed) for name in timed[-1]},
+        }
+
+    def _back_to_back(self, steps: int) -> list[tuple[float, dict[str, float]]]:
+        """Steps as the training loop takes them. Returns when each ended, and its phases."""
+        assert self._trainer
+        trainer, rank, records = self._trainer, dist.get_rank() // self._layout.tensor, []
+        batches = [random_batch(self._config, self._layout, [step, rank]) for step in range(steps)]
+        index = functools.partial(trainer.index, ranks=trainer.groups.loading)
+        for indexed in prefetch(index, batches, workers=1, depth=2):
+            trainer.step(indexed, self._config.optimizer.lr)
+            records.append((time.perf_counter(), trainer.timer.take()))
+        trainer.model.wait()
+        return records
+
+    def trace(self, path: str) -> dict[str, Any]:
+        """Rank 0 profiles two steps, since the first one's table update runs behind the second."""
+        with torch.profiler.profile() as profile:
+            self._back_to_back(2)
+            self._device.synchronize()
+        if dist.get_rank() == 0:
+            profile.export_chrome_trace(path)
+        return {}
 
     def multiply(self) -> dict[str, Any]:
         """All ranks at once, as in a step."""
@@ -119,11 +146,17 @@ class Worker:
 def serve(line: str, folder: Path, answers: TextIO) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = Device(rank)
-    toolchain.build_host_adam()
+    device.bind_to_numa_node(ranks)
+    config = load_config(folder / "config.json")
+    if config.train.deterministic:
+        device.make_deterministic()
+    if line == "stock_ma" or (line == "ma" and config.parallel.offload_tables):
+        toolchain.build_host_adam()
     join(dist.FileStore(str(folder / f"{line}.store"), ranks), rank, ranks, device)
-    worker = Worker(line, load_config(folder / "config.json"), device)
+    worker = Worker(line, config, device)
     for request in sys.stdin:
-        print(json.dumps(getattr(worker, request.strip())() | {"device": device.name}), file=answers, flush=True)
+        method, *arguments = json.loads(request)
+        print(json.dumps(getattr(worker, method)(*arguments) | {"device": device.name}), file=answers, flush=True)
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""bench train, bench inference and bench scaling."""
+"""bench train, bench overlap, bench inference and bench scaling."""
 
 from pathlib import Path
 
@@ -49,6 +49,25 @@ def train(
         runs.append(bench_train(config, count, lines, steps, warmup))
         write_json(out / "train.json", {"format_version": 1, "config": config.model_dump(), "runs": runs})
         click.echo(train_table(runs[-1]).as_text() + "\n")
+
+
+@bench.command()
+@click.option("--config", "name", default="ma_2048_20B", metavar="C", help=options.CONFIG_HELP)
+@options.overrides
+@click.option("--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or 8 simulated ones]")
+@click.option("--steps", type=options.COUNT, default=10, help="The number of timed steps.")
+@out_option
+def overlap(name: str, overrides: tuple[str, ...], ranks: int | None, steps: int, out: Path) -> None:
+    """Measure how long the backbone waits for the tables. Without a GPU, sleeps stand in for an H800's work."""
+    from pretrain.bench.overlap import bench_overlap, overlap_table
+    from pretrain.config.load import load_config
+    from pretrain.files import write_json
+
+    config = load_config(name, overrides)
+    out.mkdir(parents=True, exist_ok=True)
+    result = bench_overlap(config, ranks, steps, out / "overlap-trace.json")
+    write_json(out / "overlap.json", result)
+    click.echo(overlap_table(result).as_text())
 
 
 @bench.command()

@@ -81,6 +81,12 @@ def commands(
     return Job(folder, _fill("commands.sbatch", parts | {"commands": "\n".join(lines)}), config)
 
 
+def on_whole_node(parent: Path, site: Site, name: str, line: str) -> Job:
+    """One command that starts its own ranks, with all that a training job would have of a node."""
+    options = {"job-name": name, "gpus-per-node": site.gpus_per_node or None, "mem": site.memory}
+    return commands(parent, site.model_copy(update={"cpus_per_task": site.cpus_per_task * site.tasks}), [line], options)
+
+
 def submit_chain(jobs: Sequence[Job]) -> list[str]:
     """Each job starts once the one before has succeeded."""
     numbers: list[str] = []

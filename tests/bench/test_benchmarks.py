@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 from pretrain.analysis.counts import count_parameters
 from pretrain.bench.baselines import add_memory
 from pretrain.bench.llama import llama_config
+from pretrain.bench.worker_group import time_steps
 from pretrain.export.model_folder import llama_name
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run
@@ -44,6 +45,15 @@ def test_bench_inference(cli, tmp_path):
     assert (tmp_path / "inference.png").exists()
 
 
+def test_bench_overlap_says_what_it_simulates(cli, tmp_path):
+    options = ["bench", "overlap", "--config", "ma_tiny", "--set", "parallel.tensor=2", "--steps", 2, "--out", tmp_path]
+    assert "SIMULATED" in cli(*options, "--set", "train.micro_batch_size=1").ok().out
+    result = json.loads((tmp_path / "overlap.json").read_text())
+    assert (result["simulated"], list(result["lines"])) == (True, ["as trained", "without overlap"])
+    cli(*options, "--set", "parallel.table_update=dense").refused("only the touched")
+    cli(*options, "--set", "model.attention=standard").refused("no tables")
+
+
 @pytest.mark.slow
 def test_bench_train(tmp_path):
     arguments = Job(tmp_path, "unused", "train.global_batch_size=8").arguments()
@@ -61,3 +71,11 @@ def test_bench_train(tmp_path):
         < lines["ma"]["collective_bytes"]
         < lines["stock_ma"]["collective_bytes"]
     )
+
+
+@pytest.mark.slow
+def test_real_steps_are_timed_by_phase_and_traced(tmp_path):
+    timed = time_steps(small_config("parallel.table_update=touched"), 2, steps=3, trace=tmp_path / "trace.json")
+    assert len(timed["seconds"]["all"]) == 3
+    events = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"backbone", "rows", "table_update"} <= events & timed["phase_seconds"].keys()

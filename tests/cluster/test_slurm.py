@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from pretrain.config.load import load_config
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.pipeline import prepare
 from tests.support.commands import Job, fingerprint_of, wait_for
@@ -129,3 +130,11 @@ def test_the_scaling_benchmark(slurm, tmp_path, corpus):
     assert "Submitted" not in slurm.pretrain(*command).ok().out
     one, two = json.loads((tmp_path / "out" / "scaling.json").read_text())["points"]
     assert (one["nodes"], two["nodes"], two["last_loss"]) == (1, 2, pytest.approx(one["last_loss"], rel=1e-5))
+
+
+def test_tuning_as_a_job(slurm, tmp_path, corpus):
+    job, out = Job(tmp_path, corpus, "train.global_batch_size=1", "model.attention=standard"), tmp_path / "fast.json"
+    slurm.pretrain("tune", *job.arguments(), "--out", out, "--submit", "--site", "site.json").ok()
+    slurm.drain()
+    assert "Wrote" in next(tmp_path.glob("slurm/*/log-*.txt")).read_text()
+    assert load_config(out).run_path == job.path

@@ -1,0 +1,76 @@
+"""Checks `plan`'s predicted step against measured ones on this CPU. The speeds come from single kernels, not steps."""
+
+import argparse
+import os
+import statistics
+import time
+from pathlib import Path
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in training
+
+import torch
+
+from pretrain.analysis.hardware import Speeds
+from pretrain.analysis.step_time import StepModel
+from pretrain.bench.worker_group import time_steps
+from pretrain.config.layout import layout_for
+from pretrain.config.load import load_config
+from pretrain.files import write_json
+from pretrain.model.kernels import AttentionMask, attend
+from pretrain.parallel.device import Device
+from pretrain.train.preflight import compute_dtype
+
+CASES = [
+    ("ma_bench_cpu", ["train.global_batch_size=8"]),
+    ("ma_bench_cpu", ["train.global_batch_size=1"]),
+    ("std_bench_cpu", ["train.global_batch_size=4", "train.activation_checkpointing=true"]),
+    ("ma_bench_cpu", ["train.global_batch_size=1", "parallel.table_update=dense"]),
+]
+
+
+def median_seconds(work, repeats=15):
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def measured_speeds(config):
+    """One rank with all of the cores. Nothing is sent or copied, so the links' speeds play no part."""
+    arch, dtype, length = config.model.architecture, compute_dtype(config), config.data.seq_len
+    Device(0).prepare_for(dtype)
+    tokens = config.train.micro_batch_size * length
+    x, weight = (torch.randn(rows, arch.hidden_size, dtype=dtype) for rows in (tokens, 2 * arch.intermediate_size))
+    y = x @ weight.T
+    products = median_seconds(lambda: (x @ weight.T, y @ weight, y.T @ x), 100)
+    q = x.view(-1, length, arch.num_heads, arch.head_dim).requires_grad_()
+    attention = median_seconds(lambda: attend(q, q, q, AttentionMask(flash=False)).backward(q.detach()), 50)
+    large = torch.ones(2, 2**26)
+    bandwidth = 3 * large[0].nbytes / median_seconds(lambda: large[0].add_(large[1])) / 1e9
+    bandwidths = {name: bandwidth for name in Speeds.model_fields if name.endswith("bandwidth")}
+    return Speeds(
+        matmul_tflops=6 * tokens * weight.numel() / products / 1e12,
+        attention_tflops=7 * tokens * length * arch.hidden_size / attention / 1e12,
+        **bandwidths,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="Write the measured speeds here, for `plan --hardware`.")
+    arguments = parser.parse_args()
+    for name, overrides in CASES:
+        config = load_config(name, overrides)
+        # The machine's speed drifts, so each case gets speeds of its own.
+        speeds, measured = measured_speeds(config), time_steps(config, 1, steps=7)["seconds"]["median"]
+        predicted = sum(StepModel(config, layout_for(config, 1), speeds, 1, on_gpu=False).seconds().values())
+        print(f"{name} {' '.join(overrides)}: predicted {predicted:.3f} s, measured {measured:.3f} s", end="")
+        print(f" ({predicted / measured - 1:+.0%})", flush=True)
+    if arguments.out:
+        write_json(arguments.out, speeds.model_dump())
+
+
+if __name__ == "__main__":
+    main()
