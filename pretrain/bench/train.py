@@ -55,8 +55,10 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
                     taken: dict[str, list[dict[str, Any]]] = {line: [] for line in together}
                     for turn in range(warmup + steps):
                         log.info("%d ranks, step %d of %d: %s", ranks, turn + 1, warmup + steps, ", ".join(together))
-                        for line, group in groups.items():
-                            taken[line].append(group.ask("step"))
+                        # The trainers take turns to go first, so that none always follows the same work.
+                        first = turn % len(together)
+                        for line in together[first:] + together[:first]:
+                            taken[line].append(groups[line].ask("step"))
                         peaks.append(products.ask("multiply")["flops"])
                     measured |= {
                         line: _line(config, line, taken[line], warmup) | groups[line].ask("count") for line in together
