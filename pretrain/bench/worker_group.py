@@ -7,7 +7,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,15 +80,22 @@ class WorkerGroup:
             answers.close()
 
 
-def time_steps(config: RunConfig, ranks: int, steps: int, trace: Path | None = None) -> dict[str, Any]:
-    """Trains on random tokens in new processes, with the steps back to back as in a real run."""
+@contextmanager
+def started(config: RunConfig, ranks: int) -> Iterator[WorkerGroup]:
+    """Our trainer for `config`, in new processes."""
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
     line = "ma" if config.model.architecture.has_tables else "standard"
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), config.model_dump())
         with closing(WorkerGroup(line, ranks, Path(scratch))) as group:
-            timed = group.ask("run", steps)
-            if trace:
-                group.ask("trace", str(trace.absolute()))
+            yield group
+
+
+def time_steps(config: RunConfig, ranks: int, steps: int, trace: Path | None = None) -> dict[str, Any]:
+    """Trains on random tokens, with the steps back to back as in a real run."""
+    with started(config, ranks) as group:
+        timed = group.ask("run", steps)
+        if trace:
+            group.ask("trace", str(trace.absolute()))
     return timed

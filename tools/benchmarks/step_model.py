@@ -12,7 +12,7 @@ import torch
 
 from pretrain.analysis.hardware import Speeds
 from pretrain.analysis.step_time import StepModel
-from pretrain.bench.worker_group import time_steps
+from pretrain.bench.worker_group import started
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
 from pretrain.files import write_json
@@ -20,6 +20,7 @@ from pretrain.model.kernels import AttentionMask, attend
 from pretrain.parallel.device import Device
 from pretrain.train.preflight import compute_dtype
 
+WARMUP_STEPS = 2
 CASES = [
     ("ma_bench_cpu", ["train.global_batch_size=8"]),
     ("ma_bench_cpu", ["train.global_batch_size=1"]),
@@ -28,27 +29,25 @@ CASES = [
 ]
 
 
-def median_seconds(work, repeats=15):
-    seconds = []
+def mean_seconds(work, repeats):
+    work()
+    start = time.perf_counter()
     for _ in range(repeats):
-        start = time.perf_counter()
         work()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    return (time.perf_counter() - start) / repeats
 
 
 def measured_speeds(config):
     """One rank with all of the cores. Nothing is sent or copied, so the links' speeds play no part."""
     arch, dtype, length = config.model.architecture, compute_dtype(config), config.data.seq_len
-    Device(0).prepare_for(dtype)
     tokens = config.train.micro_batch_size * length
     x, weight = (torch.randn(rows, arch.hidden_size, dtype=dtype) for rows in (tokens, 2 * arch.intermediate_size))
     y = x @ weight.T
-    products = median_seconds(lambda: (x @ weight.T, y @ weight, y.T @ x), 100)
+    products = mean_seconds(lambda: (x @ weight.T, y @ weight, y.T @ x), 20)
     q = x.view(-1, length, arch.num_heads, arch.head_dim).requires_grad_()
-    attention = median_seconds(lambda: attend(q, q, q, AttentionMask(flash=False)).backward(q.detach()), 50)
+    attention = mean_seconds(lambda: attend(q, q, q, AttentionMask(flash=False)).backward(q.detach()), 5)
     large = torch.ones(2, 2**26)
-    bandwidth = 3 * large[0].nbytes / median_seconds(lambda: large[0].add_(large[1])) / 1e9
+    bandwidth = 3 * large[0].nbytes / mean_seconds(lambda: large[0].add_(large[1]), 3) / 1e9
     bandwidths = {name: bandwidth for name in Speeds.model_fields if name.endswith("bandwidth")}
     return Speeds(
         matmul_tflops=6 * tokens * weight.numel() / products / 1e12,
@@ -57,14 +56,24 @@ def measured_speeds(config):
     )
 
 
+def speeds_and_step_seconds(config, steps):
+    """Medians. The machine's speed drifts, so kernels and steps are timed in turns."""
+    Device(0).prepare_for(compute_dtype(config))
+    with started(config, ranks=1) as trainer:
+        rounds = [(measured_speeds(config), trainer.ask("step")["seconds"]) for _ in range(WARMUP_STEPS + steps)]
+    speeds, seconds = zip(*rounds[WARMUP_STEPS:], strict=True)
+    medians = {name: statistics.median(getattr(each, name) for each in speeds) for name in Speeds.model_fields}
+    return Speeds(**medians), statistics.median(seconds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--out", type=Path, help="Write the measured speeds here, for `plan --hardware`.")
     arguments = parser.parse_args()
     for name, overrides in CASES:
         config = load_config(name, overrides)
-        # The machine's speed drifts, so each case gets speeds of its own.
-        speeds, measured = measured_speeds(config), time_steps(config, 1, steps=7)["seconds"]["median"]
+        speeds, measured = speeds_and_step_seconds(config, arguments.steps)
         predicted = sum(StepModel(config, layout_for(config, 1), speeds, 1, on_gpu=False).seconds().values())
         print(f"{name} {' '.join(overrides)}: predicted {predicted:.3f} s, measured {measured:.3f} s", end="")
         print(f" ({predicted / measured - 1:+.0%})", flush=True)
