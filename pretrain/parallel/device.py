@@ -2,7 +2,8 @@
 
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,20 @@ class Device:
     def background_threads(self) -> int:
         """For work behind the step. A GPU needs one core to feed it, and on a CPU the step itself has the cores."""
         return max(torch.get_num_threads() - 1, 1) if self.is_cuda else 1
+
+    @contextmanager
+    def single_threaded_collectives(self) -> Iterator[None]:
+        """Keeps gloo's threads from starting OpenMP teams of their own, which would last as long as the process.
+
+        With more OpenMP threads than cores, all of them sleep between operators instead of spinning, which slows every
+        later step on a CPU.
+        """
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads if self.is_cuda else 1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def enter_thread(self) -> None:
         """A new thread starts on GPU 0."""

@@ -30,13 +30,14 @@ class Engine(ShardedOptimizer):
         rows, width = weights[0].placement.local
         self.shard_shape = rows // groups.data.size(), width
         self._optimizer = build_optimizer(config.optimizer, weights, on_host=self.on_host)
-        self.deepspeed, zero, _, _ = deepspeed.initialize(
-            model=module,
-            optimizer=self._optimizer,
-            mpu=groups,
-            config=_deepspeed_config(config, cuda=device.is_cuda),
-            dist_init_required=False,
-        )
+        with device.single_threaded_collectives():
+            self.deepspeed, zero, _, _ = deepspeed.initialize(
+                model=module,
+                optimizer=self._optimizer,
+                mpu=groups,
+                config=_deepspeed_config(config, cuda=device.is_cuda),
+                dist_init_required=False,
+            )
         self.zero = Zero3(zero, self._optimizer)
         if config.parallel.table_exchange == "rows":
             self.zero.take_gradients_directly()
