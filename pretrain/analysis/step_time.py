@@ -97,7 +97,11 @@ class StepModel:
         bandwidth = speeds.host_memory_bandwidth if config.parallel.offload_tables else speeds.memory_bandwidth
         seconds_per_value, groups = (ADAM_BYTES + self._size) / (bandwidth * GIGA), self._table_groups()
         touched = owned_values(config, layout, config.tokens_per_step)
-        update = (touched if config.updates_touched_rows else self._count.tables / layout.ranks) * seconds_per_value
+        update = touched * seconds_per_value
+        if not config.updates_touched_rows:
+            # ZeRO-3 reads the weights again to cast them. On a device, clipping is a pass of its own too.
+            moved = ADAM_BYTES + 4 + self._size + (0 if config.parallel.offload_tables else 8)
+            update = self._count.tables / layout.ranks * moved / (bandwidth * GIGA)
         if not self._on_gpu or config.parallel.table_exchange == "whole":
             return update + exchange + copies
         if not config.updates_touched_rows:

@@ -10,6 +10,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in training
 
 import torch
 
+from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.hardware import Speeds
 from pretrain.analysis.step_time import StepModel
 from pretrain.bench.worker_group import started
@@ -40,10 +41,12 @@ def mean_seconds(work, repeats):
 def measured_speeds(config):
     """One rank with all of the cores. Nothing is sent or copied, so the links' speeds play no part."""
     arch, dtype, length = config.model.architecture, compute_dtype(config), config.data.seq_len
-    tokens = config.train.micro_batch_size * length
-    x, weight = (torch.randn(rows, arch.hidden_size, dtype=dtype) for rows in (tokens, 2 * arch.intermediate_size))
+    tokens = layout_for(config, 1).micro_batch_size * length
+    # As many weights as the model multiplies by, since a step does not find them in the CPU's cache either.
+    outputs = count_parameters(arch).matrices // arch.hidden_size
+    x, weight = (torch.randn(rows, arch.hidden_size, dtype=dtype) for rows in (tokens, outputs))
     y = x @ weight.T
-    products = mean_seconds(lambda: (x @ weight.T, y @ weight, y.T @ x), 20)
+    products = mean_seconds(lambda: (x @ weight.T, y @ weight, y.T @ x), 1)
     q = x.view(-1, length, arch.num_heads, arch.head_dim).requires_grad_()
     attention = mean_seconds(lambda: attend(q, q, q, AttentionMask(flash=False)).backward(q.detach()), 5)
     large = torch.ones(2, 2**26)
