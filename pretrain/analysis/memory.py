@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pretrain.analysis.counts import count_parameters
 from pretrain.config.layout import Layout, layout_for, tensor_sizes
-from pretrain.config.load import with_changes
+from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
 
 GIB = 2**30
@@ -46,6 +46,12 @@ def table_width(config: RunConfig, layout: Layout) -> int:
     return len(arch.table_layers) * arch.kv_size // arch.row_slices(layout.tensor)
 
 
+def owned_values(config: RunConfig, layout: Layout, tokens: int) -> float:
+    """How many of one rank's table values are read by that many tokens, over all ranks."""
+    arch = config.model.architecture
+    return distinct_ids(config, tokens) * len(arch.table_layers) * arch.kv_size / layout.ranks
+
+
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
     count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
     dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
@@ -57,8 +63,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
     if touched:
         # It keeps no gradient but that of the touched rows, and no copy of the tables on the device.
         table_states = table_share * 12
-        fraction = distinct_ids(config, config.tokens_per_step) / config.model.vocab_size
-        gradients_and_reads = table_share * fraction * (4 + size)
+        gradients_and_reads = owned_values(config, layout, config.tokens_per_step) * (4 + size)
     device = {
         "backbone weights and gradients": dense * (size + 4),
         # Two moments, and master weights unless the weights are in fp32 already.
@@ -126,7 +131,7 @@ def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | 
     for changes in _candidates(config, layout, machine):
         changed = with_changes(config, changes)
         if overflow(changed, layout_for(changed, layout.ranks), machine) is None:
-            fixes.append(" ".join(f"--set {key}={str(value).lower()}" for key, value in changes.items()))
+            fixes.append(" ".join(f"--set {override}" for override in as_overrides(changes)))
     for factor in (2, 4, 8, 16, 32, 64):
         if overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
             fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times as many nodes"]

@@ -5,7 +5,8 @@ A phase counts only for as long as it holds up the step. On a CPU nothing overla
 
 from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.hardware import Speeds
-from pretrain.analysis.traffic import owned_values, traffic_bytes
+from pretrain.analysis.memory import owned_values
+from pretrain.analysis.traffic import traffic_bytes
 from pretrain.config.layout import MATRIX_BUCKETS, TABLE_GROUPS, WAVE_STARTS, Layout
 from pretrain.config.schema import RunConfig
 

@@ -6,18 +6,12 @@ from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 
 
-def owned_values(config: RunConfig, layout: Layout, tokens: int) -> float:
-    """How many of one rank's table values are read by that many tokens, over all ranks."""
-    arch = config.model.architecture
-    return memory.distinct_ids(config, tokens) * len(arch.table_layers) * arch.kv_size / layout.ranks
-
-
 def traffic_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> dict[str, int]:
     arch, size = config.model.architecture, config.train.bytes_per_value
     count, rows, width = count_parameters(arch), memory.step_rows(config, layout), memory.table_width(config, layout)
     over_data, over_tensor, over_all = (1 - 1 / ranks for ranks in (layout.data, layout.tensor, layout.ranks))
     tokens, share = layout.accumulation * layout.micro_batch_size * config.data.seq_len, count.tables / layout.ranks
-    touched = owned_values(config, layout, config.tokens_per_step)
+    touched = memory.owned_values(config, layout, config.tokens_per_step)
     if config.parallel.table_exchange == "rows":
         tables, to_host = over_all * rows * width * (size + 4), 4 * touched
     else:
