@@ -24,8 +24,9 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize("exchange", ["rows", "whole"])
 def test_collectives_do_not_grow_with_accumulation(results, exchange):
     seven_passes, one_pass = results(f"{exchange}-1"), results(f"{exchange}-7")
-    # With one pass, rows have no later waves to come in.
     assert seven_passes["calls"] == results("rows-twice_the_batch" if exchange == "rows" else "whole-7")["calls"]
+    # With one pass, rows have none of the three later waves to come in.
+    assert sum(seven_passes["calls"].values()) - sum(one_pass["calls"].values()) == 3 * (exchange == "rows")
     assert seven_passes["calls"]["rows"] > 0
     assert seven_passes["table_bytes"] == one_pass["table_bytes"]
 

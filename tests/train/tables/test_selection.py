@@ -24,6 +24,7 @@ class Remainder:
 def test_the_token_index_selects_each_token_once(token_ids):
     row_ids, inverse, waves = select_rows(TokenIndex(50), token_ids)
     assert np.array_equal(np.sort(row_ids), np.unique(token_ids))
+    assert list(waves) == [0, 1, 2, 4]
     for start, stop in itertools.pairwise([*waves, len(token_ids)]):
         assert np.array_equal(row_ids[waves[start]], np.setdiff1d(token_ids[start:stop], token_ids[:start]))
     assert np.array_equal(row_ids[inverse], token_ids)
