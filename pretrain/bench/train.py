@@ -11,7 +11,7 @@ from typing import Any
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.table import Table
 from pretrain.bench.timing import machine, summary
-from pretrain.bench.worker_group import WorkerGroup
+from pretrain.bench.worker_group import WorkerFailed, WorkerGroup
 from pretrain.config.layout import layout_for
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
@@ -58,7 +58,7 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
                         # The trainers take turns to go first, so that none always follows the same work.
                         first = turn % len(together)
                         for line in together[first:] + together[:first]:
-                            taken[line].append(groups[line].ask("step"))
+                            taken[line].append(_step(groups[line]))
                         peaks.append(products.ask("multiply")["flops"])
                     measured |= {
                         line: _line(config, line, taken[line], warmup) | groups[line].ask("count") for line in together
@@ -75,6 +75,13 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
         "peak_flops": max(peaks),
         "lines": measured,
     }
+
+
+def _step(trainer: WorkerGroup) -> dict[str, Any]:
+    try:
+        return trainer.ask("step")
+    except WorkerFailed as failure:
+        raise UserError(f"{failure}\nUse --lines to leave this trainer out.") from failure
 
 
 def _line(config: RunConfig, line: str, taken: list[dict[str, Any]], warmup: int) -> dict[str, Any]:

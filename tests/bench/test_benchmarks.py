@@ -74,6 +74,16 @@ def test_bench_train(tmp_path):
 
 
 @pytest.mark.slow
+def test_bench_train_says_how_to_leave_out_a_trainer_that_fails(cli, tmp_path):
+    larger_than_any_address_space = f"model.vocab_size={2**44}"
+    options = ["--config", "ma_tiny", "--set", larger_than_any_address_space, "--ranks", 1, "--out", tmp_path]
+    result = cli("bench", "train", *options, "--lines", "llama_eager")
+    assert result.code == 2
+    assert "Error: The trainer llama_eager ran out of memory." in result.err
+    assert result.err.endswith("Use --lines to leave this trainer out.\n")
+
+
+@pytest.mark.slow
 def test_real_steps_are_timed_by_phase_and_traced(tmp_path):
     timed = time_steps(small_config("parallel.table_update=touched"), 2, steps=3, trace=tmp_path / "trace.json")
     assert len(timed["seconds"]["all"]) == 3
