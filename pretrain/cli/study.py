@@ -20,8 +20,8 @@ def demo(out: Path, overrides: tuple[str, ...]) -> None:
     for name, text in outcome.continuations.items():
         click.echo(f"\n{name}: {PROMPT}{text}")
     click.echo(
-        "\nStandard is the baseline and MA the candidate, with one seed each. The input embedding's learning rate is\n"
-        "not tuned, which can handicap Standard, so this may overstate MA's advantage."
+        "\nStandard is the baseline and MA the candidate, with one seed each. Neither is tuned. Most of the ratio\n"
+        "below comes from a learning rate that is too low for Standard's input embedding, and not from MA."
     )
     click.echo(efficiency_text(outcome.efficiency))
     click.echo(f"\nLoss curves: {out / 'efficiency' / 'efficiency.png'}\nReport: {outcome.report}")
