@@ -1,6 +1,6 @@
 """The arithmetic of training, for MFU and for comparing runs by compute."""
 
-from pretrain.analysis.counts import count_parameters
+from pretrain.analysis.counts import block_matrix_shapes, count_parameters
 from pretrain.config.schema import RunConfig
 
 
@@ -11,4 +11,10 @@ def flops_per_token(config: RunConfig) -> int:
     """
     arch = config.model.architecture
     visible = min(config.data.seq_len, arch.window or config.data.seq_len)
-    return 6 * count_parameters(arch).matrices + 12 * arch.num_layers * arch.hidden_size * visible
+    return 6 * count_parameters(arch).matrices + 12 * arch.num_layers * arch.query_size * visible
+
+
+def muon_flops_per_step(config: RunConfig) -> int:
+    """Five Newton-Schulz iterations of three products each. They are not part of MFU."""
+    shapes = block_matrix_shapes(config.model.architecture) if config.optimizer.name == "muon" else []
+    return sum(5 * 2 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pretrain.analysis.counts import count_parameters
+from pretrain.analysis.counts import count_parameters, muon_parameters
 from pretrain.config.layout import Layout, layout_for, tensor_sizes
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
@@ -56,7 +56,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
     count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
     dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
     dense_share, table_share = dense / layout.data, count.tables / layout.ranks
-    rows = step_rows(config, layout)
+    rows, muon_share = step_rows(config, layout), muon_parameters(config) / layout.ranks
     # Master weights, two moments and a gradient; DeepSpeed's own exchange stages the gradient in another buffer.
     table_states = table_share * (20 if whole and config.parallel.offload_tables else 16)
     touched, gradients_and_reads = config.updates_touched_rows, 0.0
@@ -67,7 +67,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
     device = {
         "backbone weights and gradients": dense * (size + 4),
         # Two moments, and master weights unless the weights are in fp32 already.
-        "backbone optimizer": dense_share * (12 if size == 2 else 8),
+        "backbone optimizer": dense_share * (12 if size == 2 else 8) - 4 * muon_share,
         # gloo reduces a copy, where NCCL works in place.
         "gradients being reduced": dense * 4 * (layout.data > 1 and not on_gpu),
         "table shards": table_share * size * (not touched),
@@ -76,6 +76,8 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
         "activations": _activations(config, layout, size),
         "table optimizer": 0 if config.parallel.offload_tables else table_states,
     }
+    # Muon's updates, the whole matrices, and what is sent and received. The activations are gone by then.
+    device["Muon's matrices"] = max(4 * muon_share * size - device["activations"] * on_gpu, 0)
     if touched:
         # ZeRO-3 shards the tables on the device, one after another, before their copies there are freed.
         at_start = (table_share + count.tables / len(config.model.architecture.table_layers) / layout.tensor) * size
@@ -85,7 +87,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
         "rows in transit": gradients_and_reads,
         # torch rounds each pinned buffer up to a power of two. This is the worst case.
         "pinned rounding": (gradients_and_reads or table_states / 2) * (on_gpu and config.parallel.offload_tables),
-        "checkpoint copy": 12 * (dense_share + table_share),
+        "checkpoint copy": 12 * (dense_share + table_share) - 4 * muon_share,
         "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
     }
     if on_gpu:
@@ -95,7 +97,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
 
 def _activations(config: RunConfig, layout: Layout, size: int) -> float:
     arch, tokens = config.model.architecture, layout.micro_batch_size * config.data.seq_len
-    split = (arch.hidden_size * (2 + 2 * arch.gate) + 3 * arch.kv_size + 3 * arch.intermediate_size) / layout.tensor
+    split = (arch.query_size * (2 + 2 * arch.gate) + 3 * arch.kv_size + 3 * arch.intermediate_size) / layout.tensor
     stream = arch.hidden_size / (layout.tensor if config.parallel.sequence else 1)
     block = (4 * stream + split) * size
     if not config.train.compile:

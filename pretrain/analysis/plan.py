@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.analysis import layouts, memory
-from pretrain.analysis.counts import count_parameters
+from pretrain.analysis.counts import count_parameters, muon_parameters
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import GPUS, Speeds
 from pretrain.analysis.step_time import StepModel
@@ -53,7 +53,7 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
         },
         "distinct_ids_per_rank": memory.step_rows(config, layout),
         "traffic_bytes_per_rank": traffic_bytes(config, layout, gpu is not None),
-        "checkpoint_bytes": 12 * count.total,
+        "checkpoint_bytes": 12 * count.total - 4 * muon_parameters(config),
         "tokens_per_second": speed,
         "hours": tokens / speed / 3600 if speed else None,
         "speeds": speeds and speeds.model_dump(),

@@ -4,6 +4,7 @@ A phase counts only for as long as it holds up the step. On a CPU nothing overla
 """
 
 from pretrain.analysis.counts import count_parameters
+from pretrain.analysis.flops import muon_flops_per_step
 from pretrain.analysis.hardware import Speeds
 from pretrain.analysis.memory import owned_values
 from pretrain.analysis.traffic import traffic_bytes
@@ -34,11 +35,12 @@ class StepModel:
         return phases | {
             "data-parallel wait": self._data_parallel(forward),
             "backbone update": self._backbone_update(),
+            "orthogonalisation": self._orthogonalization(),
             "table wait": self._tables(forward) if self._count.tables else 0.0,
         }
 
     def _products(self) -> float:
-        in_blocks = self._count.matrices - self._count.embedding
+        in_blocks = self._count.block_matrices
         flops = (6 * self._count.matrices + 2 * in_blocks * self._recomputes) * self._tokens / self._layout.tensor
         return flops / (self._speeds.matmul_tflops * TERA)
 
@@ -46,7 +48,7 @@ class StepModel:
         """Kernels skip what the causal mask hides. Their backward pass is five products, to the forward pass's two."""
         length = self._config.data.seq_len
         window = min(self._arch.window or length, length)
-        forward = 4 * self._arch.num_layers * self._arch.hidden_size * window * (1 - window / (2 * length))
+        forward = 4 * self._arch.num_layers * self._arch.query_size * window * (1 - window / (2 * length))
         flops = forward * (3.5 + self._recomputes) * self._tokens / self._layout.tensor
         return flops / (self._speeds.attention_tflops * TERA)
 
@@ -54,7 +56,7 @@ class StepModel:
         """Counts the values that compiled kernels read and write between the products."""
         arch, tensor = self._arch, self._layout.tensor
         stream = 8 * arch.hidden_size / (tensor if self._config.parallel.sequence else 1)
-        heads = (2 * arch.hidden_size + 4 * arch.kv_size) / tensor
+        heads = (2 * arch.query_size + 4 * arch.kv_size) / tensor
         forward, backward = (stream + heads + passes * arch.intermediate_size / tensor for passes in (3, 5))
         blocks = arch.num_layers * (forward * (1 + self._recomputes) + backward)
         computed = (blocks + 3 * arch.vocab_size / tensor) * (1 if self._config.train.compile else EAGER_PASSES)
@@ -81,7 +83,7 @@ class StepModel:
         """The first two buckets have nothing to hide behind. The others overlap with one micro-batch."""
         spans_nodes = self._layout.ranks > self._ranks_per_node
         total = self._traffic["backbone"] / self._bandwidth(spans_nodes, rings=self._layout.tensor)
-        exposed = (self._count.embedding + self._count.matrices / MATRIX_BUCKETS) / self._count.dense
+        exposed = (self._count.head + self._count.matrices / MATRIX_BUCKETS) / self._count.dense
         return max(total * exposed, total - 3 * forward) if self._on_gpu else total
 
     def _backbone_update(self) -> float:
@@ -89,6 +91,12 @@ class StepModel:
         dense = self._count.dense / self._layout.tensor
         moved = dense / self._layout.data * (ADAM_BYTES + 16 + self._size) + 4 * dense
         return moved / (self._speeds.memory_bandwidth * GIGA)
+
+    def _orthogonalization(self) -> float:
+        """Muon's ranks share the matrices. Neither its products nor its two exchanges overlap with anything."""
+        ranks = self._layout.ranks
+        exchange = self._traffic["muon"] / self._bandwidth(ranks > self._ranks_per_node, self._ranks_per_node)
+        return muon_flops_per_step(self._config) / ranks / (self._speeds.matmul_tflops * TERA) + exchange
 
     def _tables(self, forward: float) -> float:
         config, layout, speeds = self._config, self._layout, self._speeds

@@ -1,7 +1,7 @@
 """The bytes that one rank sends in a step, calculated for ring collectives."""
 
 from pretrain.analysis import memory
-from pretrain.analysis.counts import count_parameters
+from pretrain.analysis.counts import count_parameters, muon_parameters
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 
@@ -24,6 +24,7 @@ def traffic_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> dict[str, 
         "backbone": over_data * count.dense / layout.tensor * (size + 4),
         "tensor_parallel": 2 * over_tensor * sums * tokens * arch.hidden_size * size,
         "tables": tables,
+        "muon": 2 * over_all * muon_parameters(config) / layout.ranks * size,
         "host_and_device": (to_host + to_device) * (on_gpu and config.parallel.offload_tables),
     }
     return {name: round(value) for name, value in traffic.items()}

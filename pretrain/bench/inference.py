@@ -60,9 +60,7 @@ def filled_cache(model: Any, batch: int, tokens: int) -> Any:
     config, options = model.config, {"device": model.device, "dtype": model.dtype}
     recall = getattr(model, "recall", False)
     cache = RecallCache(config) if recall else DynamicCache(config=config)
-    keys = torch.randn(
-        batch, config.num_key_value_heads, tokens, config.hidden_size // config.num_attention_heads, **options
-    )
+    keys = torch.randn(batch, config.num_key_value_heads, tokens, config.head_dim, **options)
     for layer in range(config.num_hidden_layers):
         cache.update(keys, keys[..., :0] if recall else keys, layer)
     if recall:

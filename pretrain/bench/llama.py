@@ -14,6 +14,8 @@ def llama_config(arch: Architecture, context: int) -> Any:
         num_hidden_layers=arch.num_layers,
         num_attention_heads=arch.num_heads,
         num_key_value_heads=arch.num_kv_heads,
+        head_dim=arch.head_dim,
+        tie_word_embeddings=arch.tie_embeddings,
         vocab_size=arch.vocab_size,
         max_position_embeddings=context,
         attn_implementation="sdpa",

@@ -19,7 +19,7 @@ from pretrain.files import check_format_version, read_json, sync, write_json
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT_VERSION = 2
+CHECKPOINT_FORMAT_VERSION = 3
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 

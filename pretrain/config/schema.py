@@ -41,8 +41,10 @@ class ModelConfig(Section):
     num_layers: Annotated[Count, Field(le=1024)]
     num_heads: Annotated[Count, Field(le=4096)]
     num_kv_heads: Count | None = None
+    head_dim: Annotated[Count, Field(multiple_of=2)] | None = None
     intermediate_size: Count
     vocab_size: Count
+    tie_embeddings: bool = False
     qk_norm: bool = False
     gate: bool = False
     window: Annotated[Count, Field(ge=2)] | None = None
@@ -59,9 +61,10 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
-        if self.hidden_size % (2 * self.num_heads):
+        if self.head_dim is None and self.hidden_size % (2 * self.num_heads):
             raise ValueError(
-                f"hidden_size {self.hidden_size} divided by num_heads {self.num_heads} must give an even head dimension"
+                f"hidden_size {self.hidden_size} divided by num_heads {self.num_heads} must give an even head "
+                "dimension, unless you set head_dim"
             )
         if self.num_kv_heads and self.num_heads % self.num_kv_heads:
             fitting = ", ".join(str(n) for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
@@ -81,6 +84,8 @@ class ModelConfig(Section):
             raise ValueError("value_source 'none' needs memory_target 'value', because attention would have no values")
         if self.memory_target == "hidden" and self.memory_mix != "add":
             raise ValueError("memory_target 'hidden' works only with memory_mix 'add'")
+        if self.memory_target == "hidden" and self.architecture.query_size != self.hidden_size:
+            raise ValueError("memory_target 'hidden' needs num_heads times head_dim to equal hidden_size")
         layers = self.memory_layers or [0]
         if max(layers) >= self.num_layers or len(set(layers)) < len(layers):
             raise ValueError(
@@ -94,6 +99,7 @@ class ModelConfig(Section):
     def architecture(self) -> Architecture:
         layers = tuple(sorted(self.memory_layers)) if self.memory_layers else None
         resolved: dict[str, Any] = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
+        resolved["head_dim"] = self.head_dim or 0
         if self.attention == "standard":  # it is unused there, and a Llama's config has no key for it
             resolved["memory_norm_eps"] = ModelConfig.model_fields["memory_norm_eps"].default
         return Architecture(**self.model_dump() | resolved)
@@ -160,15 +166,28 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
     lr: Positive = 3e-4
+    muon_lr: Positive = 0.02
+    schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: CountOrZero = 1024
+    decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     eps: Positive = 1e-15
     weight_decay: NotNegative = 0.1
     clip: NotNegative = 1.0
+    z_loss: NotNegative = 0.0
+    embedding_lr_scale: NotNegative = 1.0
     table_lr_scale: NotNegative = 1.0
+    table_weight_decay: NotNegative | None = None
+    table_betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] | None = None
+
+    @property
+    def betas_of_tables(self) -> tuple[float, float]:
+        beta1, beta2 = self.table_betas or (self.beta1, self.beta2)
+        return beta1, beta2
 
 
 class ParallelConfig(Section):
@@ -192,6 +211,7 @@ class CheckpointConfig(Section):
 class ValidationConfig(Section):
     every_steps: CountOrZero | None = 500
     tokens: Count = 4_194_304
+    test_split: bool = False
 
 
 class WandbConfig(Section):
@@ -232,8 +252,11 @@ class RunConfig(Section):
             return "runs on the host, so it needs parallel.offload_tables"
         if self.parallel.table_exchange != "rows":
             return "needs parallel.table_exchange 'rows'"
-        if self.optimizer.beta1 >= self.optimizer.beta2:
-            return "needs optimizer.beta1 to be below optimizer.beta2, so that an idle row comes to rest"
+        beta1, beta2 = self.optimizer.betas_of_tables
+        if beta1 >= beta2:
+            names = "optimizer.beta1 to be below optimizer.beta2"
+            names = "the first of optimizer.table_betas to be below the second" if self.optimizer.table_betas else names
+            return f"needs {names}, so that an idle row comes to rest"
         return None
 
     @property

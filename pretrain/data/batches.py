@@ -1,5 +1,6 @@
 """Packed sequences, and one rank's part of a global batch."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ class Batch:
     document_starts: np.ndarray | None
     # The number of unmasked targets over all ranks.
     global_tokens: int
+    # For each sequence, the number of its corpus in the blend.
+    sources: np.ndarray | None = None
 
 
 def sequences_in(stream: TokenStream, seq_len: int) -> int:
@@ -66,7 +69,8 @@ class Loader:
         tokens = np.zeros((shape[0] * shape[1], length + 1), np.int64)
         starts = np.zeros((len(tokens), length), bool)
         starts[:, 0] = True
-        for row, (corpus, sequence) in enumerate(zip(*self.order.at(own), strict=True)):
+        corpora, sequences = self.order.at(own)
+        for row, (corpus, sequence) in enumerate(zip(corpora, sequences, strict=True)):
             stream, first = self._streams[corpus], int(sequence) * length
             spans = stream.cut(first, first + length + 1)
             np.concatenate([check_ids(span, self._vocab_size) for span in spans], out=tokens[row])
@@ -75,4 +79,9 @@ class Loader:
         targets = tokens[:, 1:].copy()
         targets[len(own) :] = MASKED
         marked = starts.reshape(shape) if self._mask_documents else None
-        return Batch(tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, size * length)
+        sources = np.pad(corpora, (0, len(tokens) - len(own))).reshape(shape[:2])
+        return Batch(tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, size * length, sources)
+
+    def distinct_sequences(self, wanted: int) -> int:
+        """How many of the first `wanted` sequences come before any is repeated."""
+        return bisect.bisect(range(1, wanted + 1), False, key=lambda n: any(self.order.taken(n) > self.sizes))

@@ -56,6 +56,14 @@ class TokenStream:
             offset += last - first
         return np.concatenate(found)
 
+    def split_at(self, position: int) -> tuple["TokenStream", "TokenStream"]:
+        return TokenStream(list(self.cut(0, position))), TokenStream(list(self.cut(position, len(self))))
+
+    def halves(self) -> tuple["TokenStream", "TokenStream"]:
+        """Split between the two documents that are nearest to the middle."""
+        starts = np.append(self.document_starts(0, len(self)), len(self))
+        return self.split_at(int(starts[np.abs(2 * starts - len(self)).argmin()]))
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -110,7 +118,7 @@ def _open_foreign(path: Path, validation_fraction: float) -> Corpus:
         wanted = len(train) - int(len(train) * validation_fraction)
         later_starts = train.document_starts(wanted, len(train))
         cut = wanted + int(later_starts[0]) if len(later_starts) else len(train)
-        train, validation = TokenStream(list(train.cut(0, cut))), TokenStream(list(train.cut(cut, len(train))))
+        train, validation = train.split_at(cut)
     return Corpus(path, train, validation, _sampled_fingerprint(train), None)
 
 

@@ -1,14 +1,17 @@
 """The data of one run: opened, checked against the config, and ready to batch."""
 
-import bisect
+import functools
 import hashlib
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
+from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
-from pretrain.data.batches import Loader, check_ids, sequences_in
+from pretrain.data.batches import Batch, Loader, check_ids, sequences_in
 from pretrain.data.corpus import Corpus, MissingData, TokenStream, open_corpus
+from pretrain.data.token_bytes import TokenBytes
 from pretrain.errors import UserError
 
 ALWAYS_SCANNED_TOKENS = 2**28
@@ -21,11 +24,17 @@ class RunData:
         self._config = config
         self.corpora = [_open(Path(share.path).expanduser(), config, config_arguments) for share in config.data.shares]
         self._weights = [share.weight for share in config.data.shares]
+        self._held_out = {"val": [corpus.validation for corpus in self.corpora]}
+        if config.validation.test_split:
+            halves = [corpus.validation.halves() for corpus in self.corpora]
+            self._held_out = {"val": [half for half, _ in halves], "test": [half for _, half in halves]}
         self._check_tokenizers()
         self._check_sizes()
         self.train = self._loader([corpus.train for corpus in self.corpora], config.seed)
         # One seed for every run, so that all are validated on the same sequences.
-        self.validation = self._loader([corpus.validation for corpus in self.corpora], 0)
+        # The keys are the prefixes of their metrics.
+        self.held_out = {split: self._loader(streams, 0) for split, streams in self._held_out.items()}
+        self.validation = self.held_out["val"]
 
     @property
     def fingerprint(self) -> str:
@@ -43,12 +52,25 @@ class RunData:
     def tokenizer_fingerprint(self) -> str | None:
         return next((corpus.tokenizer["sha256"] for corpus in self.corpora if corpus.tokenizer), None)
 
+    @functools.cached_property
+    def token_bytes(self) -> TokenBytes | None:
+        """None for Megatron files from elsewhere, whose tokenizer is unknown."""
+        folder = self.tokenizer_folder
+        return TokenBytes(folder, self._config.model.vocab_size) if folder else None
+
     @property
     def validation_sequences(self) -> int:
+        return self.held_out_sequences("val")
+
+    def held_out_sequences(self, split: str) -> int:
         """As many as validation.tokens asks for, but never the same one twice."""
         wanted = max(self._config.validation.tokens // self._config.data.seq_len, 1)
-        loader = self.validation
-        return bisect.bisect(range(1, wanted + 1), False, key=lambda n: any(loader.order.taken(n) > loader.sizes))
+        return self.held_out[split].distinct_sequences(wanted)
+
+    def held_out_batches(self, split: str, layout: Layout, data_rank: int) -> Iterator[Batch]:
+        count, size = self.held_out_sequences(split), self._config.train.global_batch_size
+        for start in range(0, count, size):
+            yield self.held_out[split].batch(start, min(size, count - start), layout, data_rank)
 
     def passes(self) -> list[float]:
         """How many epochs the whole run makes over each corpus."""
@@ -112,6 +134,13 @@ class RunData:
                     f"{config.data.seq_len}. Only whole documents are held out. Prepare more documents, raise the "
                     "validation fraction, or turn validation off with --set validation.every_steps=0"
                 )
+        for streams in self._held_out.values() if config.validation.every_steps else ():
+            for corpus, stream in zip(self.corpora, streams, strict=True):
+                if not sequences_in(stream, config.data.seq_len):
+                    raise UserError(
+                        f"{corpus.path} holds out too few documents to split them into validation and test text, "
+                        "as validation.test_split and a sweep's grid do. Prepare it with a higher validation fraction."
+                    )
 
 
 def _open(path: Path, config: RunConfig, config_arguments: str | None) -> Corpus:

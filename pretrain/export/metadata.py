@@ -18,7 +18,9 @@ REQUIREMENTS = "torch>=2.11,<2.14 transformers>=5.27,<5.28"
 
 
 def is_llama(arch: Architecture) -> bool:
-    return not (arch.has_tables or arch.qk_norm or arch.gate or arch.window) and arch.residual == "sum"
+    # LlamaConfig refuses a hidden size that the heads do not divide, even with a head_dim of its own.
+    unlike = arch.has_tables or arch.qk_norm or arch.gate or arch.window or arch.hidden_size % arch.num_heads
+    return not unlike and arch.residual == "sum"
 
 
 def write(folder: Path, source: Source, encoder: Encoder, folded: bool, dtype: torch.dtype) -> None:
@@ -30,7 +32,7 @@ def write(folder: Path, source: Source, encoder: Encoder, folded: bool, dtype: t
         "training_state": source.training,
         "dtype": str(dtype).removeprefix("torch."),
         "max_position_embeddings": source.context,
-        "tie_word_embeddings": False,
+        "tie_word_embeddings": source.arch.tie_embeddings,
     }
     shape = _llama_keys(source.arch) if is_llama(source.arch) else _own_keys(source.arch, folded)
     write_json(folder / "config.json", shape | shared | special)
@@ -52,6 +54,7 @@ def _llama_keys(arch: Architecture) -> dict[str, Any]:
         "num_hidden_layers": arch.num_layers,
         "num_attention_heads": arch.num_heads,
         "num_key_value_heads": arch.num_kv_heads,
+        "head_dim": arch.head_dim,
         "vocab_size": arch.vocab_size,
         "rms_norm_eps": arch.norm_eps,
         "hidden_act": "silu",

@@ -1,5 +1,6 @@
 """Reads Hugging Face model directories, a tensor at a time: our exports, the paper author's format, and Llamas."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable
@@ -72,12 +73,12 @@ class ModelFolder:
         self.arch = _architecture(self.settings, path / "config.json")
         self.folded = bool(self.settings.get("folded"))
         self._files = tensor_files(path)
+        tied = bool(self.settings.get("tie_word_embeddings")) and "lm_head.weight" not in self._files
+        self.arch = dataclasses.replace(self.arch, tie_embeddings=tied)
         shapes = tensor_shapes(self.arch, self.folded)
         self._stored_as = {
             name: llama_name(name) if self.settings["model_type"] == "llama" else name for name in shapes
         }
-        if self.settings.get("tie_word_embeddings") and "lm_head.weight" not in self._files:
-            self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
         for name, stored in self._stored_as.items():
             if stored not in self._files:
                 raise UserError(f"{path} lacks the tensor {stored}. Copy or export the model again.")
@@ -87,6 +88,8 @@ class ModelFolder:
         known = set(self._stored_as.values())
         if extra := [name for name in self._files if name not in known and not re.search(r"rotary.*inv_freq$", name)]:
             raise UserError(f"{path} has the tensor {extra[0]}, which is not part of this architecture.")
+        if tied:  # for a run that starts from this model and unties the two
+            self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
 
     def tensor(self, name: str) -> Tensor:
         return self._slice(name)[:]
@@ -128,13 +131,13 @@ def _llama_fields(settings: dict[str, Any]) -> dict[str, Any]:
         settings | {"rope_type": rope.get("rope_type", rope.get("type"))},
         hidden_act=("silu",),
         rope_type=("default",),
-        head_dim=(settings["hidden_size"] // settings["num_attention_heads"],),
     )
     return {key: settings[key] for key in ("hidden_size", "intermediate_size", "vocab_size")} | {
         "attention": "standard",
         "num_layers": settings["num_hidden_layers"],
         "num_heads": settings["num_attention_heads"],
         "num_kv_heads": settings.get("num_key_value_heads"),
+        "head_dim": settings.get("head_dim"),
         "rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0)),
         "norm_eps": settings.get("rms_norm_eps", 1e-6),
     }

@@ -25,6 +25,7 @@ class MemoryAttentionConfig(PreTrainedConfig):
     num_hidden_layers: int = 24
     num_heads: int = 16
     num_kv_heads: int | None = None
+    head_dim: int | None = None
     intermediate_size: int = 2816
     vocab_size: int = 32_000
     window_size: int | None = None
@@ -46,6 +47,7 @@ class MemoryAttentionConfig(PreTrainedConfig):
                 f"{EXPORT_FORMAT_VERSION}. Upgrade pretrain."
             )
         self.num_kv_heads = self.num_kv_heads or self.num_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_heads
         super().__post_init__(**kwargs)
 
     def architecture(self) -> Architecture:

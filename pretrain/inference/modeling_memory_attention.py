@@ -31,6 +31,7 @@ class MemoryAttentionForCausalLM(PreTrainedModel, GenerationMixin):
     base_model_prefix = "model"
     _no_split_modules = ["Block"]
     _supports_sdpa = True
+    _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}
 
     def __init__(
         self,

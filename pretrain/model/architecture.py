@@ -27,10 +27,16 @@ class Architecture:
     memory_layers: tuple[int, ...] | None = None
     residual: str = "sum"
     attnres_block_size: int = 1
+    # 0 stands for hidden_size / num_heads.
+    head_dim: int = 0
+    tie_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.num_heads)
 
     @property
-    def head_dim(self) -> int:
-        return self.hidden_size // self.num_heads
+    def query_size(self) -> int:
+        return self.num_heads * self.head_dim
 
     @property
     def kv_size(self) -> int:

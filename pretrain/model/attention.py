@@ -34,7 +34,7 @@ class Attention(nn.Module):
         self.head_dim, self.layers = head_dim, layers
         self.value_source = arch.value_source_of(layer)
         self.memory_target = arch.memory_target if layer in arch.table_layers else None
-        self.q_proj = declare(layers.column(hidden, hidden), MATRIX)
+        self.q_proj = declare(layers.column(hidden, arch.query_size), MATRIX)
         self.k_proj = declare(layers.kv_heads(hidden, kv_heads, head_dim), KV_MATRIX)
         projected = self.value_source == "projection"
         self.v_proj = declare(layers.kv_heads(hidden, kv_heads, head_dim), KV_MATRIX) if projected else None
@@ -47,8 +47,8 @@ class Attention(nn.Module):
             self.m_mix = MemoryMix(arch, sum_over)
         self.q_norm = RMSNorm(head_dim, arch.norm_eps, SumOver.ALL) if arch.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(head_dim, arch.norm_eps, SumOver.ALL) if arch.qk_norm else nn.Identity()
-        self.gate = declare(layers.column(hidden, hidden), MATRIX) if arch.gate else None
-        self.o_proj = declare(layers.row(hidden, hidden), MATRIX)
+        self.gate = declare(layers.column(hidden, arch.query_size), MATRIX) if arch.gate else None
+        self.o_proj = declare(layers.row(arch.query_size, hidden), MATRIX)
         layers.fuse(self.input_projections())
         # A place to hook the keys, since a fused k_proj is never called.
         self.observe_keys = nn.Identity()

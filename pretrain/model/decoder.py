@@ -64,7 +64,8 @@ class Decoder(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
         self.arch, self.table_index, self._sharding = arch, table_index(arch), layers
-        self.embeddings = declare(layers.embedding(arch.vocab_size, arch.hidden_size), INPUT_EMBEDDING)
+        embedding = layers.tied_embedding if arch.tie_embeddings else layers.embedding
+        self.embeddings = declare(embedding(arch.vocab_size, arch.hidden_size), INPUT_EMBEDDING)
         self.layers = nn.ModuleList(Block(arch, layers, layer, folded) for layer in range(arch.num_layers))
         self.final_res = residual_for(arch, 2 * arch.num_layers)
         self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
@@ -107,7 +108,13 @@ class LanguageModel(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
         super().__init__()
         self.model = Decoder(arch, layers, folded)
-        self.lm_head = declare(layers.logits(arch.hidden_size, arch.vocab_size), LM_HEAD)
+        if not arch.tie_embeddings:
+            self.lm_head = declare(layers.logits(arch.hidden_size, arch.vocab_size), LM_HEAD)
+
+    @property
+    def head(self) -> nn.Module:
+        """The module whose weight gives the logits."""
+        return self.model.embeddings if self.model.arch.tie_embeddings else self.lm_head
 
 
 def meta_model(arch: Architecture, folded: bool = False) -> LanguageModel:

@@ -7,7 +7,12 @@ from .architecture import Architecture
 
 MODEL_TYPE = "memory_attention"
 EXPORT_FORMAT_VERSION = 1
-RENAMED = {"num_layers": "num_hidden_layers", "gate": "use_gate", "window": "window_size"}
+RENAMED = {
+    "num_layers": "num_hidden_layers",
+    "gate": "use_gate",
+    "window": "window_size",
+    "tie_embeddings": "tie_word_embeddings",
+}
 
 
 def config_keys(arch: Architecture) -> dict[str, Any]:

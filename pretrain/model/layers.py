@@ -26,6 +26,10 @@ class Layers:
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         return nn.Embedding(vocab_size, width)
 
+    def tied_embedding(self, vocab_size: int, width: int) -> nn.Module:
+        """An embedding whose matrix also gives the logits."""
+        return self.embedding(vocab_size, width)
+
     def fuse(self, projections: Sequence[nn.Module]) -> None:
         """Declares that these column projections read the same input, so that one product may serve them all."""
 

@@ -18,6 +18,7 @@ OPERATORS = (
     "addmm.out",
     "bmm",
     "bmm.out",
+    "baddbmm",
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 )

@@ -109,8 +109,13 @@ class MegatronLayers(Layers):
 
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         # Padded so that ZeRO's flat shards are whole rows too.
-        data_size = self._groups.data.size()
-        local = math.ceil(vocab_size / (self._size * data_size)) * data_size
+        return self._embedding(vocab_size, width, row_multiple=self._groups.data.size())
+
+    def tied_embedding(self, vocab_size: int, width: int) -> nn.Module:
+        return self._embedding(vocab_size, width, row_multiple=LOGIT_ALIGNMENT)
+
+    def _embedding(self, vocab_size: int, width: int, row_multiple: int) -> nn.Module:
+        local = math.ceil(vocab_size / (self._size * row_multiple)) * row_multiple
         layer = tensor_parallel.VocabParallelEmbedding(local * self._size, width, **self._options)
         self._placements[layer] = Placement((vocab_size, width), (local, width), (self._rank * local, 0))
         return layer

@@ -42,7 +42,10 @@ class ChunkedLoss:
         group: ProcessGroup,
         chunk_tokens: int,
         compiled: bool,
+        z_loss: float = 0.0,
     ) -> None:
+        """The gradients include those of `z_loss`·(log Σ exp logits)². The losses are the cross-entropy alone."""
+        self._z_loss = z_loss
         self._weight, self._weight_gradient, self._first_id, self._real = weight, weight_gradient, first_id, real_rows
         self._group, self._chunk_tokens = group, chunk_tokens
         self._logits = torch.empty(0)
@@ -51,19 +54,19 @@ class ChunkedLoss:
         self._add_into = torch.compile(_add_into, dynamic=False) if compiled else _add_into
 
     @torch.no_grad()
-    def total(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The summed loss. Negative targets are masked."""
+    def per_token(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each target's loss. Negative targets are masked."""
         chunks = zip(self._split(hidden), self._split(targets), strict=True)
-        return torch.stack([self._chunk(part, wanted)[0] for part, wanted in chunks]).sum()
+        return torch.cat([self._chunk(part, wanted)[0] for part, wanted in chunks]).view_as(targets)
 
     @torch.no_grad()
     def total_and_gradient(self, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """Also the gradient of `scale` times the sum for `hidden`. The weight's is added to its fp32 buffer."""
+        """The summed loss, and the gradient of `scale` times it for `hidden`. The weight's is added to its buffer."""
         hidden_gradient = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)
         losses = []
         for part, wanted, out in zip(*map(self._split, (hidden, targets, hidden_gradient)), strict=True):
             loss, logits, normaliser = self._chunk(part, wanted)
-            losses.append(loss)
+            losses.append(loss.sum(dtype=torch.float64))
             self._to_gradient(logits, normaliser, wanted, (wanted >= 0) * scale)
             torch.mm(logits, self._weight, out=out)
             self._add_weight_gradient(logits.T, part)
@@ -86,8 +89,9 @@ class ChunkedLoss:
         owned = (local >= 0) & (local < self._real)
         entries = torch.arange(len(targets), device=targets.device), local * owned
         # The target's entry is worked out apart, in fp32: bf16 could not tell a probability near 1 from 1.
-        at_target = (logits[entries].float() - normaliser).exp() * (self._real > 0) - owned.float()
-        self._to_probabilities(logits, normaliser, weights, self._real)
+        z_factor = 1 + 2 * self._z_loss * normaliser
+        at_target = (logits[entries].float() - normaliser).exp() * (self._real > 0) * z_factor - owned.float()
+        self._to_probabilities(logits, normaliser, weights * z_factor, self._real)
         # Not scatter_, which on a CPU copies all of a bf16 tensor to fp32 and back.
         logits[entries] = (at_target * weights).to(logits.dtype)
 
@@ -104,4 +108,4 @@ class ChunkedLoss:
             everyone = statistics.new_empty(self._group.size() * 2, len(targets))
             dist.all_gather(list(everyone.split(2)), statistics, group=self._group)
             normaliser, chosen = everyone[0::2].logsumexp(0), everyone[1::2].sum(0)
-        return torch.where(targets >= 0, normaliser - chosen, 0).sum(dtype=torch.float64), logits, normaliser
+        return torch.where(targets >= 0, normaliser - chosen, 0), logits, normaliser

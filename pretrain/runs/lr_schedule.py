@@ -26,5 +26,26 @@ class WarmupCosine:
         return self.peak * (self.final_ratio + (1 - self.final_ratio) * cosine)
 
 
+@dataclass(frozen=True)
+class WarmupStableDecay:
+    """Linear warm-up, a constant rate, then a linear fall that reaches its minimum at the last step."""
+
+    peak: float
+    final_ratio: float
+    warmup_steps: int
+    total_steps: int
+    decay_fraction: float
+
+    def __call__(self, step: int) -> float:
+        rising = step / self.warmup_steps if step < self.warmup_steps else 1.0
+        left, decay_steps = self.total_steps - step, self.decay_fraction * self.total_steps
+        falling = self.final_ratio + (1 - self.final_ratio) * left / decay_steps if left < decay_steps else 1.0
+        return self.peak * min(rising, falling)
+
+
 def build_lr_schedule(config: OptimizerConfig, total_steps: int) -> LRSchedule:
+    if config.schedule == "wsd":
+        return WarmupStableDecay(
+            config.lr, config.final_lr_ratio, config.warmup_steps, total_steps, config.decay_fraction
+        )
     return WarmupCosine(config.lr, config.final_lr_ratio, config.warmup_steps, total_steps)

@@ -16,7 +16,13 @@ log = logging.getLogger(__name__)
 def _identity(config: RunConfig, data_fingerprint: str) -> dict[str, Any]:
     """The settings that can never change within a run."""
     model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
-    return {"seed": config.seed, **model, "data fingerprint": data_fingerprint[:16]}
+    # Neither optimizer can continue from the other's state.
+    return {
+        "seed": config.seed,
+        **model,
+        "optimizer.name": config.optimizer.name,
+        "data fingerprint": data_fingerprint[:16],
+    }
 
 
 def _recipe(config: RunConfig) -> dict[str, Any]:
@@ -61,9 +67,11 @@ def check_continuation(
             f"{run} is at step {train_state.step}, but this config ends at step {after.last_step}. Raise train.steps "
             "or train.tokens, or add --set run_dir=ANOTHER_DIR for a new run."
         )
-    if after.last_step != before.last_step:
+    if after.last_step != before.last_step and after.lr(train_state.step) == before.lr(train_state.step):
+        log.info("The run now ends at step %d, not %d.", after.last_step, before.last_step)
+    elif after.last_step != before.last_step:
         log.warning(
-            "The run now ends at step %d, not %d. The cosine schedule is recomputed for the new length, so the next "
+            "The run now ends at step %d, not %d. The schedule is recomputed for the new length, so the next "
             "step's learning rate is %.3g instead of %.3g. The result will differ from a run that had this length from "
             "the start.",
             *(after.last_step, before.last_step, after.lr(train_state.step + 1), before.lr(train_state.step + 1)),

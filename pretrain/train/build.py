@@ -71,7 +71,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     if config.train.compile:
         _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
 
-    head, head_weight = layers.placement(model.lm_head), model.lm_head.get_parameter("weight")
+    head, head_weight = layers.placement(model.head), model.head.get_parameter("weight")
     loss = ChunkedLoss(
         head_weight,
         backbone.gradient_buffer(head_weight),
@@ -80,6 +80,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         group=groups.tensor,
         chunk_tokens=config.train.loss_chunk_tokens,
         compiled=config.train.compile,
+        z_loss=config.optimizer.z_loss,
     )
     return ShardedModel(model.model, loss, backbone, tables, flash)
 

@@ -17,7 +17,14 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
             f"{folder.path} is folded, but training needs the tables and their norm separately. Export with --unfolded."
         )
     ours = vars(config.model.architecture)
-    if differing := {key: value for key, value in vars(folder.arch).items() if ours[key] != value}:
+    differing = {key: value for key, value in vars(folder.arch).items() if ours[key] != value}
+    if folder.arch.tie_embeddings:  # an untied run starts with two copies of the matrix
+        differing.pop("tie_embeddings", None)
+    if differing and config.model.head_dim is None:  # then it changes with the hidden size and the heads
+        differing["head_dim"] = folder.arch.head_dim
+        if folder.arch.query_size == folder.arch.hidden_size:
+            del differing["head_dim"]
+    if differing:
         spelt = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in differing.items()}
         settings = " ".join(f"--set model.{key}={value}" for key, value in spelt.items())
         raise UserError(

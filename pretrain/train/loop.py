@@ -18,7 +18,6 @@ from pretrain.analysis.hardware import peak_flops
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
-from pretrain.data.batches import Batch
 from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
@@ -126,14 +125,11 @@ class Loop:
         starts = range(first, first + (self._schedule.stop_step - self._train_state.step) * size, size)
 
         def load(start: int) -> IndexedBatch:
-            return self._trainer.index(self._batch("train", start, size), self._groups.loading)
+            batch = self._job.run_data.train.batch(start, size, self._job.layout, self._groups.data.rank())
+            return self._trainer.index(batch, self._groups.loading)
 
         # After a stop, this rank's loader may be in a collective that the others have cancelled.
         return prefetch(load, starts, workers=1, depth=PREFETCHED_STEPS, wait_on_close=False)
-
-    def _batch(self, split: str, start: int, size: int) -> Batch:
-        loader = self._job.run_data.train if split == "train" else self._job.run_data.validation
-        return loader.batch(start, size, self._job.layout, self._groups.data.rank())
 
     def _own_summary(self) -> RankSummary:
         minutes = self._config.checkpoint.every_minutes
@@ -176,9 +172,7 @@ class Loop:
         }
         every = config.validation.every_steps
         if every and (now.step % every == 0 or now.step == self._schedule.last_step):
-            count, size = self._job.run_data.validation_sequences, config.train.global_batch_size
-            batches = (self._batch("validation", start, min(size, count - start)) for start in range(0, count, size))
-            record |= validate(self._trainer, batches, self._job.watchdog.heartbeat)
+            record |= validate(self._trainer, self._job.run_data, self._job.layout, self._job.watchdog.heartbeat)
             self._restart_clocks()
         if self._metrics and self._job.directory:
             self._job.directory.lock.require_held()
@@ -191,6 +185,8 @@ class Loop:
             log.warning("Step %d was skipped: its %s is not finite.", step, cause)
         if streak >= self._config.train.max_skipped_steps:
             self._saver.wait()
+            if self._job.directory:
+                self._job.directory.update_status(diverged=True)
             dist.barrier(self._groups.host)  # rank 0 has finished publishing
             raise UserError(
                 f"{streak} steps in a row had a gradient that is not finite, so the run stops at step {step} without "

@@ -72,7 +72,7 @@ class Trainer:
         return IndexedBatch(batch, rows[embedding_index], rows[table_index], plan)
 
     def step(self, indexed: IndexedBatch, lr: float, report: Callable[[], Sequence[int]] = tuple) -> StepResult:
-        """Gives the same update as AdamW on the whole model. Part of it is still running when this returns.
+        """Gives the same update as one process with the whole model. Part of it is still running when this returns.
 
         `report` gives numbers that this rank wants the others to know, which travel with the gradient norm.
         """

@@ -1,24 +1,37 @@
 """The loss on held-out documents, and the size of each layer's keys and memory."""
 
 import functools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pretrain.data.batches import Batch
+from pretrain.config.layout import Layout
+from pretrain.data.run_data import RunData
 from pretrain.train.trainer import Trainer
 
 
-def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[], None]) -> dict[str, Any]:
+def validate(trainer: Trainer, run_data: RunData, layout: Layout, heartbeat: Callable[[], None]) -> dict[str, Any]:
+    """The metrics of every held-out split. The sizes of keys and memory are those on the validation text."""
+    metrics: dict[str, Any] = {}
+    for split in run_data.held_out:
+        metrics = _score(trainer, run_data, layout, split, heartbeat) | metrics
+    return metrics
+
+
+def _score(
+    trainer: Trainer, run_data: RunData, layout: Layout, split: str, heartbeat: Callable[[], None]
+) -> dict[str, Any]:
     """`key_norm` and `memory_norm` are root-mean-square lengths of one head's vector, a figure for each layer."""
-    model = trainer.model
+    model, put, sources = trainer.model, trainer.device.put, len(run_data.corpora)
     zeros = functools.partial(torch.zeros, dtype=torch.float64, device=trainer.device.torch)
-    loss, squares, tokens = zeros(1), zeros(2, model.decoder.arch.num_layers), 0
-    real = zeros(0)
+    losses, tokens, squares, real = zeros(sources), zeros(sources), zeros(2, model.decoder.arch.num_layers), zeros(0)
+    text_bytes = zeros(1)
 
     def add_squares(kind: int, layer: int, values: Tensor) -> None:
         squares[kind, layer] += (values.flatten(2).float().square().mean(-1) * real).sum()
@@ -28,20 +41,32 @@ def validate(trainer: Trainer, batches: Iterable[Batch], heartbeat: Callable[[],
         for layer, block in enumerate(model.decoder.blocks if model.tables else ()):
             hook = block.attn.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
             hooks.enter_context(hook)
-        for batch in batches:
-            rows = trainer.look_up(trainer.index(batch, trainer.groups.host))
+        for batch in run_data.held_out_batches(split, layout, trainer.groups.data.rank()):
+            rows, is_from = (
+                trainer.look_up(trainer.index(batch, trainer.groups.host)),
+                put(np.eye(sources)[batch.sources]),
+            )
             for micro in trainer.micro_batches(batch):
                 real = micro.targets >= 0
-                loss += model.loss.total(trainer.hidden_states(micro, rows), micro.targets)
+                per_token = model.loss.per_token(trainer.hidden_states(micro, rows), micro.targets)
+                losses += per_token.sum(1, dtype=torch.float64) @ is_from[micro.number]
+                tokens += real.sum(1, dtype=torch.float64) @ is_from[micro.number]
                 if rows.memory:
                     for layer in model.decoder.arch.table_layers:
                         add_squares(1, layer, rows.memory.read(layer, micro.number))
-            tokens += batch.global_tokens
+            text_bytes += run_data.token_bytes.count(batch.input_ids, batch.targets) if run_data.token_bytes else 0
             heartbeat()
 
-    means = torch.cat([loss, squares.flatten()]) / (tokens * trainer.groups.tensor.size())
-    dist.all_reduce(means)
-    if not model.tables:
-        return {"val_loss": means[0].item()}
-    keys, memories = (means[1:].view(2, -1) * model.decoder.arch.head_dim).sqrt().tolist()
-    return {"val_loss": means[0].item(), "key_norm": keys, "memory_norm": memories}
+    # Tensor-parallel ranks count the same text, which cancels in every ratio.
+    sums = torch.cat([losses, tokens, text_bytes, squares.flatten()])
+    dist.all_reduce(sums)
+    losses, tokens, text_bytes, squares = sums.cpu().split([sources, sources, 1, squares.numel()])
+    metrics: dict[str, Any] = {f"{split}_loss": (losses.sum() / tokens.sum()).item()}
+    metrics[f"{split}_bits_per_byte"] = (losses.sum() / text_bytes).item() / math.log(2) if text_bytes else None
+    paths = [share.path for share in trainer.config.data.shares]
+    own = {path: torch.tensor([other == path for other in paths]) for path in paths}
+    metrics[f"{split}_sources"] = {path: (losses[own[path]].sum() / tokens[own[path]].sum()).item() for path in own}
+    if model.tables:
+        keys, memories = (squares.view(2, -1) / tokens.sum() * model.decoder.arch.head_dim).sqrt().tolist()
+        metrics |= {"key_norm": keys, "memory_norm": memories}
+    return metrics

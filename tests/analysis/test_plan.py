@@ -1,13 +1,16 @@
 import json
+import math
 import re
 
 import pytest
 
+from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import peak_flops
 from pretrain.config.load import load_config
+from pretrain.model.decoder import tensor_shapes
 from tests.support.commands import PRETRAIN, run
-from tests.support.small import write_random_corpus
+from tests.support.small import VARIANTS, small_config, write_random_corpus
 
 
 def plan(cli, *options):
@@ -63,3 +66,20 @@ def test_the_memory_figure_is_within_a_quarter_of_the_measured_peak(cli, tmp_pat
         run([*PRETRAIN, "train", *options, f"--set=train.steps={steps}", "--ranks", ranks]).ok()
         measured = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])["peak_host_bytes"]
         assert planned == pytest.approx(measured, rel=0.25)
+
+
+def test_muon_keeps_one_moment_and_costs_time(cli):
+    adamw, muon = (plan(cli, "--config", "ma_2048_20B", f"--set=optimizer.name={name}") for name in ("adamw", "muon"))
+    matrices = 24 * 2048 * (3 * 2048 + 3 * 5632)
+    assert adamw["checkpoint_bytes"] - muon["checkpoint_bytes"] == 4 * matrices
+    states = [found["memory"]["device"]["backbone optimizer"] for found in (adamw, muon)]
+    assert states[0] - states[1] == 4 * matrices / 8
+    assert muon["traffic_bytes_per_rank"]["muon"] == 2 * 2 * matrices / 8 * 7 / 8
+    assert muon["prediction"]["phase_seconds"]["orthogonalisation"] > 0
+    assert adamw["prediction"]["phase_seconds"]["orthogonalisation"] == 0
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_count_is_what_is_built(variant):
+    arch = small_config(*VARIANTS[variant]).model.architecture
+    assert count_parameters(arch).total == sum(map(math.prod, tensor_shapes(arch).values()))

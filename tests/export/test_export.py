@@ -42,7 +42,7 @@ for options in ({}, {"tables": "mapped", "recall": True}):
 def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
     folder, arch, weights = random_export(tmp_path, prepared, *VARIANTS[variant], fold=fold, shard_bytes=60_000)
     model = load(folder)
-    assert isinstance(model, LlamaForCausalLM) == (variant == "standard")
+    assert isinstance(model, LlamaForCausalLM) == (variant in ("standard", "standard_narrow_heads_tied"))
     assert relative_error(model(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
     assert any("m_norm" in name for name in model.state_dict()) == (arch.has_tables and arch.memory_norm and not fold)
     assert len(list(folder.glob("*.safetensors"))) > 1
@@ -181,3 +181,18 @@ def test_what_generate_refuses(cli, tmp_path, prepared, trained):
     cli("generate", standard, "--prompt", "a", "--cache", "recall").refused("has no tables")
     cli("generate", projected, "--prompt", "a", "--cache", "recall").refused("need the hidden state")
     cli("generate", trained, "--prompt", "a").refused("pretrain export")
+
+
+def test_tied_embeddings_are_stored_once_and_stay_tied(tmp_path, prepared):
+    folder = random_export(tmp_path, prepared, "model.tie_embeddings=true")[0]
+    assert "lm_head.weight" not in load_file(folder / "model.safetensors")
+    load(folder, tables="host").save_pretrained(tmp_path / "saved")
+    model = load(tmp_path / "saved")
+    assert model.lm_head.weight is model.model.embeddings.weight
+    assert torch.equal(model(IDS).logits, load(folder)(IDS).logits)
+
+
+def test_heads_that_do_not_divide_the_hidden_size_export(tmp_path, prepared):
+    settings = ["model.attention=standard", "model.num_heads=6", "model.head_dim=4"]
+    folder, arch, weights = random_export(tmp_path, prepared, *settings)
+    assert relative_error(load(folder)(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5

@@ -1,7 +1,7 @@
 """What a release has stored must open in every later one. The samples are never rewritten.
 
 Each is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what it went on to do.
-v2's checkpoint has idle table rows.
+v2's checkpoint has idle table rows. v3's has Muon's state, tied embeddings and a head_dim of its own.
 """
 
 import json
@@ -16,7 +16,7 @@ from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def sample(request, tmp_path):
     folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")
     return folder, json.loads((folder / "expected.json").read_text())

@@ -13,6 +13,7 @@ from tests.support.small import VARIANTS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu-check`")
 BF16 = "train.precision=bf16"
+MUON = ["optimizer.name=muon", "optimizer.z_loss=0.01", *VARIANTS["wide_heads_tied"]]
 CASES = {
     "fp32": [],
     "fp32-on_device": ["parallel.offload_tables=false"],
@@ -22,6 +23,7 @@ CASES = {
     "fp32-touched-slow_side_stream": [TOUCHED],
     "fp32-on_device-slow_main_stream": ["parallel.offload_tables=false"],
     "fp32-on_device-slow_side_stream": ["parallel.offload_tables=false"],
+    "fp32-muon": [TOUCHED, *MUON],
     "bf16": [BF16, TOUCHED],
     "bf16-compiled": [BF16, TOUCHED, "train.compile=true"],
     "bf16-masked": [BF16, "data.mask_documents=true", "model.window=5"],
@@ -56,8 +58,9 @@ def test_two_gpus_match_plain_adamw(tmp_path, corpus):
     settings = [f"data.path={corpus}", "model.memory_mix=lerp"]
     layouts = {"dp2": [], "dp2-touched": [TOUCHED], "tp2": [TP2, TOUCHED], "sequence": [TP2, TOUCHED, SEQUENCE]}
     cases = {name: {"set": [*settings, *layout]} for name, layout in layouts.items()}
-    for result in run_cases(2, cases, tmp_path).values():
-        assert max(deviations(result, plain_run(*settings)).values()) < 1e-4
+    cases |= {f"{name}-muon": {"set": [*cases[name]["set"], *MUON]} for name in ("dp2-touched", "tp2")}
+    for name, result in run_cases(2, cases, tmp_path).items():
+        assert max(deviations(result, plain_run(*settings, *MUON * name.endswith("muon"))).values()) < 1e-4
 
 
 def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus):

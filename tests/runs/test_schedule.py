@@ -17,3 +17,12 @@ def test_a_budget_in_tokens_survives_a_change_of_batch():
     )
     assert doubled.last_step == 15
     assert doubled.lr(15) == pytest.approx(0.001)
+
+
+@pytest.mark.parametrize(
+    ("fraction", "rates"),
+    [(0.25, [5, 10, 10, 7, 4, 1]), (0, [5, 10, 10, 10, 10, 10]), (1, [5, 8.5, 3.25, 2.5, 1.75, 1])],
+)
+def test_warmup_stable_decay(fraction, rates):
+    config = small_config("train.steps=12", "optimizer.schedule=wsd", f"optimizer.decay_fraction={fraction}")
+    assert [1000 * Schedule(config, TrainState()).lr(step) for step in (1, 2, 9, 10, 11, 12)] == pytest.approx(rates)

@@ -1,8 +1,11 @@
-"""Plain single-process AdamW on the naive reference model: what every layout must reproduce."""
+"""torch's own AdamW and Muon, in one process, on the naive reference model: what every layout must reproduce."""
 
 import functools
+import itertools
 import math
+from unittest import mock
 
+import numpy as np
 import torch
 
 from pretrain.config.layout import Layout
@@ -17,16 +20,38 @@ def batch_loss(weights, config, loader, position, size):
     documents = [None] * size if batch.document_starts is None else batch.document_starts[0].cumsum(1).tolist()
     arch = config.model.architecture
     logits = [reference.logits(weights, arch, ids, own) for ids, own in zip(inputs, documents, strict=True)]
-    return torch.nn.functional.cross_entropy(torch.cat(logits), targets.flatten())
+    logits = torch.cat(logits)
+    return torch.nn.functional.cross_entropy(logits, targets.flatten()), logits.logsumexp(1).square().mean()
 
 
 def rate(config, step):
     settings = config.optimizer
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps
-    progress = (step - settings.warmup_steps) / (config.train.steps - settings.warmup_steps)
-    floor = settings.lr * settings.final_lr_ratio
+    floor, last = settings.lr * settings.final_lr_ratio, config.train.steps
+    if settings.schedule == "wsd":
+        return float(np.interp(step, [last * (1 - settings.decay_fraction), last], [settings.lr, floor]))
+    progress = (step - settings.warmup_steps) / (last - settings.warmup_steps)
     return floor + (settings.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def plain_optimizers(weights, settings):
+    """It goes by the weights' names, where training goes by their roles."""
+    groups, matrices = [], []
+    for name, values in weights.items():
+        group = {"params": [values], "weight_decay": settings.weight_decay * (values.dim() == 2), "scale": 1.0}
+        if "m_proj" in name:
+            group["scale"] = settings.table_lr_scale
+            group |= {} if settings.table_weight_decay is None else {"weight_decay": settings.table_weight_decay}
+            group |= {"betas": settings.table_betas} if settings.table_betas else {}
+        elif "embeddings" in name:
+            group["scale"] = settings.embedding_lr_scale
+        elif settings.name == "muon" and ".layers." in name and values.dim() == 2:
+            matrices.append(group | {"scale": settings.muon_lr / settings.lr})
+            continue
+        groups.append(group)
+    adam = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
+    return [adam, torch.optim.Muon(matrices)] if matrices else [adam]
 
 
 @functools.cache
@@ -35,30 +60,25 @@ def plain_run(*overrides):
     settings, run_data, size = config.optimizer, RunData(config), config.train.global_batch_size
     start = seeded_weights(config.model.architecture, config.seed)
     weights = {name: values.double().requires_grad_() for name, values in start.items()}
-    groups = [
-        {
-            "params": [values],
-            "weight_decay": settings.weight_decay if values.dim() == 2 else 0.0,
-            "scale": settings.table_lr_scale if "m_proj" in name else 1.0,
-        }
-        for name, values in weights.items()
-    ]
-    adam = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
+    optimizers = plain_optimizers(weights, settings)
     losses, norms = [], []
     for step in range(1, config.train.steps + 1):
-        adam.zero_grad()
-        loss = batch_loss(weights, config, run_data.train, (step - 1) * size, size)
-        loss.backward()
+        loss, z_loss = batch_loss(weights, config, run_data.train, (step - 1) * size, size)
+        (loss + settings.z_loss * z_loss).backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip or math.inf).item())
-        for group in adam.param_groups:
-            group["lr"] = rate(config, step) * group["scale"]
-        adam.step()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate(config, step) * group["scale"]
+            # torch's Muon iterates in bf16 whatever the weights are. This keeps it in float64.
+            with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+                optimizer.step()
+            optimizer.zero_grad()
     state = {f"weights/{name}": values.detach() for name, values in weights.items()}
-    state |= {
-        f"{kind}/{name}": adam.state[p][kind] for name, p in weights.items() for kind in ("exp_avg", "exp_avg_sq")
-    }
-    validation = batch_loss(weights, config, run_data.validation, 0, run_data.validation_sequences).item()
+    kinds = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum_buffer": "exp_avg"}
+    for optimizer, (name, values) in itertools.product(optimizers, weights.items()):
+        state |= {f"{kinds[key]}/{name}": kept for key, kept in optimizer.state[values].items() if key in kinds}
+    validation = batch_loss(weights, config, run_data.validation, 0, run_data.validation_sequences)[0].item()
     return {"losses": losses, "norms": norms, "val_loss": validation, "state": state, "start": start}
 
 

@@ -117,10 +117,7 @@ def run_case(case, device, folder):
             steps.append(trainer.step(batch, schedule.lr(step)))
         # Validating on the way must not disturb the steps after it.
         if step % 3 == 0 or step == schedule.stop_step:
-            count = run_data.validation_sequences
-            parts = [(start, min(size, count - start)) for start in range(0, count, size)]
-            batches = [run_data.validation.batch(*part, layout, groups.data.rank()) for part in parts]
-            validation = validate(trainer, batches, lambda: None)
+            validation = validate(trainer, run_data, layout, lambda: None)
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
     result["table_norms"] = [s.table_grad_norm for s in steps]
     result |= {name: dict(getattr(watcher, name)) for name in ("calls", "shapes", "in_backward")}

@@ -3,12 +3,13 @@
 import dataclasses
 
 import deepspeed
+import torch
 import torch.distributed as dist
 
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
 from pretrain.train import build
-from pretrain.train.optim import engine
+from pretrain.train.optim import engine, muon, whole_matrices
 from pretrain.train.optim.backbone import BackboneOptimizer
 from pretrain.train.tables import row_exchange
 
@@ -104,3 +105,20 @@ def gradients_accumulate_in_bf16(patch):
 def row_gradients_travel_in_bf16(patch):
     exchange = row_exchange._all_to_all
     patch.setattr(row_exchange, "_all_to_all", lambda rows, *counts: exchange(rows.bfloat16(), *counts).to(rows.dtype))
+
+
+def muon_orthogonalises_each_shard_alone(patch):
+    """As DeepSpeed's does, at TP2."""
+    whole = muon.orthogonalize
+    patch.setattr(muon, "orthogonalize", lambda x: torch.cat([whole(half) for half in x.chunk(2, dim=1)], dim=1))
+
+
+def a_kv_heads_copy_gets_no_muon_update(patch):
+    apply = whole_matrices.WholeMatrices.apply
+
+    def only_primary(self, function, values):
+        return [
+            x * shard.placement.primary for x, shard in zip(apply(self, function, values), self._shards, strict=True)
+        ]
+
+    patch.setattr(whole_matrices.WholeMatrices, "apply", only_primary)

@@ -46,7 +46,7 @@ def memory_of(w, arch, ids, head):
 
 def attention(w, arch, x, ids, allowed, target):
     """`target` is where the memory enters, and None in a layer without a table."""
-    width = arch.hidden_size // arch.num_heads
+    width = arch.head_dim
     source = arch.value_source if target else "projection"
     heads = []
     for head in range(arch.num_heads):
@@ -105,4 +105,5 @@ def logits(weights, arch, ids, documents=None):
         gate = x @ w("mlp.gate_proj").T
         outputs.append((gate * torch.sigmoid(gate) * (x @ w("mlp.up_proj").T)) @ w("mlp.down_proj").T)
     h = read(weights, "final_res", arch, embedding, outputs)
-    return rms(h, weights["model.norm.weight"], arch.norm_eps) @ weights["lm_head.weight"].T
+    head = weights["model.embeddings.weight" if arch.tie_embeddings else "lm_head.weight"]
+    return rms(h, weights["model.norm.weight"], arch.norm_eps) @ head.T

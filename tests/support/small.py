@@ -46,6 +46,8 @@ VARIANTS = {
         "model.qk_norm=true",
         "model.window=5",
     ],
+    "wide_heads_tied": ["model.head_dim=12", "model.tie_embeddings=true", "model.gate=true"],
+    "standard_narrow_heads_tied": ["model.attention=standard", "model.head_dim=6", "model.tie_embeddings=true"],
     "attnres_blocks": ["model.residual=attnres", "model.attnres_block_size=3"],
 } | {
     path.stem: [

@@ -12,14 +12,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from pretrain.checkpoint.slices import KINDS
 from pretrain.config.layout import MATRIX_BUCKETS
 from pretrain.config.schema import OptimizerConfig
 from pretrain.model.roles import OptimizerGroup, SumOver
 from pretrain.train.optim.buckets import Bucket, Operand, split_evenly
+from pretrain.train.optim.muon import Muon
 from pretrain.train.optim.norms import clip_factor, squared_norm
-from pretrain.train.optim.optimizers import build_optimizer, set_learning_rate
+from pretrain.train.optim.optimizers import build_adamw, set_learning_rate, takes_muon
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
+from pretrain.train.optim.whole_matrices import MatrixShard
 
 # These share a bucket of their own. A step needs them first, and their gradients are the last to be complete.
 FIRST_BUCKET_GROUPS = (OptimizerGroup.VECTOR, OptimizerGroup.INPUT_EMBEDDING)
@@ -43,9 +46,19 @@ class BackboneOptimizer(ShardedOptimizer):
         self.weights = [weight for bucket in self._buckets for weight in bucket.weights]
         self._bucket_of = {weight.parameter: bucket for bucket in self._buckets for weight in bucket.weights}
         self._masters = {w.name: self._bucket_of[w.parameter].master_shard(w) for w in self.weights}
-        self._adam = build_optimizer(config, [self._as_shard(weight) for weight in self.weights], on_host=False)
-        for master, _ in self._masters.values():
-            self._adam.state[master] = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
+        shards = [self._as_shard(weight) for weight in self.weights]
+        for_adam = [shard for shard in shards if not takes_muon(config, shard)]
+        self._adam = build_adamw(config, for_adam, on_host=False)
+        for shard in for_adam:
+            self._adam.state[shard.parameter] = {kind: torch.zeros_like(shard.parameter) for kind in KINDS[1:]}
+        self._optimizers = [self._adam]
+        if for_muon := [shard for shard in shards if takes_muon(config, shard)]:
+            matrices_dtype = operands[0].parameter.dtype
+            parts = [
+                MatrixShard(shard.placement, self._masters[shard.name][1], len(shard.parameter)) for shard in for_muon
+            ]
+            self._optimizers.append(Muon([shard.parameter for shard in for_muon], parts, config, matrices_dtype))
+        self._state = {master: state for optimizer in self._optimizers for master, state in optimizer.state.items()}
         self.set_update_count(0)
 
         self._written_by_caller: set[nn.Parameter] = set()
@@ -100,8 +113,9 @@ class BackboneOptimizer(ShardedOptimizer):
         if (factor := clip_factor(grad_norm, self._clip)) < 1:
             for bucket in self._buckets:
                 bucket.scale_gradients(factor)
-        set_learning_rate(self._adam, lr)
-        self._adam.step()
+        for optimizer in self._optimizers:
+            set_learning_rate(optimizer, lr)
+            optimizer.step()
         for bucket in self._buckets:
             bucket.start_gathering()
 
@@ -111,7 +125,10 @@ class BackboneOptimizer(ShardedOptimizer):
 
     def shard(self, weight: Weight, kind: str) -> tuple[Tensor, int]:
         master, start = self._masters[weight.name]
-        return (master if kind == "weights" else self._adam.state[master][kind]), start
+        return (master if kind == "weights" else self._state[master][kind]), start
+
+    def kinds_of(self, weight: Weight) -> Sequence[str]:
+        return ["weights", *(kind for kind in KINDS if kind in self._state[self._masters[weight.name][0]])]
 
     def set_update_count(self, updates: int) -> None:
         for master, state in self._adam.state.items():
@@ -124,7 +141,7 @@ class BackboneOptimizer(ShardedOptimizer):
 
     def _as_shard(self, weight: Weight) -> Weight:
         master, _ = self._masters[weight.name]
-        # Adam passes over a weight of which this rank owns nothing.
+        # An optimizer passes over a weight of which this rank owns nothing.
         master.grad = self._bucket_of[weight.parameter].gradient_shard(weight, weight) if len(master) else None
         return weight._replace(parameter=master)  # type: ignore[arg-type]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pretrain.config.schema import RunConfig
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
-from pretrain.train.optim.optimizers import build_optimizer, set_learning_rate
+from pretrain.train.optim.optimizers import build_adamw, set_learning_rate
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 from pretrain.train.optim.zero_internals import Zero3
@@ -29,7 +29,7 @@ class Engine(ShardedOptimizer):
         self.on_host, self._holds_state_only = config.parallel.offload_tables, config.updates_touched_rows
         rows, width = weights[0].placement.local
         self.shard_shape = rows // groups.data.size(), width
-        self._optimizer = build_optimizer(config.optimizer, weights, on_host=self.on_host)
+        self._optimizer = build_adamw(config.optimizer, weights, on_host=self.on_host)
         with device.single_threaded_collectives():
             self.deepspeed, zero, _, _ = deepspeed.initialize(
                 model=module,

@@ -17,18 +17,26 @@ ParamGroup = dict[str, Any]
 
 
 class GroupSettings(NamedTuple):
-    lr_scale: float = 1.0
-    decays: bool = True
+    lr_scale: float
+    weight_decay: float
+    betas: tuple[float, float]
 
 
 def group_settings(config: OptimizerConfig) -> dict[OptimizerGroup, GroupSettings]:
+    """For the weights that AdamW steps."""
+    usual = GroupSettings(1.0, config.weight_decay, (config.beta1, config.beta2))
+    table_decay = config.weight_decay if config.table_weight_decay is None else config.table_weight_decay
     return {
-        OptimizerGroup.BLOCK_MATRIX: GroupSettings(),
-        OptimizerGroup.INPUT_EMBEDDING: GroupSettings(),
-        OptimizerGroup.LM_HEAD: GroupSettings(),
-        OptimizerGroup.TABLE: GroupSettings(lr_scale=config.table_lr_scale),
-        OptimizerGroup.VECTOR: GroupSettings(decays=False),
+        OptimizerGroup.BLOCK_MATRIX: usual,
+        OptimizerGroup.INPUT_EMBEDDING: usual._replace(lr_scale=config.embedding_lr_scale),
+        OptimizerGroup.LM_HEAD: usual,
+        OptimizerGroup.TABLE: GroupSettings(config.table_lr_scale, table_decay, config.betas_of_tables),
+        OptimizerGroup.VECTOR: usual._replace(weight_decay=0.0),
     }
+
+
+def takes_muon(config: OptimizerConfig, weight: Weight) -> bool:
+    return config.name == "muon" and weight.role.optimizer_group is OptimizerGroup.BLOCK_MATRIX
 
 
 def param_groups(config: OptimizerConfig, weights: Sequence[Weight]) -> list[ParamGroup]:
@@ -36,13 +44,10 @@ def param_groups(config: OptimizerConfig, weights: Sequence[Weight]) -> list[Par
     settings, members = group_settings(config), defaultdict(list)
     for weight in weights:
         members[settings[weight.role.optimizer_group]].append(weight.parameter)
-    return [
-        {"params": parameters, "lr_scale": lr_scale, "weight_decay": config.weight_decay if decays else 0.0}
-        for (lr_scale, decays), parameters in members.items()
-    ]
+    return [{"params": parameters, **shared._asdict()} for shared, parameters in members.items()]
 
 
-def build_optimizer(config: OptimizerConfig, weights: Sequence[Weight], *, on_host: bool) -> torch.optim.Optimizer:
+def build_adamw(config: OptimizerConfig, weights: Sequence[Weight], *, on_host: bool) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
     if on_host:
         return DeepSpeedCPUAdam(param_groups(config, weights), adamw_mode=True, **options)

@@ -24,6 +24,10 @@ class ShardedOptimizer(ABC):
     def copy_master_weights(self) -> None:
         """Call this after writing to `slices("weights")`. It refreshes the weights that the model computes with."""
 
+    def kinds_of(self, weight: Weight) -> Sequence[str]:
+        """Which of KINDS the weight has."""
+        return KINDS
+
     def load(self, fill: Callable[[Sequence[TensorSlice]], None], updates: int) -> None:
         fill([part for kind in KINDS for part in self.slices(kind)])
         self.set_update_count(updates)
@@ -31,7 +35,7 @@ class ShardedOptimizer(ABC):
 
     def slices(self, kind: str, *, primary_only: bool = False) -> Iterator[TensorSlice]:
         for weight in self.weights:
-            if weight.placement.primary or not primary_only:
+            if kind in self.kinds_of(weight) and (weight.placement.primary or not primary_only):
                 yield from self.slices_of(weight, kind)
 
     def slices_of(self, weight: Weight, kind: str) -> Iterator[TensorSlice]:

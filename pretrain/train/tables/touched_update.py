@@ -33,10 +33,10 @@ class TouchedUpdate:
         """It works in place on the fp32 shards that `tables` holds on the host."""
         self._tables, self._clip, self._dtype, self._device = tables, config.clip, dtype, device
         settings = group_settings(config)[OptimizerGroup.TABLE]
-        self._lr_scale, self._weight_decay = settings.lr_scale, config.weight_decay * settings.decays
+        self._lr_scale, self._weight_decay = settings.lr_scale, settings.weight_decay
         width = tables.weights[0].placement.local[1]
         state = {kind: [tables.shard(table, kind)[0].view(-1, width) for table in tables.weights] for kind in KINDS}
-        self._constants = AdamConstants(config.beta1, config.beta2, config.eps)
+        self._constants = AdamConstants(*settings.betas, config.eps)
         self._adam = TouchedAdamW(state, UpdateHistory.starting_at(0, self._constants), threads)
         self.worker = Worker(device.enter_thread)
         self._gradients: list[tuple[np.ndarray, Tensor]] = []
