@@ -1,4 +1,4 @@
-"""Formats eval.json, niah.json and efficiency.json as the paper's tables do."""
+"""Formats eval.json, niah.json, loss.json and efficiency.json as the paper's tables do."""
 
 import math
 from collections.abc import Sequence
@@ -88,6 +88,21 @@ def eval_table(result: dict[str, Any]) -> Table:
     return Table(
         ["task", "metric", "score", "examples"], rows, notes + [f"PARTIAL: {why}" for why in result["partial"]]
     )
+
+
+def loss_table(result: dict[str, Any]) -> Table:
+    parts = [*result["sources"].items(), *[("all", result)] * (len(result["sources"]) > 1)]
+    rows = [
+        [
+            name,
+            *(f"{part[key]:,}" for key in ("documents", "bytes", "tokens")),
+            f"{part['loss']:.4f}",
+            f"{part['bits_per_byte']:.4f}",
+        ]
+        for name, part in parts
+    ]
+    note = f"With a context of {result['settings']['context']:,} tokens. Only bits per byte compare across tokenizers."
+    return Table(["source", "documents", "bytes", "tokens", "loss", "bits per byte"], rows, [note])
 
 
 def niah_caveats(result: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""export, generate, eval and niah."""
+"""export, generate, loss, eval and niah."""
 
 from pathlib import Path
 
@@ -81,6 +81,48 @@ def generate(
     click.echo(continuation(loaded, prompt, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed))
 
 
+@click.command()
+@click.argument("model")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@options.out
+@click.option("--text-field", default="text", help="The field or column that holds the text.")
+@click.option(
+    "--split-text",
+    type=click.Choice(["file", "paragraph", "line"]),
+    default="file",
+    help="What counts as one document in a plain text file.",
+)
+@click.option(
+    "--context", type=options.COUNT, help="The tokens per forward pass.  [default: the model's context, up to 2048]"
+)
+@click.option("--limit", type=options.COUNT, help="Score at most this many documents per source.")
+@click.option("--batch-size", type=options.COUNT, default=4, help="The number of sequences per forward pass.")
+@dtype_option
+def loss(
+    model: str,
+    sources: tuple[str, ...],
+    out: Path,
+    text_field: str,
+    split_text: str,
+    context: int | None,
+    limit: int | None,
+    batch_size: int,
+    dtype: str | None,
+) -> None:
+    """Measure a model's loss and bits per byte on your own text.
+
+    MODEL is an export, a run directory, or any transformers model. A SOURCE is anything that `pretrain prepare` reads.
+    """
+    from pretrain.analysis.results import loss_table
+    from pretrain.config.load import with_data_flags
+    from pretrain.evaluation.text_loss import score_text
+
+    flags = {"path": str(out), "source": list(sources), "text_field": text_field, "split_text": split_text}
+    data = with_data_flags(None, flags)
+    result = score_text(model, data, out, context=context, limit=limit, batch_size=batch_size, dtype=dtype)
+    click.echo(loss_table(result).as_text())
+
+
 @click.command("eval")
 @click.argument("model")
 @options.out
@@ -159,4 +201,4 @@ def niah(
     click.echo(niah_table(result).as_text())
 
 
-COMMANDS = [export, generate, evaluate, niah]
+COMMANDS = [export, generate, loss, evaluate, niah]

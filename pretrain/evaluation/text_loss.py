@@ -1,0 +1,131 @@
+"""`pretrain loss`: a model's loss and bits per byte on the user's own text."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from pretrain.config.schema import DataConfig
+from pretrain.data.prepare import documents, sources
+from pretrain.data.prepare.documents import Segment
+from pretrain.data.prepare.units import SHARD_BYTES
+from pretrain.errors import UserError
+from pretrain.evaluation.evaluated_model import OWN_EXPORT, load_for_evaluation, write_result
+from pretrain.inference.load import Loaded
+from pretrain.progress import Progress
+
+# Unless the user asks for more. A model's own limit may be far more than its logits leave memory for.
+DEFAULT_MAX_CONTEXT = 2048
+
+
+class Window(NamedTuple):
+    """One forward pass reads all of `ids` but the last, and predicts the last `scored` of them."""
+
+    ids: Sequence[int]
+    scored: int
+
+
+@dataclass
+class Totals:
+    documents: int = 0
+    bytes: int = 0
+    tokens: int = 0
+    nats: float = 0.0
+
+    def figures(self) -> dict[str, Any]:
+        counts = {"documents": self.documents, "bytes": self.bytes, "tokens": self.tokens}
+        return {"loss": self.nats / self.tokens, "bits_per_byte": self.nats / self.bytes / math.log(2), **counts}
+
+
+def windows(ids: Sequence[int], context: int) -> Iterator[Window]:
+    """Every token after the first is predicted once. A short last window reaches back, as lm-eval's does."""
+    for start in range(1, len(ids), context):
+        stop = min(start + context, len(ids))
+        yield Window(ids[max(stop - context - 1, 0) : stop], stop - start)
+
+
+def score_text(
+    name: str,
+    data: DataConfig,
+    out: Path,
+    *,
+    context: int | None,
+    limit: int | None,
+    batch_size: int,
+    dtype: str | None,
+) -> dict[str, Any]:
+    """Writes loss.json. `limit` is a number of documents from each source."""
+    segments = {source: _segments(data, source, out) for source in data.source}
+    loaded = load_for_evaluation(name, out, dtype)
+    context = context or min(loaded.context or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT)
+    loaded.require_positions(context)
+    totals = {source: Totals() for source in segments}
+    with Progress("scoring", sum(segment.size for own in segments.values() for segment in own), "B") as progress:
+        for source, own in segments.items():
+            pending = _windows_of(itertools.islice(_texts(own, data, progress), limit), loaded, context, totals[source])
+            while batch := list(itertools.islice(pending, batch_size)):
+                totals[source].nats += _summed_loss(loaded, batch)
+            if not totals[source].tokens:
+                raise UserError(f"The tokenizer of {name} finds no tokens in {source}.")
+    overall = Totals(**{key: sum(vars(own)[key] for own in totals.values()) for key in vars(Totals())})
+    if not math.isfinite(overall.nats):
+        raise UserError(f"The loss of {name} is not finite. Try --dtype fp32, or an earlier checkpoint.")
+    settings = {"context": context, "limit": limit, "text_field": data.text_field, "split_text": data.split_text}
+    by_source = {source: own.figures() for source, own in totals.items()}
+    return write_result(
+        out / "loss.json", name, loaded, overall.figures() | {"sources": by_source, "settings": settings}
+    )
+
+
+def _segments(data: DataConfig, source: str, out: Path) -> list[Segment]:
+    """It reads the first document, so that a mistake shows before the model loads."""
+    files = sources.resolve(data.model_copy(update={"source": [source], "path": None})).files
+    # An earlier result may lie among the sources.
+    results, export = (out / "loss.json").resolve(), (out / OWN_EXPORT).resolve()
+    files = [file for file in files if file.path.resolve() != results and export not in file.path.resolve().parents]
+    segments = [segment for file in files for segment in documents.segments_of(file, SHARD_BYTES)]
+    if not any(document.text for segment in segments for document in documents.read(segment, data)):
+        raise UserError(f"{source} has no text to score.")
+    return segments
+
+
+def _texts(segments: Sequence[Segment], data: DataConfig, progress: Progress) -> Iterator[bytes]:
+    for segment in segments:
+        start = progress.done
+        for text, read in documents.read(segment, data):
+            if text:
+                yield text
+            progress.reach(start + read)
+
+
+def _windows_of(texts: Iterable[bytes], loaded: Loaded, context: int, totals: Totals) -> Iterator[Window]:
+    tokenizer = loaded.tokenizer
+    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if first is None:
+        raise UserError(
+            f"The tokenizer of {loaded.folder} has neither a BOS nor an EOS token to begin a document with."
+        )
+    for text in texts:
+        ids = tokenizer.encode(text.decode(), add_special_tokens=False, split_special_tokens=True, verbose=False)
+        totals.documents += 1
+        totals.bytes += len(text)
+        totals.tokens += len(ids)
+        yield from windows([first, *ids], context)
+
+
+@torch.no_grad()
+def _summed_loss(loaded: Loaded, batch: Sequence[Window]) -> float:
+    """Padding comes last, where causal attention never sees it."""
+    rows = [torch.tensor(window.ids, device=loaded.model.device) for window in batch]
+    inputs = torch.nn.utils.rnn.pad_sequence([row[:-1] for row in rows], batch_first=True)
+    logits, total = loaded.model(input_ids=inputs, use_cache=False).logits, 0.0
+    for own, row, (_, scored) in zip(logits, rows, batch, strict=True):
+        losses = torch.nn.functional.cross_entropy(
+            own[: len(row) - 1][-scored:].float(), row[-scored:], reduction="none"
+        )
+        total += losses.sum(dtype=torch.float64).item()
+    return total
