@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrain.analysis.flops import flops_per_token
+from pretrain.analysis.flops import flops_per_token, muon_flops_per_step
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
@@ -20,7 +20,7 @@ from pretrain.files import read_json
 log = logging.getLogger(__name__)
 
 MAX_CURVE_BYTES = 2**30
-LOSS_KEYS = {"validation": "val_loss", "training": "loss"}
+LOSS_KEYS = {"test": "test_loss", "validation": "val_loss", "training": "loss"}
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,35 @@ class Curve:
     seconds: np.ndarray | None = None
     config: RunConfig | None = None
     status: dict[str, Any] = field(default_factory=dict)
+    # The last line of metrics.jsonl that has this loss.
+    final: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def flops_per_token(self) -> int | None:
-        return flops_per_token(self.config) if self.config else None
+    def finished(self) -> bool:
+        return self.status.get("state") == "finished"
+
+    @property
+    def flops_per_token(self) -> float | None:
+        if self.config is None:
+            return None
+        return flops_per_token(self.config) + muon_flops_per_step(self.config) / self.config.tokens_per_step
+
+    def final_metric(self, name: str) -> Any:
+        """`bits_per_byte` or `sources`, on the same text as the loss."""
+        return self.final.get(LOSS_KEYS[self.metric].replace("loss", name))
 
     @property
     def setting(self) -> dict[str, Any]:
         """What two runs must share for their losses to compare."""
         if self.config is None:
             return {}
+        held_out = self.config.validation.tokens, self.config.validation.test_split
         return {
             "data": self.status.get("data_fingerprint", self.config.data.path),
             "tokenizer": self.status.get("tokenizer_fingerprint"),
             "batch": self.config.train.global_batch_size,
             "context": self.config.data.seq_len,
-            "validation tokens": self.config.validation.tokens if self.metric == "validation" else None,
+            "validation tokens": None if self.metric == "training" else held_out,
         }
 
 
@@ -68,14 +81,24 @@ def read_curve(path: Path, metric: str) -> Curve:
     if file.suffix.lower() != ".jsonl":
         return Curve(file.stem, metric, *_arrays(_csv_points(lines, file, metric), file))
     run, key = file.parent, LOSS_KEYS[metric]
-    points = [(r["tokens"], r[key], r.get("train_seconds")) for r in _records(lines, file) if key in r]
+    records = [record for record in _records(lines, file) if key in record]
+    points = [(record["tokens"], record[key], record.get("train_seconds")) for record in records]
+    if not points and metric == "test":
+        raise UserError(f"{run} has no test loss. A run measures one if it has validation.test_split.")
     if len(points) < 2 and metric == "validation":
         raise NoValidation(f"{run} has {len(points)} validation points, too few for a curve. Try --metric training.")
     config = load_config(run / "config.json") if (run / "config.json").is_file() else None
     status = read_json(run / "status.json") if (run / "status.json").is_file() else {}
     if status.get("state", "finished") != "finished":
         log.warning("%s has not finished, so its learning rate has not fully decayed. Using its steps so far.", run)
-    return Curve(run.resolve().name, metric, *_arrays(points, file), config, status)
+    # A tuned run's final test loss is its result, even without a curve before it.
+    arrays = _arrays(points, file, fewest=1 if metric == "test" else 2)
+    return Curve(run.resolve().name, metric, *arrays, config, status, records[-1])
+
+
+def last_record(run: Path) -> dict[str, Any]:
+    file = run / "metrics.jsonl"
+    return _records(file.read_text(encoding="utf-8").split("\n"), file)[-1]
 
 
 def _records(lines: list[str], file: Path) -> list[dict[str, Any]]:
@@ -129,7 +152,9 @@ def _number(text: str, place: str) -> float:
         raise UserError(f"{place}: {text[:40]!r} is not a number. Use a decimal point, and no units.") from None
 
 
-def _arrays(points: list[tuple[Any, ...]], file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def _arrays(
+    points: list[tuple[Any, ...]], file: Path, fewest: int = 2
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     try:
         table = np.array(points, float).reshape(-1, 3)
     except ValueError:
@@ -140,6 +165,6 @@ def _arrays(points: list[tuple[Any, ...]], file: Path) -> tuple[np.ndarray, np.n
     # Where a restart logged the same tokens again, the later row is the one that the run went on from.
     table = table[finite & (table[:, 0] > 0)][::-1]
     tokens, loss, seconds = table[np.unique(table[:, 0], return_index=True)[1]].T
-    if len(tokens) < 2:
-        raise UserError(f"{file} has fewer than two points with a finite loss.")
+    if len(tokens) < fewest:
+        raise UserError(f"{file} has {'fewer than two points' if fewest == 2 else 'no point'} with a finite loss.")
     return tokens, loss, seconds if (seconds >= 0).all() else None

@@ -1,7 +1,9 @@
 """Token efficiency: what two sets of runs spend to reach the same loss. docs/efficiency.md gives the method."""
 
+import dataclasses
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from scipy import optimize, stats
 
 from pretrain.analysis.curves import Curve, NoValidation, read_curve
 from pretrain.analysis.figures import efficiency_plot
+from pretrain.analysis.intervals import half_width, mean_of
 from pretrain.errors import UserError
 from pretrain.files import write_json
 
@@ -19,6 +22,7 @@ log = logging.getLogger(__name__)
 LEVELS = 50
 # Training loss is averaged over the points within this fraction of a point's tokens on either side.
 SMOOTHING = 0.05
+FINISHED_RUNS, WITHIN_RUNS = "finished runs", "within runs"
 
 
 class Monotone(NamedTuple):
@@ -54,7 +58,56 @@ def monotone(run: Curve) -> Monotone:
     return Monotone(run, np.add.reduceat(log_tokens, starts) / np.diff(fit.blocks), fit.x[starts])
 
 
-def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float | None = None) -> dict[str, Any]:
+class Comparison(NamedTuple):
+    result: dict[str, Any]
+    # The curves that it was read from.
+    baseline: Sequence[Curve]
+    candidate: Sequence[Curve]
+
+
+def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float | None = None) -> Comparison:
+    """From finished runs of several budgets if both sides have them, and otherwise from within the runs."""
+    ends, warnings = [_over_budgets(side) for side in (baseline, candidate)], _differences([*baseline, *candidate])
+    if all(ends):
+        try:
+            return _compare(ends[0], ends[1], loss, FINISHED_RUNS, warnings)
+        except UserError:
+            if loss is not None:
+                raise
+            warnings.append("The two sides' final losses do not overlap. Add a longer and a shorter budget.")
+    return _compare(_longest(baseline), _longest(candidate), loss, WITHIN_RUNS, warnings)
+
+
+def _budgets_by_seed(runs: Sequence[Curve]) -> list[list[Curve]]:
+    """Runs that differ only in their length, shortest first."""
+    alike: dict[object, dict[int, Curve]] = defaultdict(dict)
+    for number, run in enumerate(runs):
+        config = run.config
+        key: object = (config.seed, config.model.architecture, config.tokens_per_step) if config else number
+        budget = config.total_steps if config else 0
+        alike[number if budget in alike[key] else key][budget] = run
+    return [[budgets[budget] for budget in sorted(budgets)] for budgets in alike.values()]
+
+
+def _longest(runs: Sequence[Curve]) -> list[Curve]:
+    return [budgets[-1] for budgets in _budgets_by_seed(runs)]
+
+
+def _over_budgets(runs: Sequence[Curve]) -> list[Curve]:
+    """For each seed with several budgets, a curve through their final losses."""
+    curves = []
+    for budgets in _budgets_by_seed([run for run in runs if run.finished and run.metric != "training"]):
+        if len(budgets) > 1:
+            tokens, loss = np.array([(run.tokens[-1], run.loss[-1]) for run in budgets]).T
+            seconds = np.array([run.seconds[-1] for run in budgets if run.seconds is not None])
+            timed = seconds if len(seconds) == len(budgets) else None
+            curves.append(dataclasses.replace(budgets[-1], tokens=tokens, loss=loss, seconds=timed))
+    return curves
+
+
+def _compare(
+    baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float | None, method: str, warnings: list[str]
+) -> Comparison:
     sides = [monotone(run) for run in baseline], [monotone(run) for run in candidate]
     everyone = [*sides[0], *sides[1]]
     worst_end, best_start = max(everyone, key=lambda fit: fit.loss[-1]), min(everyone, key=lambda fit: fit.loss[0])
@@ -71,17 +124,19 @@ def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float |
             f"{math.ceil(lowest * 1e4) / 1e4} to {math.floor(highest * 1e4) / 1e4}."
         )
     chosen = _at(lowest if loss is None else loss, *sides)
-    return {
+    result = {
         "format_version": 1,
+        "method": method,
         "metric": baseline[0].metric,
         "baseline": [run.name for run in baseline],
         "candidate": [run.name for run in candidate],
         **chosen,
         "tokens_saved": 1 - 1 / chosen["ratio"],
         "confirming_tokens": math.ceil(chosen["candidate_tokens"]),
-        "warnings": _differences([*baseline, *candidate]),
+        "warnings": warnings,
         "curve": [_at(level, *sides) for level in np.linspace(highest, lowest, LEVELS).tolist()],
     }
+    return Comparison(result, baseline, candidate)
 
 
 def _at(loss: float, baseline: list[Monotone], candidate: list[Monotone]) -> dict[str, Any]:
@@ -90,21 +145,10 @@ def _at(loss: float, baseline: list[Monotone], candidate: list[Monotone]) -> dic
         costs = [[getattr(fit, spent)(loss) for fit in side] for side in (baseline, candidate)]
         point[key] = float(stats.gmean(costs[0]) / stats.gmean(costs[1])) if all(costs[0] + costs[1]) else None
     logs = [np.log([fit.tokens_to(loss) for fit in side]) for side in (baseline, candidate)]
-    reach = _half_width(*logs)
+    reach = half_width(*map(mean_of, logs))
     point |= {"baseline_tokens": math.exp(logs[0].mean()), "candidate_tokens": math.exp(logs[1].mean())}
     bounds = (None, None) if reach is None else (point["ratio"] / math.exp(reach), point["ratio"] * math.exp(reach))
     return point | dict(zip(("low", "high"), bounds, strict=True))
-
-
-def _half_width(first: np.ndarray, second: np.ndarray) -> float | None:
-    """Half the width of Welch's 95% interval for the difference of two means."""
-    if min(len(first), len(second)) < 2:
-        return None
-    variances = np.array([side.var(ddof=1) / len(side) for side in (first, second)])
-    if variances.sum() < 1e-24:
-        return 0.0
-    freedom = variances.sum() ** 2 / (variances**2 / [len(first) - 1, len(second) - 1]).sum()
-    return float(stats.t.ppf(0.975, freedom) * math.sqrt(variances.sum()))
 
 
 def _differences(runs: Sequence[Curve]) -> list[str]:
@@ -132,11 +176,11 @@ def analyse(
             raise
         log.warning("Not every run has a validation curve, so training losses are compared.")
         return analyse(baseline, candidate, out, loss, "training")
-    result = compare(sides[0], sides[1], loss)
+    result, *used = compare(sides[0], sides[1], loss)
     for warning in result["warnings"]:
         log.warning("%s", warning)
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / "efficiency.json", result)
     labels = [f"{side}: {', '.join(result[side])}"[:48] for side in ("baseline", "candidate")]
-    efficiency_plot(result, dict(zip(labels, sides, strict=True))).save(out / "efficiency")
+    efficiency_plot(result, dict(zip(labels, used, strict=True))).save(out / "efficiency")
     return result

@@ -41,6 +41,7 @@ def _draw_losses(axes: Axes, groups: dict[str, Sequence[Curve]]) -> list[Any]:
             "color": f"C{index % 10}",
             "linestyle": ("-", "--", ":")[index // 10 % 3],
             "linewidth": 1.2,
+            "marker": "." if len(curves[0].loss) < 10 else None,
         }
         lines.append([axes.plot(curve.tokens, curve.loss, **style)[0] for curve in curves][-1])
     # The first steps' fall would flatten all that follows.
@@ -71,7 +72,7 @@ def efficiency_plot(result: dict[str, Any], sides: dict[str, Sequence[Curve]]) -
     losses.legend(_draw_losses(losses, sides), list(sides), frameon=False)
     reached = [result[f"{side}_tokens"] for side in ("baseline", "candidate")]
     losses.plot(reached, [result["loss"]] * 2, "k|-", linewidth=1)
-    losses.set_title(f"{result['ratio']:.2f}× at loss {result['loss']:.3f}")
+    losses.set_title(f"{result['ratio']:.2f}× at loss {result['loss']:.3f}, from {result['method']}")
     curve = result["curve"]
     levels = [point["loss"] for point in curve]
     for key, label, style in (("ratio", "tokens", "-"), ("flops_ratio", "FLOPs", "--"), ("seconds_ratio", "time", ":")):

@@ -138,7 +138,12 @@ def efficiency_text(result: dict[str, Any]) -> str:
         ),
         f"Over the range of loss that all runs cover, the token ratio is between {min(ratios):.2f} and "
         f"{max(ratios):.2f}.",
-        "A run may reach this loss before its learning rate has fully decayed. To confirm the ratio with a finished "
-        f"run, train the candidate with --set train.tokens={result['confirming_tokens']} --set run_dir=ANOTHER_DIR",
     ]
-    return "\n".join(lines)
+    if result["method"] == "finished runs":
+        return "\n".join([*lines, "Method: interpolated between finished runs of several budgets."])
+    method = (
+        "Method: read from within the runs, which is biased, because a run reaches this loss before its learning rate "
+        "has fully decayed. To confirm the ratio with a finished run, train the candidate with "
+        f"--set train.tokens={result['confirming_tokens']} --set run_dir=ANOTHER_DIR"
+    )
+    return "\n".join([*lines, method])

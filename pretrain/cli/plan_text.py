@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pretrain.analysis.table import Table
 from pretrain.config.layout import Layout
 from pretrain.config.load import as_overrides
 
@@ -57,3 +58,17 @@ def plan_text(plan: dict[str, Any]) -> str:
         rows += _prediction_rows(plan["prediction"], plan["fastest"])
     verdict = plan["advice"] or f"The run fits on nodes with {cluster['host_gib']:g} GiB of host memory."
     return "\n".join([*(f"{label:<15}{text}" for label, text in rows), "", verdict, "All figures are calculated."])
+
+
+def sweep_plan_text(plan: dict[str, Any]) -> str:
+    rows = [
+        [rung["name"], str(rung["runs"]), f"{rung['hours_per_run']:,.2f}", f"{rung['hours']:,.1f}"]
+        for rung in plan["rungs"]
+    ]
+    rows.append(["all", str(plan["runs"]), "", f"{plan['hours']:,.1f}"])
+    notes = [f"{rung['name']} does not fit in memory." for rung in plan["rungs"] if not rung["fits"]]
+    notes.append(
+        f"Each run takes {plan['cluster']['gpus']} × {plan['cluster']['kind']}. All figures are calculated, and leave "
+        "out start-up, validation and evaluation."
+    )
+    return Table(["variant", "runs", "hours each", "hours"], rows, notes).as_text()

@@ -2,10 +2,14 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from pretrain.cli import options
+
+if TYPE_CHECKING:
+    from pretrain.study.sweep import Sweep
 
 
 @click.command()
@@ -20,8 +24,8 @@ def demo(out: Path, overrides: tuple[str, ...]) -> None:
     for name, text in outcome.continuations.items():
         click.echo(f"\n{name}: {PROMPT}{text}")
     click.echo(
-        "\nStandard is the baseline and MA the candidate, with one seed each. Neither is tuned. Most of the ratio\n"
-        "below comes from a learning rate that is too low for Standard's input embedding, and not from MA."
+        "\nStandard is the baseline and MA the candidate, with one seed each. Both train with Muon, at the rates\n"
+        "that equal grid searches chose for them on other text (docs/study.md)."
     )
     click.echo(efficiency_text(outcome.efficiency))
     click.echo(f"\nLoss curves: {out / 'efficiency' / 'efficiency.png'}\nReport: {outcome.report}")
@@ -48,7 +52,7 @@ class SeveralRunsAnOption(click.Command):
     multiple=True,
     required=True,
     metavar="RUN...",
-    help="The baseline's runs, one per seed.",
+    help="The baseline's runs, one per seed and budget.",
 )
 @click.option(
     "--candidate",
@@ -56,13 +60,13 @@ class SeveralRunsAnOption(click.Command):
     multiple=True,
     required=True,
     metavar="RUN...",
-    help="The candidate's runs, one per seed.",
+    help="The candidate's runs, one per seed and budget.",
 )
 @options.out
 @click.option("--loss", type=float, help="The loss at which to compare.  [default: the highest final loss of any run]")
 @click.option(
     "--metric",
-    type=click.Choice(["validation", "training"]),
+    type=click.Choice(["validation", "test", "training"]),
     help="Which loss to compare.  [default: validation, if every run has it]",
 )
 def efficiency(
@@ -97,6 +101,7 @@ def efficiency(
 @click.option("--nodes", type=options.COUNT, help="Submit each run to Slurm, on this many nodes.")
 @options.site
 @click.option("--dry-run", is_flag=True, help="Show the remaining work without starting it.")
+@click.option("--winners-only", is_flag=True, hidden=True)
 def sweep(
     spec_name: str,
     out: Path,
@@ -109,13 +114,17 @@ def sweep(
     nodes: int | None,
     site: Path | None,
     dry_run: bool,
+    winners_only: bool,
 ) -> None:
-    """Train, export and evaluate several variants and seeds.
+    """Tune, train, export and evaluate several variants, sizes and seeds.
 
-    SWEEP is a JSON file, or one of the shipped sweeps: paper_main, paper_ablations or cpu.
+    SWEEP is a JSON file, or one of the shipped sweeps: paper_main, paper_ablations, ladder_h800, cpu_tuned or cpu.
     """
     from pretrain.cluster.site import load_site, under
-    from pretrain.study.spec import load_spec, runs_of
+    from pretrain.study import on_slurm
+    from pretrain.study.locally import LocalRunner
+    from pretrain.study.rungs import rungs_of
+    from pretrain.study.spec import load_spec
     from pretrain.study.stages import EvaluationFiles
     from pretrain.study.sweep import Sweep
 
@@ -123,28 +132,46 @@ def sweep(
     spec = spec.model_copy(update={"eval": None, "niah": None}) if no_eval else spec
     cluster = load_site(site) if nodes else None
     out = Path(under(cluster.run_root, out)) if cluster else out
-    runs = runs_of(spec, path.parent, out, overrides)
-    runs = [run._replace(config=cluster.placed(run.config)) for run in runs] if cluster else runs
-    work = Sweep(spec, runs, out, EvaluationFiles(data, haystack))
+    rungs = rungs_of(spec, path.parent, out, overrides, cluster.placed if cluster else lambda config: config)
+    work = Sweep(spec, rungs, out, EvaluationFiles(data, haystack))
     if dry_run:
-        for name, stages in work.outstanding().items():
-            click.echo(f"{name}: {', '.join(stages) or 'done'}")
-        for chain in work.slurm_jobs(cluster, nodes) if cluster and nodes else []:
+        for name, left in work.outstanding().items():
+            click.echo(f"{name}: {left}")
+        for chain in on_slurm.job_chains(work, cluster, nodes) if cluster and nodes else []:
             click.echo("".join(f"\n{job.script}" for job in chain), nl=False)
     elif cluster and nodes:
-        numbers = work.submit(cluster, nodes)
-        click.echo(
-            f"Submitted jobs {', '.join(numbers)}. The last one writes {out / 'report'}."
-            if numbers
-            else "There is nothing to submit."
-        )
-    elif failed := work.run_here(ranks, parallel):
+        given = {"out": out, "nodes": nodes, "site": site, "data": data, "haystack": haystack}
+        again = ["sweep", str(path), "--winners-only", *["--no-eval"] * no_eval, *(f"--set={o}" for o in overrides)]
+        again += [f"--{name}={value}" for name, value in given.items() if value]
+        if numbers := on_slurm.submit(work, cluster, nodes, None if winners_only else again):
+            last = "submits the winners' runs, and a job that writes" if work.open_trials() else "writes"
+            click.echo(f"Submitted jobs {', '.join(numbers)}. The last one {last} {out / 'report'}.")
+        else:
+            click.echo("There is nothing to submit.")
+    else:
+        _conclude(work, out, failed=LocalRunner(work, ranks, parallel).run())
+
+
+def _conclude(work: "Sweep", out: Path, failed: list[str]) -> None:
+    from pretrain.study.grid import describe
+
+    searches = work.searches()
+    for name, search in searches.items():
+        if search.best:
+            click.echo(
+                f"{name}: the best validation loss, {search.best.loss:.4f}, is at {describe(search.best.point)}."
+            )
+        for warning in search.warnings():
+            click.echo(f"Warning: {name}: {warning}", err=True)
+    if failed:
         click.echo(
             f"These runs did not finish: {', '.join(failed)}. Run the same command again to resume them.", err=True
         )
+    if failed or not all(search.best for search in searches.values()):
         sys.exit(1)
-    else:
-        click.echo(f"All {len(runs)} runs are done. To compare them, run: pretrain report {out} --out {out / 'report'}")
+    click.echo(
+        f"All {len(work.runs())} runs are done. To compare them, run: pretrain report {out} --out {out / 'report'}"
+    )
 
 
 @click.command()

@@ -27,7 +27,8 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
 
 
 @click.command()
-@options.config
+@options.optional_config
+@click.option("--sweep", metavar="SWEEP", help="Estimate the hours of a whole sweep instead of one config.")
 @options.overrides
 @click.option(
     "--gpus", type=options.COUNT, default=8, help="The total number of GPUs. With --gpu cpu, it is the number of ranks."
@@ -51,7 +52,8 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plan(
-    name: str,
+    name: str | None,
+    sweep: str | None,
     overrides: tuple[str, ...],
     gpus: int,
     gpu: str,
@@ -63,12 +65,23 @@ def plan(
 ) -> None:
     """Estimate a run's memory, communication, step time and duration. It needs no GPU and no data."""
     from pretrain.analysis.plan import Cluster, make_plan
-    from pretrain.cli.plan_text import plan_text
+    from pretrain.cli.plan_text import plan_text, sweep_plan_text
     from pretrain.config.load import load_config
+    from pretrain.study.cost import plan_sweep
+    from pretrain.study.rungs import rungs_of
+    from pretrain.study.spec import load_spec
 
-    cluster = Cluster(gpus, gpu, min(gpus_per_node, gpus), host_memory, mfu)
-    result = make_plan(load_config(name, overrides), cluster, speeds_of(gpu, hardware))
-    click.echo(json.dumps(result, indent=2) if as_json else plan_text(result))
+    cluster, speeds = Cluster(gpus, gpu, min(gpus_per_node, gpus), host_memory, mfu), speeds_of(gpu, hardware)
+    if name and not sweep:
+        result, as_text = make_plan(load_config(name, overrides), cluster, speeds), plan_text
+    elif name or not sweep:
+        raise click.UsageError("Give either --config or --sweep.")
+    elif speeds is None:
+        raise click.UsageError("The hours of a sweep on CPUs need their speeds. Give them with --hardware.")
+    else:
+        spec, path = load_spec(sweep)
+        result, as_text = plan_sweep(rungs_of(spec, path.parent, Path(), overrides), cluster, speeds), sweep_plan_text
+    click.echo(json.dumps(result, indent=2) if as_json else as_text(result))
 
 
 @click.command()

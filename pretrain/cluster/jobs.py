@@ -24,6 +24,8 @@ from pretrain.files import bundled, write_json
 LAYOUT_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "array")
 # Slurm refuses each pair together.
 REPLACES = {"gres": "gpus-per-node", "mem-per-cpu": "mem", "mem-per-gpu": "mem"}
+# These say which cluster to talk to.
+KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,22 @@ def submit(job: Job, dependency: str | None = None) -> str:
         write_json(job.folder / "config.json", job.config.model_dump())
     (job.folder / "job.sbatch").write_text(job.script, encoding="utf-8")
     waiting = [f"--dependency={dependency}", "--kill-on-invalid-dep=yes"] if dependency else []
-    done = subprocess.run(["sbatch", "--parsable", *waiting, job.folder / "job.sbatch"], capture_output=True, text=True)
+    command = ["sbatch", "--parsable", *waiting, str(job.folder / "job.sbatch")]
+    done = subprocess.run(command, capture_output=True, text=True, env=_outside_any_job())
     if done.returncode:
         shutil.rmtree(job.folder)
         raise UserError(f"Slurm refused the job: {done.stderr.strip()}")
     number = done.stdout.strip().split(";")[0]
     (job.folder / "job-id").write_text(number)
     return number
+
+
+def _outside_any_job() -> dict[str, str]:
+    """A job that is submitted from another would inherit variables that srun reads as its own options."""
+    inherited = [name for name in os.environ if name.startswith("SLURM_") and not name.startswith(KEPT_VARIABLES)]
+    return {
+        name: value for name, value in os.environ.items() if "SLURM_JOB_ID" not in os.environ or name not in inherited
+    }
 
 
 def queued(parent: Path) -> list[str]:

@@ -2,19 +2,25 @@
 
 import base64
 import html
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pretrain
-from pretrain.analysis.efficiency import compare
+from pretrain.analysis.efficiency import Comparison, compare
 from pretrain.analysis.figures import Plot, efficiency_plot, loss_plot, niah_plot
 from pretrain.analysis.table import Table, csv_text
 from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.study import tables
-from pretrain.study.gather import Group, gather
+from pretrain.study.gather import Group, Study, gather
+from pretrain.study.grid import keys_of
+from pretrain.study.plots import ladder_plot, tuning_plot
 from pretrain.study.spec import folder_name
+from pretrain.study.tuning import Search, unequal_tuning
+
+log = logging.getLogger(__name__)
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c;
@@ -29,6 +35,7 @@ th:first-child, td:first-child { text-align: left }
 thead { border-bottom: 2px solid #444 }
 tbody tr:nth-child(even) { background: #f3f3f3 }
 .note { color: #555; font-size: .88rem; margin: .3rem 0 }
+.warning { background: #fff3cd; border-left: 4px solid #c90; padding: .3rem .7rem; margin: .4rem 0 }
 summary { cursor: pointer; margin-top: .4rem }
 """
 
@@ -44,6 +51,9 @@ class Page:
 
     def note(self, text: str) -> None:
         self.parts.append(f'<p class="note">{html.escape(text)}</p>')
+
+    def warning(self, text: str) -> None:
+        self.parts.append(f'<p class="warning">Warning: {html.escape(text)}</p>')
 
     def table(self, stem: str, table: Table) -> None:
         write_text(self._folder / "tables" / f"{stem}.tex", table.as_latex())
@@ -61,14 +71,19 @@ class Page:
 
 
 def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None) -> Path:
-    groups, left_out = gather(folders, baseline)
-    page = Page(out)
+    study = gather(folders, baseline)
+    groups, page = study.groups, Page(out)
+    _add_warnings(page, study)
     page.heading("Runs")
-    page.table("runs", tables.runs_table(groups))
-    for note in left_out:
+    page.table("runs", tables.runs_table(study))
+    for note in study.notes:
         page.note(note)
+    if sources := tables.sources_table(groups):
+        page.table("sources", sources)
     page.figure("loss", "Loss curves", loss_plot({group.name: group.curves for group in groups}))
-    _add_efficiency(page, groups)
+    _add_tuning(page, study)
+    _add_ladders(page, study)
+    _add_efficiency(page, study)
     if tasks := tables.tasks_table(groups):
         page.heading("Tasks")
         page.table("tasks", tasks)
@@ -78,7 +93,8 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
         for group in groups:
             for number, result in enumerate(group.niahs, start=1):
                 title = f"{group.name}, run {number} of {len(group.niahs)}"
-                page.figure(f"niah-{_stem(group, groups)}-{number}", title, niah_plot(result), shown=number == 1)
+                stem = _stem(group.name, [other.name for other in groups])
+                page.figure(f"niah-{stem}-{number}", title, niah_plot(result), shown=number == 1)
     title = html.escape(", ".join(folder.resolve().name for folder in folders))
     write_text(
         out / "report.html",
@@ -90,26 +106,74 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
     return out / "report.html"
 
 
-def _add_efficiency(page: Page, groups: Sequence[Group]) -> None:
-    by_name, compared, notes = {group.name: group for group in groups}, list[tuple[Group, dict[str, Any]]](), []
-    for group in groups:
-        if group.baseline in by_name and group.baseline != group.name:
-            try:
-                compared.append((group, compare(by_name[group.baseline or ""].curves, group.curves)))
-            except UserError as error:
-                notes.append(f"{group.name}: {error}")
+def _add_warnings(page: Page, study: Study) -> None:
+    warnings = [f"{name}: {warning}" for name, search in study.searches.items() for warning in search.warnings()]
+    for group in study.groups:
+        if baseline := study.baseline_of(group):
+            found = unequal_tuning(baseline.variant, baseline.points_tried, group.points_tried)
+            warnings += [f"{group.variant}: {warning}" for warning in found]
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+        page.warning(warning)
+
+
+def _add_tuning(page: Page, study: Study) -> None:
+    if not study.searches:
+        return
+    page.heading("Tuning")
+    page.table("tuning", tables.tuning_table(study.searches))
+    by_axes: dict[tuple[str, ...], dict[str, Search]] = defaultdict(dict)
+    for name, search in study.searches.items():
+        by_axes[tuple(keys_of(axis)[0] for axis in search.numeric_axes)][name] = search
+    for number, (axes, searches) in enumerate(by_axes.items(), start=1):
+        if axes:
+            page.figure(f"tuning-{number}", f"Loss against {' and '.join(axes)}", tuning_plot(searches))
+
+
+def _add_ladders(page: Page, study: Study) -> None:
+    rungs = Counter(group.variant for group in study.groups)
+    pairs = {
+        group.variant: group.baseline
+        for group in study.groups
+        if group.baseline and group.baseline != group.variant and min(rungs[group.variant], rungs[group.baseline]) > 1
+    }
+    if not pairs:
+        return
+    page.heading("Ladder")
+    page.table("ladder", tables.ladder_table(study, list(pairs.items())))
+    for number, baseline in enumerate(dict.fromkeys(pairs.values()), start=1):
+        names = [baseline, *(variant for variant in pairs if pairs[variant] == baseline)]
+        plot = ladder_plot({name: study.curves_of(name) for name in names})
+        page.figure(f"ladder-{number}", f"Loss against cost, beside {baseline}", plot)
+
+
+def _add_efficiency(page: Page, study: Study) -> None:
+    """Each size of a variant is compared once, over all the budgets that it shares with its baseline."""
+    by_size: dict[str, list[tuple[Group, Group]]] = defaultdict(list)
+    for group in study.groups:
+        if baseline := study.baseline_of(group):
+            by_size[", ".join(filter(None, [group.variant, group.size]))].append((baseline, group))
+    compared, notes = dict[str, Comparison](), []
+    for name, pairs in by_size.items():
+        first, second = ([curve for group in side for curve in group.curves] for side in zip(*pairs, strict=True))
+        try:
+            compared[name] = compare(first, second)
+        except UserError as error:
+            notes.append(f"{name}: {error}")
     if compared or notes:
         page.heading("Token efficiency")
     if compared:
-        page.table("efficiency", tables.efficiency_table(compared))
+        rows = [(name, by_size[name][-1][1], comparison.result) for name, comparison in compared.items()]
+        page.table("efficiency", tables.efficiency_table(rows))
     for note in notes:
         page.note(note)
-    for index, (group, result) in enumerate(compared):
-        sides = {side.name: side.curves for side in (by_name[group.baseline or ""], group)}
-        title, shown = f"{group.name} against {group.baseline}", index == 0 or len(compared) <= 5
-        page.figure(f"efficiency-{_stem(group, groups)}", title, efficiency_plot(result, dict(sides)), shown)
+    for index, (name, comparison) in enumerate(compared.items()):
+        baseline = by_size[name][0][0]
+        plot = efficiency_plot(comparison.result, {baseline.variant: comparison.baseline, name: comparison.candidate})
+        title, shown = f"{name} against {baseline.variant}", index == 0 or len(compared) <= 5
+        page.figure(f"efficiency-{_stem(name, list(compared))}", title, plot, shown)
 
 
-def _stem(group: Group, groups: Sequence[Group]) -> str:
-    alike = [other.name for other in groups if folder_name(other.name) == folder_name(group.name)]
-    return folder_name(group.name)[:100] + (f"-{alike.index(group.name) + 1}" if len(alike) > 1 else "")
+def _stem(name: str, names: Sequence[str]) -> str:
+    alike = [other for other in names if folder_name(other) == folder_name(name)]
+    return folder_name(name)[:100] + (f"-{alike.index(name) + 1}" if len(alike) > 1 else "")

@@ -26,8 +26,14 @@ class EvaluationFiles(NamedTuple):
 
 def is_trained(config: RunConfig) -> bool:
     """A run with different settings counts as untrained. `train` then says whether it can resume."""
-    if read_status(config.run_path).get("state") != "finished":
-        return False
+    return read_status(config.run_path).get("state") == "finished" and _was_run_with(config)
+
+
+def has_diverged(config: RunConfig) -> bool:
+    return bool(read_status(config.run_path).get("diverged")) and _was_run_with(config)
+
+
+def _was_run_with(config: RunConfig) -> bool:
     return load_config(config.run_path / "config.json").model_dump(exclude=RESULT_NEUTRAL) == config.model_dump(
         exclude=RESULT_NEUTRAL
     )

@@ -1,11 +1,14 @@
 """The report's tables. A figure from the paper always stands in a column or row that says so."""
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pretrain.analysis import paper
+from pretrain.analysis import ladder, paper
 from pretrain.analysis.counts import count_parameters
+from pretrain.analysis.efficiency import FINISHED_RUNS, WITHIN_RUNS
+from pretrain.analysis.intervals import half_width, mean_of
 from pretrain.analysis.results import (
     AVERAGED,
     PAPER_SUITE,
@@ -18,10 +21,19 @@ from pretrain.analysis.results import (
     score,
 )
 from pretrain.analysis.table import Table
-from pretrain.study.gather import Group
+from pretrain.errors import UserError
+from pretrain.study.gather import Group, Study
+from pretrain.study.grid import describe
+from pretrain.study.tuning import Search
 
 NONE = "–"
 SPREAD = "With several seeds, a cell is their mean ± their standard deviation."
+SHARED_HARDWARE = "Times are comparable only if each run had the same hardware to itself."
+METHODS = {
+    FINISHED_RUNS: "Finished runs: interpolated between the final losses of several budgets.",
+    WITHIN_RUNS: "Within runs: read from a run whose learning rate had not fully decayed, which is biased. A ladder "
+    "with several budgets avoids this.",
+}
 
 
 def _over_seeds(values: Sequence[float], digits: int) -> str:
@@ -35,42 +47,104 @@ def _figure(value: float | None, unit: str = "") -> str:
     return NONE if value is None else f"{value:.2f}{unit}"
 
 
-def runs_table(groups: Sequence[Group]) -> Table:
-    rows = []
-    for group in groups:
+def _interval(low: float | None, high: float | None) -> str:
+    return NONE if low is None or high is None else f"{low:.2f} to {high:.2f}"
+
+
+def _loss_difference(group: Group, baseline: Group | None) -> str:
+    if baseline is None or not (group.finished and baseline.finished):
+        return NONE
+    own, other = (mean_of([curve.loss[-1] for curve in side.curves]) for side in (group, baseline))
+    difference, reach = own.value - other.value, half_width(own, other)
+    interval = "" if reach is None else f" ({difference - reach:+.3f} to {difference + reach:+.3f})"
+    return f"{difference:+.3f}{interval}".replace("-", "−")
+
+
+def runs_table(study: Study) -> Table:
+    rows, metric = [], study.groups[0].curves[0].metric
+    for group in study.groups:
         count = count_parameters(group.config.model.architecture)
         sizes = [
             f"{n:,.0f}" for n in (len(group.curves), count.total, count.tables, min(c.tokens[-1] for c in group.curves))
         ]
         loss = _over_seeds([curve.loss[-1] for curve in group.curves], 3)
-        rows.append([group.name + " (unfinished)" * (not group.finished), *sizes, loss])
-    return Table(
-        ["variant", "seeds", "parameters", "in tables", "tokens", f"final {groups[0].curves[0].metric} loss"],
-        rows,
-        [SPREAD],
-    )
+        bits = _over_seeds([value for curve in group.curves if (value := curve.final_metric("bits_per_byte"))], 3)
+        name = group.name + " (unfinished)" * (not group.finished)
+        rows.append([name, *sizes, loss, bits, _loss_difference(group, study.baseline_of(group))])
+    notes = [f"{SPREAD} The last column has Welch's 95% interval, where both sides have several seeds."]
+    notes += ["The test text is held out from training, and no rate was chosen on it."] * (metric == "test")
+    header = ["variant", "seeds", "parameters", "in tables", "tokens", f"final {metric} loss", "bits per byte"]
+    return Table([*header, "loss − baseline's"], rows, notes)
 
 
-def efficiency_table(compared: Sequence[tuple[Group, dict[str, Any]]]) -> Table:
-    papers = [paper.TOKEN_EFFICIENCY.get(paper.matching_preset(group.config) or "") for group, _ in compared]
+def sources_table(groups: Sequence[Group]) -> Table | None:
+    """None unless some run has a blend."""
+    losses = {group.name: [curve.final_metric("sources") or {} for curve in group.curves] for group in groups}
+    if not any(len(run) > 1 for runs in losses.values() for run in runs):
+        return None
+    sources = list(dict.fromkeys(source for runs in losses.values() for run in runs for source in run))
+    rows = [
+        [name, *(_over_seeds([run[source] for run in runs if run.get(source)], 3) for source in sources)]
+        for name, runs in losses.items()
+    ]
+    return Table(["variant", *sources], rows, [f"The final {groups[0].curves[0].metric} loss on each source."])
+
+
+def tuning_table(searches: Mapping[str, Search]) -> Table:
+    rows = []
+    for name, search in searches.items():
+        best = [describe(search.best.point), f"{search.best.loss:.3f}"] if search.best else [NONE, NONE]
+        diverged = sum(score.loss == math.inf for score in search.scores)
+        rows.append([name, str(len(search.scores)), str(diverged), *best])
+    notes = ["Each point is one run with the variant's first seed. A rung with no search of its own uses one of these."]
+    return Table(["variant", "points", "diverged", "winner", "validation loss"], rows, notes)
+
+
+def efficiency_table(compared: Sequence[tuple[str, Group, dict[str, Any]]]) -> Table:
+    papers = [paper.TOKEN_EFFICIENCY.get(paper.matching_preset(group.config) or "") for _, group, _ in compared]
     rows = [
         [
-            group.name,
+            name,
             group.baseline or "",
+            result["method"],
             f"{result['loss']:.3f}",
             _figure(result["ratio"], "×"),
-            NONE if result["low"] is None else f"{result['low']:.2f} to {result['high']:.2f}",
+            _interval(result["low"], result["high"]),
             f"{result['tokens_saved']:.1%}".replace("-", "−"),
             *(_figure(result[key], "×") for key in ("flops_ratio", "seconds_ratio")),
             *([_figure(reported, "×")] if any(papers) else []),
         ]
-        for (group, result), reported in zip(compared, papers, strict=True)
+        for (name, group, result), reported in zip(compared, papers, strict=True)
     ]
-    header = ["variant", "baseline", "at loss", "tokens", "95% interval", "tokens saved", "FLOPs", "time"]
+    header = ["variant", "baseline", "method", "at loss", "tokens", "95% interval", "tokens saved", "FLOPs", "time"]
     notes = ["Each ratio is the baseline's cost divided by the variant's, at the highest final loss of their runs."]
-    notes += ["Times are comparable only if each run had the same hardware to itself."]
-    notes += [f"{group.name}: {warning}" for group, result in compared for warning in result["warnings"]]
+    notes += [METHODS[method] for method in dict.fromkeys(result["method"] for *_, result in compared)]
+    notes += [SHARED_HARDWARE]
+    notes += [f"{name}: {warning}" for name, _, result in compared for warning in result["warnings"]]
     return Table(header + ["paper's tokens"] * any(papers), rows, notes)
+
+
+def ladder_table(study: Study, pairs: Sequence[tuple[str, str]]) -> Table:
+    """`pairs` has each variant with its baseline."""
+    rows, problems = [], []
+    for variant, baseline in pairs:
+        loss, cells = None, []
+        for cost in ladder.COSTS:
+            first, second = (ladder.outcomes(study.curves_of(side), cost) for side in (baseline, variant))
+            try:
+                loss = loss or ladder.shared_loss(first, second)
+                ratio, low, high = ladder.multiplier(first, second, loss)
+                cells += [_figure(ratio, "×"), _interval(low, high)]
+            except UserError as error:
+                cells += [NONE, NONE]
+                problems.append(f"{variant}, {cost}: {error}")
+        rows.append([variant, baseline, NONE if loss is None else f"{loss:.3f}", *cells])
+    header = [title for cost in ("compute multiplier", "tokens", "time") for title in (cost, "95% interval")]
+    method = (
+        "Each ratio is the baseline's cost divided by the variant's, at the lowest loss that both reach. It is read "
+        "from a power law fitted to each variant's finished runs."
+    )
+    return Table(["variant", "baseline", "at loss", *header], rows, [method, SHARED_HARDWARE, *problems])
 
 
 def tasks_table(groups: Sequence[Group]) -> Table | None:

@@ -42,6 +42,7 @@ def test_the_demo_runs_from_a_wheel_and_reuses_its_stages(tmp_path):
     first = run(command, **options).ok()
     result = json.loads((tmp_path / "runs/demo/efficiency/efficiency.json").read_text())
     assert f"{result['ratio']:.2f}×" in first.out
+    assert len(list((tmp_path / "runs/demo").glob("*-tiny-*"))) == 4
     assert first.out.count("The state of the Union is") == 2
     before = fingerprint_of(tmp_path / "runs/demo/ma-seed42")
     assert run(command, **options).ok().out == first.out

@@ -3,9 +3,12 @@ import json
 import pytest
 
 from pretrain.analysis.counts import count_parameters
-from pretrain.study.spec import load_spec, runs_of
+from pretrain.study.rungs import rungs_of
+from pretrain.study.spec import load_spec
 from tests.support.commands import Job, fingerprint_of
 from tests.support.tasks import ROWS, write_tasks
+
+ONE = {"variants": [{"name": "a", "config": "ma_tiny"}]}
 
 
 @pytest.mark.slow
@@ -47,8 +50,8 @@ def test_the_shipped_sweeps(cli, tmp_path, name, count):
 def test_the_matched_standard_model_has_mas_size(tmp_path):
     spec, path = load_spec("cpu")
     sizes = {
-        v.name: count_parameters(config.model.architecture).total
-        for v, config in runs_of(spec, path.parent, tmp_path, [])
+        rung.name: count_parameters(rung.runs_at({})[0].model.architecture).total
+        for rung in rungs_of(spec, path.parent, tmp_path)
     }
     assert sizes["standard_matched"] == pytest.approx(sizes["ma"], rel=0.005)
 
@@ -63,6 +66,23 @@ def test_the_matched_standard_model_has_mas_size(tmp_path):
         ({"variants": [{"name": "a", "config": "ma_tiny", "seed": [1]}]}, "Did you mean variants.seeds?"),
         ({"variants": [{"name": "a", "config": "ma_tiny"}], "baseline": "b"}, "not a variant's name"),
         ({"variants": [{"name": "a", "config": "ma_tiny", "set": {"data.path": "nowhere"}}]}, "pretrain prepare"),
+        (ONE | {"grid": {"optimizer.lrr": [1, 2]}}, "unknown key optimizer.lrr. Did you mean optimizer.lr?"),
+        (ONE | {"grid": {"optimizer.lr": [1, -1]}}, "optimizer.lr should be greater than 0"),
+        (ONE | {"grid": {"optimizer.lr": []}}, "at least 1 item"),
+        (ONE | {"grid": {"optimizer.lr": 0.1}}, "valid list"),
+        (ONE | {"grid": {"seed": [1, 2]}}, "cannot search seed"),
+        (ONE | {"grid": {"train.steps": [1, 2]}}, "cannot search train.steps"),
+        (ONE | {"grid": {"optimizer.lr": [1], "optimizer.eps,optimizer.lr": [1]}}, "on two axes"),
+        (ONE | {"grid": {"optimizer.lr": [1]}, "set": {"validation.every_steps": 0}}, "chooses by validation loss"),
+        (
+            ONE | {"grid": {f"optimizer.{key}": list(range(1, 1001)) for key in ("lr", "eps", "clip")}},
+            "has 1,000,000,000 runs, but a sweep has at most 10,000",
+        ),
+        (ONE | {"ladder": [{"name": "a", "tokens": [1], "rates_from": "a"}]}, "not the name of a size before"),
+        (
+            ONE | {"ladder": [{"name": "a", "tokens": [1]}, {"name": "b", "tokens": [1], "set": {"model.width": 1}}]},
+            "unknown key model.width",
+        ),
     ],
 )
 def test_a_bad_sweep_starts_nothing(cli, tmp_path, spec, message):

@@ -1,0 +1,23 @@
+"""What a sweep costs on a cluster, by `plan`'s predicted steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pretrain.analysis.hardware import Speeds
+from pretrain.analysis.plan import Cluster, make_plan
+from pretrain.study.rungs import Rung
+
+
+def plan_sweep(rungs: Sequence[Rung], cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
+    """A grid's points are all taken to cost what its first does."""
+    rows = []
+    for rung in rungs:
+        configs = rung.runs_at(rung.trials[0].point if rung.trials else {})
+        plan = make_plan(configs[0], cluster, speeds)
+        runs = len(configs) + (len(rung.trials) - 1 if rung.tuned_on == rung.name else 0)
+        hours = plan["prediction"]["hours"]
+        rows.append(
+            {"name": rung.name, "runs": runs, "hours_per_run": hours, "hours": runs * hours, "fits": plan["fits"]}
+        )
+    totals = {key: sum(row[key] for row in rows) for key in ("runs", "hours")}
+    return {"format_version": 1, "cluster": cluster._asdict(), "rungs": rows, **totals}

@@ -1,0 +1,87 @@
+"""Does a sweep's work on this machine."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+from pretrain.config.schema import RunConfig
+from pretrain.files import write_json
+from pretrain.runtime.launcher import die_with_parent, package_environment
+from pretrain.study.stages import has_diverged, is_trained
+from pretrain.study.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+
+class LocalRunner:
+    def __init__(self, sweep: Sweep, ranks: int | None, parallel: int, stop_at_failure: bool = False) -> None:
+        self._sweep, self._ranks, self._parallel, self._stop_at_failure = sweep, ranks, parallel, stop_at_failure
+        self._interrupted = threading.Event()
+
+    def run(self) -> list[str]:
+        """Returns the runs that failed."""
+        self._sweep.begin()
+        with ThreadPoolExecutor(self._parallel) as pool:
+            try:
+                failed = self._each(pool, self._try_point, self._sweep.open_trials())
+                self._sweep.write_index()
+                return failed + self._each(pool, self._complete, self._sweep.runs())
+            finally:
+                self._interrupted.set()
+
+    def _each(
+        self, pool: ThreadPoolExecutor, work: Callable[[RunConfig], bool], configs: Sequence[RunConfig]
+    ) -> list[str]:
+        def attempt(config: RunConfig) -> bool:
+            passed = work(config)
+            if self._stop_at_failure and not passed:
+                self._interrupted.set()
+            return passed
+
+        return [config.run_path.name for config, ok in zip(configs, pool.map(attempt, configs), strict=True) if not ok]
+
+    def _try_point(self, config: RunConfig) -> bool:
+        if self._train(config):
+            return True
+        if diverged := has_diverged(config):
+            log.info("%s diverged, which counts as the worst loss.", config.run_path.name)
+        return diverged
+
+    def _complete(self, config: RunConfig) -> bool:
+        return self._train(config) and all(
+            self._call(words, config.run_path) for words in self._sweep.later_commands(config)
+        )
+
+    def _train(self, config: RunConfig) -> bool:
+        run = config.run_path
+        if not is_trained(config) and not self._interrupted.is_set():
+            run.mkdir(exist_ok=True)
+            write_json(run / "requested.json", config.model_dump())
+            ranks = [f"--ranks={self._ranks}"] if self._ranks else []
+            self._call(["train", "--config", str(run / "requested.json"), *ranks], run)
+        return is_trained(config)
+
+    def _call(self, words: list[str], run: Path) -> bool:
+        if self._interrupted.is_set():
+            return False
+        log.info("%s: %s", run.name, words[0])
+        shares = self._parallel > 1
+        threads = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // self._parallel, 1))} if shares else {}
+        with (run / "log.txt").open("a") if shares else nullcontext(sys.stderr) as output:
+            code = subprocess.run(
+                [sys.executable, "-P", "-m", "pretrain", *words],
+                stdout=output,
+                stderr=output,
+                env=threads | dict(os.environ) | package_environment(),
+                # A run that outlived a killed sweep would hold its lock against the next start.
+                preexec_fn=die_with_parent(),
+            ).returncode
+        if code:
+            log.warning("%s: %s failed%s.", run.name, words[0], f"; see {run / 'log.txt'}" if shares else "")
+        return code == 0

@@ -1,0 +1,136 @@
+"""The runs that a sweep file stands for."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pretrain.config.load import load_config
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.study import grid
+from pretrain.study.grid import Point
+from pretrain.study.spec import Size, Spec, Variant, folder_name
+
+MAX_RUNS = 10_000
+
+
+class Trial(NamedTuple):
+    """A point of a grid, trained with the variant's first seed."""
+
+    point: Point
+    config: RunConfig
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One variant at one size and budget. Without a ladder, a variant has one rung."""
+
+    variant: Variant
+    size: str | None
+    tokens: int | None
+    # The config of each seed, at a point of the grid.
+    runs_at: Callable[[Point], list[RunConfig]]
+    # The search that chooses its point, which may be another rung's. Empty without a grid.
+    trials: Sequence[Trial] = ()
+    tuned_on: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant.name}, {self.size}, {self.tokens:,} tokens" if self.size else self.variant.name
+
+
+def rungs_of(
+    spec: Spec,
+    folder: Path,
+    out: Path,
+    overrides: Sequence[str] = (),
+    place: Callable[[RunConfig], RunConfig] = lambda config: config,
+) -> list[Rung]:
+    """Every config is checked here, before anything trains. `folder` is the sweep file's."""
+    builders = [_VariantRuns(spec, variant, folder, out, overrides, place) for variant in spec.variants]
+    if (count := sum(builder.count() for builder in builders)) > MAX_RUNS:
+        raise UserError(f"This sweep has {count:,} runs, but a sweep has at most {MAX_RUNS:,} runs.")
+    return [rung for builder in builders for rung in builder.rungs()]
+
+
+def trials_of(rungs: Sequence[Rung]) -> list[RunConfig]:
+    return [trial.config for rung in rungs if rung.tuned_on == rung.name for trial in rung.trials]
+
+
+class _VariantRuns:
+    def __init__(
+        self,
+        spec: Spec,
+        variant: Variant,
+        folder: Path,
+        out: Path,
+        overrides: Sequence[str],
+        place: Callable[[RunConfig], RunConfig],
+    ) -> None:
+        self._spec, self._variant, self._out, self._overrides, self._place = spec, variant, out, overrides, place
+        self._file = str(folder / variant.config) if (folder / variant.config).is_file() else variant.config
+        steps = [(size, tokens) for size in spec.ladder or () for tokens in dict.fromkeys(size.tokens)]
+        self._steps: list[tuple[Size | None, int | None]] = [*steps[: 1 if variant.first_rung_only else None]]
+        self._steps = self._steps or [(None, None)]
+        config = self._config(*self._steps[0], {})
+        self._seeds = list(dict.fromkeys(variant.seeds or spec.seeds or [config.seed]))
+        self._axes = grid.axes_of(spec, variant, config)
+        if spec.has_grid and not config.validation.every_steps:
+            raise UserError("A grid chooses by validation loss, so validation.every_steps must not be 0.")
+        self._refuse_overrides_without_effect()
+
+    def count(self) -> int:
+        searches = len({size and size.name for size, _ in self._steps if not (size and size.rates_from)})
+        return searches * (math.prod(map(len, self._axes.values())) - 1) + len(self._steps) * len(self._seeds)
+
+    def rungs(self) -> Iterator[Rung]:
+        points, tuned = grid.points_of(self._axes), dict[str | None, Rung]()
+        for size, tokens in self._steps:
+
+            def runs_at(point: Point, size: Size | None = size, tokens: int | None = tokens) -> list[RunConfig]:
+                return self._runs(size, tokens, point)
+
+            rung = Rung(self._variant, size.name if size else None, tokens, runs_at)
+            if rung.size not in tuned:
+                trials = [Trial(point, runs_at(point)[0]) for point in points]
+                own = dataclasses.replace(rung, trials=trials, tuned_on=rung.name if trials else None)
+                tuned[rung.size] = tuned[size.rates_from] if size and size.rates_from else own
+                runs_at(points[0] if points else {})  # checks the size's settings
+            yield dataclasses.replace(rung, trials=tuned[rung.size].trials, tuned_on=tuned[rung.size].tuned_on)
+
+    def _runs(self, size: Size | None, tokens: int | None, point: Point) -> list[RunConfig]:
+        config = self._config(size, tokens, point)
+        parts = [folder_name(self._variant.name), *([folder_name(size.name), f"{tokens}tokens"] if size else [])]
+        stem = "-".join([*parts, grid.point_folder(point)] if point else parts)
+        return [
+            self._place(
+                config.model_copy(update={"seed": seed, "run_dir": f"{self._out.absolute() / stem}-seed{seed}"})
+            )
+            for seed in self._seeds
+        ]
+
+    def _config(self, size: Size | None, tokens: int | None, point: Point) -> RunConfig:
+        """From the most general settings to the most particular."""
+        last = grid.settings_of(point) | ({"train.tokens": tokens} if tokens else {})
+        last |= {"validation.test_split": True} if self._spec.has_grid else {}
+        particular = [line for given in (size.set if size else {}, self._variant.set, last) for line in _lines(given)]
+        return load_config(self._file, [*_lines(self._spec.set), *self._overrides, *particular])
+
+    def _refuse_overrides_without_effect(self) -> None:
+        decided = dict.fromkeys(grid.settings_of(self._axes), "grid")
+        decided |= {"seed": "seeds"} if self._variant.seeds or self._spec.seeds else {}
+        decided |= {"train.tokens": "ladder", "train.steps": "ladder"} if self._spec.ladder else {}
+        for key in (override.partition("=")[0].strip() for override in self._overrides):
+            if key in decided:
+                raise UserError(
+                    f"This sweep lists its own {decided[key]}, so --set {key} would have no effect. Change the "
+                    f"{decided[key]} in the sweep file."
+                )
+
+
+def _lines(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
