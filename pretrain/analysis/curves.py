@@ -96,6 +96,10 @@ def read_curve(path: Path, metric: str) -> Curve:
     return Curve(run.resolve().name, metric, *arrays, config, status, records[-1])
 
 
+def has_test_loss(run: Path) -> bool:
+    return (run / "config.json").is_file() and load_config(run / "config.json").validation.test_split
+
+
 def last_record(run: Path) -> dict[str, Any]:
     file = run / "metrics.jsonl"
     return _records(file.read_text(encoding="utf-8").split("\n"), file)[-1]

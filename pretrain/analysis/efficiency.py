@@ -4,16 +4,17 @@ import dataclasses
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
 
-from pretrain.analysis.curves import Curve, NoValidation, read_curve
+from pretrain.analysis.curves import Curve, NoValidation, has_test_loss, read_curve
 from pretrain.analysis.figures import efficiency_plot
 from pretrain.analysis.intervals import half_width, mean_of
+from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.files import write_json
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 LEVELS = 50
 # Training loss is averaged over the points within this fraction of a point's tokens on either side.
 SMOOTHING = 0.05
+FEW_POINTS = 5
 FINISHED_RUNS, WITHIN_RUNS = "finished runs", "within runs"
 
 
@@ -68,6 +70,9 @@ class Comparison(NamedTuple):
 def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float | None = None) -> Comparison:
     """From finished runs of several budgets if both sides have them, and otherwise from within the runs."""
     ends, warnings = [_over_budgets(side) for side in (baseline, candidate)], _differences([*baseline, *candidate])
+    for name, side in (("baseline", baseline), ("candidate", candidate)):
+        if len({_recipe(run.config) for run in side if run.config}) > 1:
+            warnings.append(f"The {name}'s runs differ in their model or optimizer, but are treated as seeds of one.")
     if all(ends):
         try:
             return _compare(ends[0], ends[1], loss, FINISHED_RUNS, warnings)
@@ -75,7 +80,16 @@ def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float |
             if loss is not None:
                 raise
             warnings.append("The two sides' final losses do not overlap. Add a longer and a shorter budget.")
-    return _compare(_longest(baseline), _longest(candidate), loss, WITHIN_RUNS, warnings)
+    first, second = _longest(baseline), _longest(candidate)
+    warnings += [f"{run.name} has not finished." for run in (*first, *second) if run.status and not run.finished]
+    if (points := min(len(run.loss) for run in (*first, *second))) < FEW_POINTS:
+        warnings.append(f"A curve has only {points} points, so this ratio is rough. Compare the final losses instead.")
+    return _compare(first, second, loss, WITHIN_RUNS, warnings)
+
+
+def _recipe(config: RunConfig) -> Hashable:
+    """What the budgets and seeds of one variant share. The warm-up may grow with the budget."""
+    return config.model.architecture, config.optimizer.model_dump_json(exclude={"warmup_steps"})
 
 
 def _budgets_by_seed(runs: Sequence[Curve]) -> list[list[Curve]]:
@@ -83,14 +97,15 @@ def _budgets_by_seed(runs: Sequence[Curve]) -> list[list[Curve]]:
     alike: dict[object, dict[int, Curve]] = defaultdict(dict)
     for number, run in enumerate(runs):
         config = run.config
-        key: object = (config.seed, config.model.architecture, config.tokens_per_step) if config else number
+        key: object = (config.seed, _recipe(config), config.tokens_per_step) if config else number
         budget = config.total_steps if config else 0
         alike[number if budget in alike[key] else key][budget] = run
     return [[budgets[budget] for budget in sorted(budgets)] for budgets in alike.values()]
 
 
 def _longest(runs: Sequence[Curve]) -> list[Curve]:
-    return [budgets[-1] for budgets in _budgets_by_seed(runs)]
+    """Of each seed's finished runs, if it has any."""
+    return [([run for run in budgets if run.finished] or budgets)[-1] for budgets in _budgets_by_seed(runs)]
 
 
 def _over_budgets(runs: Sequence[Curve]) -> list[Curve]:
@@ -160,7 +175,7 @@ def _differences(runs: Sequence[Curve]) -> list[str]:
 def analyse(
     baseline: Sequence[Path], candidate: Sequence[Path], out: Path, loss: float | None = None, metric: str | None = None
 ) -> dict[str, Any]:
-    """Writes efficiency.json and its plot. Without a `metric`, it is validation loss if every run has one."""
+    """Writes efficiency.json and its plot. Without a `metric`, it is the test or else the validation loss."""
     for side in (baseline, candidate):
         if len({path.resolve() for path in side}) < len(side):
             raise UserError(
@@ -169,8 +184,9 @@ def analyse(
             )
     if (out / "efficiency.csv").resolve() in [path.resolve() for path in (*baseline, *candidate)]:
         raise UserError(f"The result would replace {out / 'efficiency.csv'}, which is an input. Choose another --out.")
+    held_out = "test" if all(map(has_test_loss, (*baseline, *candidate))) else "validation"
     try:
-        sides = [[read_curve(path, metric or "validation") for path in side] for side in (baseline, candidate)]
+        sides = [[read_curve(path, metric or held_out) for path in side] for side in (baseline, candidate)]
     except NoValidation:
         if metric:
             raise

@@ -66,8 +66,8 @@ class SeveralRunsAnOption(click.Command):
 @click.option("--loss", type=float, help="The loss at which to compare.  [default: the highest final loss of any run]")
 @click.option(
     "--metric",
-    type=click.Choice(["validation", "test", "training"]),
-    help="Which loss to compare.  [default: validation, if every run has it]",
+    type=click.Choice(["test", "validation", "training"]),
+    help="Which loss to compare.  [default: the first of these that every run has]",
 )
 def efficiency(
     baseline: tuple[Path, ...], candidate: tuple[Path, ...], out: Path, loss: float | None, metric: str | None
@@ -167,7 +167,9 @@ def _conclude(work: "Sweep", out: Path, failed: list[str]) -> None:
         click.echo(
             f"These runs did not finish: {', '.join(failed)}. Run the same command again to resume them.", err=True
         )
-    if failed or not all(search.best for search in searches.values()):
+    if diverged := work.diverged_runs():
+        click.echo(f"These runs diverged: {', '.join(diverged)}. To try one again, delete its directory.", err=True)
+    if failed or diverged or not all(search.best for search in searches.values()):
         sys.exit(1)
     click.echo(
         f"All {len(work.runs())} runs are done. To compare them, run: pretrain report {out} --out {out / 'report'}"

@@ -29,10 +29,10 @@ def package_environment() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(parent), os.environ.get("PYTHONPATH")]))}
 
 
-def die_with_parent() -> Callable[[], object]:
-    """A `preexec_fn` that keeps a rank from outliving a launcher that was killed."""
+def die_with_parent(how: signal.Signals = signal.SIGKILL) -> Callable[[], object]:
+    """A `preexec_fn` that keeps a process from outliving a parent that was killed."""
     prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    return lambda: prctl(PR_SET_PDEATHSIG, how)
 
 
 def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, allow_changes: bool = False) -> int:

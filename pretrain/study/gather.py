@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.curves import Curve, NoValidation, read_curve
+from pretrain.analysis.curves import Curve, NoValidation, has_test_loss, read_curve
 from pretrain.analysis.results import read_result
-from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.runs.status import read_status
@@ -118,8 +117,8 @@ def _add_sweep(folder: Path, entries: dict[str, _Entry], searches: dict[str, Sea
 
 def _best_curves(runs: list[Path]) -> tuple[dict[Path, Curve], list[str]]:
     """Of the test loss if every run measures one, or else of the first other kind that any run has."""
-    configs = [load_config(run / "config.json") for run in runs if (run / "config.json").is_file()]
-    metrics = ["test"] * all(config.validation.test_split for config in configs) + ["validation", "training"]
+    started = [run for run in runs if (run / "config.json").is_file()]
+    metrics = ["test"] * all(map(has_test_loss, started)) + ["validation", "training"]
     for metric in metrics:
         curves, notes = _curves(runs, metric)
         if curves:

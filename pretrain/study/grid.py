@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+from pretrain.config.explain import known_keys
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.study.spec import Grid, Spec, Variant, folder_name
@@ -22,11 +23,17 @@ def keys_of(axis: str) -> list[str]:
     return [key.strip() for key in axis.split(",")]
 
 
+def dotted_keys(settings: dict[str, Any]) -> set[str]:
+    """A `set` may also nest its keys, as a config does."""
+    nested = {f"{key}.{inner}" for key, value in settings.items() if isinstance(value, dict) for inner in value}
+    return nested | {key for key, value in settings.items() if not isinstance(value, dict)}
+
+
 def axes_of(spec: Spec, variant: Variant, config: RunConfig) -> Grid:
     """The variant's axes and the sweep's, without the keys that it sets itself or that do nothing in `config`."""
-    own = {key for axis in variant.grid for key in keys_of(axis)}
+    own = {key for axis in variant.grid for key in keys_of(axis)} | dotted_keys(variant.set)
     axes = [(keys_of(axis), values) for axis, values in variant.grid.items()]
-    axes += [([k for k in keys_of(axis) if k not in own and k not in variant.set], v) for axis, v in spec.grid.items()]
+    axes += [([k for k in keys_of(axis) if k not in own], v) for axis, v in spec.grid.items()]
     searched = [key for keys, _ in axes for key in keys]
     for key in searched:
         if NOT_SEARCHABLE.fullmatch(key):
@@ -38,7 +45,10 @@ def axes_of(spec: Spec, variant: Variant, config: RunConfig) -> Grid:
             raise UserError(f"The grid of {variant.name} has {key} on two axes. Remove one of them.")
     idle = _idle_keys(config, searched)
     used = [([key for key in keys if key not in idle], values) for keys, values in axes]
-    return {",".join(keys): _distinct(values) for keys, values in used if keys}
+    # In the schema's order, so that a run's directory does not depend on where its axes were written.
+    order = {key: number for number, key in enumerate(known_keys())}
+    used = sorted((axis for axis in used if axis[0]), key=lambda axis: order.get(axis[0][0], 0))
+    return {",".join(keys): _distinct(values) for keys, values in used}
 
 
 def _idle_keys(config: RunConfig, searched: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -22,15 +23,14 @@ log = logging.getLogger(__name__)
 class LocalRunner:
     def __init__(self, sweep: Sweep, ranks: int | None, parallel: int, stop_at_failure: bool = False) -> None:
         self._sweep, self._ranks, self._parallel, self._stop_at_failure = sweep, ranks, parallel, stop_at_failure
-        self._interrupted = threading.Event()
+        self._interrupted, self._index_lock = threading.Event(), threading.Lock()
 
     def run(self) -> list[str]:
-        """Returns the runs that failed."""
+        """Returns the runs that failed. One that diverged has its result, and is not among them."""
         self._sweep.begin()
         with ThreadPoolExecutor(self._parallel) as pool:
             try:
                 failed = self._each(pool, self._try_point, self._sweep.open_trials())
-                self._sweep.write_index()
                 return failed + self._each(pool, self._complete, self._sweep.runs())
             finally:
                 self._interrupted.set()
@@ -47,20 +47,21 @@ class LocalRunner:
         return [config.run_path.name for config, ok in zip(configs, pool.map(attempt, configs), strict=True) if not ok]
 
     def _try_point(self, config: RunConfig) -> bool:
-        if self._train(config):
-            return True
-        if diverged := has_diverged(config):
+        trained, diverged = self._train(config), has_diverged(config)
+        if diverged:
             log.info("%s diverged, which counts as the worst loss.", config.run_path.name)
-        return diverged
+        with self._index_lock:  # so that a report shows each winner as soon as it is known
+            self._sweep.write_index()
+        return trained or diverged
 
     def _complete(self, config: RunConfig) -> bool:
-        return self._train(config) and all(
-            self._call(words, config.run_path) for words in self._sweep.later_commands(config)
-        )
+        if not self._train(config):
+            return has_diverged(config)
+        return all(self._call(words, config.run_path) for words in self._sweep.later_commands(config))
 
     def _train(self, config: RunConfig) -> bool:
         run = config.run_path
-        if not is_trained(config) and not self._interrupted.is_set():
+        if not (is_trained(config) or has_diverged(config) or self._interrupted.is_set()):
             run.mkdir(exist_ok=True)
             write_json(run / "requested.json", config.model_dump())
             ranks = [f"--ranks={self._ranks}"] if self._ranks else []
@@ -79,8 +80,8 @@ class LocalRunner:
                 stdout=output,
                 stderr=output,
                 env=threads | dict(os.environ) | package_environment(),
-                # A run that outlived a killed sweep would hold its lock against the next start.
-                preexec_fn=die_with_parent(),
+                # If the sweep is killed, the run saves and stops, and so frees its lock for the next start.
+                preexec_fn=die_with_parent(signal.SIGTERM),
             ).returncode
         if code:
             log.warning("%s: %s failed%s.", run.name, words[0], f"; see {run / 'log.txt'}" if shares else "")

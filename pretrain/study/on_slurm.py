@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pretrain.cluster import jobs
 from pretrain.cluster.site import Site
-from pretrain.study.stages import is_trained
+from pretrain.study.stages import has_diverged, is_trained
 from pretrain.study.sweep import Sweep
 
 
@@ -13,7 +13,7 @@ def job_chains(sweep: Sweep, site: Site, nodes: int, with_trials: bool = True) -
     """A chain for each trial and each known run that has work left and no job in the queue."""
     trials = sweep.open_trials() if with_trials else []
     chains = [[jobs.training(config, site, nodes)] for config in trials if not jobs.queued(config.run_path)]
-    for config in sweep.runs():
+    for config in [run for run in sweep.runs() if not has_diverged(run)]:
         chain = [] if is_trained(config) else [jobs.training(config, site, nodes)]
         if later := [shlex.join(["pretrain", *words]) for words in sweep.later_commands(config)]:
             options = {"job-name": "evaluate", "gpus-per-node": 1 if site.gpus_per_node else None}
@@ -29,7 +29,9 @@ def submit(sweep: Sweep, site: Site, nodes: int, submit_winners: Sequence[str] |
     """
     chains = job_chains(sweep, site, nodes, with_trials=submit_winners is not None)
     tuning = submit_winners is not None and sweep.open_trials()
-    running = [number for config in (*sweep.open_trials(), *sweep.runs()) for number in jobs.queued(config.run_path)]
+    # With the sweep's own earlier jobs, so that two of them never submit the same winners at once.
+    folders = [sweep.out, *(config.run_path for config in (*sweep.open_trials(), *sweep.runs()))]
+    running = [number for folder in folders for number in jobs.queued(folder)]
     sweep.begin()
     numbers = [number for chain in chains for number in jobs.submit_chain(chain)]
     if numbers or submit_winners is None:

@@ -1,6 +1,7 @@
 """The runs that a sweep file stands for."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,7 @@ class _VariantRuns:
         if spec.has_grid and not config.validation.every_steps:
             raise UserError("A grid chooses by validation loss, so validation.every_steps must not be 0.")
         self._refuse_overrides_without_effect()
+        self._refuse_overriding_sizes()
 
     def count(self) -> int:
         searches = len({size and size.name for size, _ in self._steps if not (size and size.rates_from)})
@@ -97,6 +99,7 @@ class _VariantRuns:
             rung = Rung(self._variant, size.name if size else None, tokens, runs_at)
             if rung.size not in tuned:
                 trials = [Trial(point, runs_at(point)[0]) for point in points]
+                _require_equal_budgets(trials)
                 own = dataclasses.replace(rung, trials=trials, tuned_on=rung.name if trials else None)
                 tuned[rung.size] = tuned[size.rates_from] if size and size.rates_from else own
                 runs_at(points[0] if points else {})  # checks the size's settings
@@ -130,6 +133,25 @@ class _VariantRuns:
                     f"This sweep lists its own {decided[key]}, so --set {key} would have no effect. Change the "
                     f"{decided[key]} in the sweep file."
                 )
+
+    def _refuse_overriding_sizes(self) -> None:
+        later = {"grid": set(grid.settings_of(self._axes)), "set": grid.dotted_keys(self._variant.set)}
+        sizes = {size.name: size for size, _ in self._steps if size}
+        for size, (place, keys) in itertools.product(sizes.values(), later.items()):
+            if len(sizes) > 1 and (shared := keys & grid.dotted_keys(size.set)):
+                raise UserError(
+                    f"The ladder's size {size.name} sets {min(shared)}, but the {place} of {self._variant.name} would "
+                    "override it. Remove one of the two."
+                )
+
+
+def _require_equal_budgets(trials: Sequence[Trial]) -> None:
+    budgets = [config.total_steps * config.tokens_per_step for _, config in trials]
+    if trials and max(budgets) - min(budgets) >= max(config.tokens_per_step for _, config in trials):
+        raise UserError(
+            f"The grid's runs would train on {min(budgets):,} to {max(budgets):,} tokens, so the longest would win. "
+            "To search the batch size, set train.tokens instead of train.steps."
+        )
 
 
 def _lines(settings: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pretrain.analysis.results import PAPER_SUITE, data_sizes
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
 from pretrain.files import read_json
 from pretrain.runs.status import read_status
 from pretrain.study.spec import Spec
@@ -31,6 +32,18 @@ def is_trained(config: RunConfig) -> bool:
 
 def has_diverged(config: RunConfig) -> bool:
     return bool(read_status(config.run_path).get("diverged")) and _was_run_with(config)
+
+
+def require_same_held_out_text(config: RunConfig) -> None:
+    """A finished run is not scored again, so its losses would pass for those on the new text."""
+    if read_status(config.run_path).get("state") != "finished":
+        return
+    before = load_config(config.run_path / "config.json").validation
+    if (before.tokens, before.test_split) != (config.validation.tokens, config.validation.test_split):
+        raise UserError(
+            f"{config.run_path} was validated on other text: validation.tokens or validation.test_split has changed. "
+            "Adding a sweep's first grid turns the second on. Undo the change, or choose another --out."
+        )
 
 
 def _was_run_with(config: RunConfig) -> bool:

@@ -12,7 +12,7 @@ from pretrain.errors import UserError
 from pretrain.study.index import update_index
 from pretrain.study.rungs import Rung, trials_of
 from pretrain.study.spec import Spec
-from pretrain.study.stages import EvaluationFiles, after_training, has_diverged, is_trained
+from pretrain.study.stages import EvaluationFiles, after_training, has_diverged, is_trained, require_same_held_out_text
 from pretrain.study.tuning import Score, Search, validation_loss
 
 
@@ -46,6 +46,9 @@ class Sweep:
     def runs(self) -> list[RunConfig]:
         return [config for configs in self.runs_by_rung().values() for config in configs]
 
+    def diverged_runs(self) -> list[str]:
+        return [config.run_path.name for config in self.runs() if has_diverged(config)]
+
     def later_commands(self, config: RunConfig) -> list[list[str]]:
         return after_training(config, self._spec, self._files)
 
@@ -59,14 +62,16 @@ class Sweep:
             left |= {} if configs else {name: "waits for its grid's winner"}
             for config in configs:
                 stages = ["train"] * (not is_trained(config)) + [words[0] for words in self.later_commands(config)]
-                left[config.run_path.name] = ", ".join(stages) or "done"
+                left[config.run_path.name] = "diverged" if has_diverged(config) else ", ".join(stages) or "done"
         return left
 
     def begin(self) -> None:
         """Checks what needs the disk, and only then writes to it."""
+        for config in (*trials_of(self._rungs), *self.runs()):
+            require_same_held_out_text(config)
         for rung in self._rungs:
             for config in rung.runs_at(rung.trials[0].point if rung.trials else {})[:1]:
-                if not is_trained(config):
+                if not (is_trained(config) or has_diverged(config)):
                     RunData(
                         config, shlex.join(config_arguments(rung.variant.config, [f"data.path={config.data.path}"]))
                     )

@@ -70,6 +70,13 @@ def test_the_matched_standard_model_has_mas_size(tmp_path):
         (ONE | {"grid": {"optimizer.lr": [1, -1]}}, "optimizer.lr should be greater than 0"),
         (ONE | {"grid": {"optimizer.lr": []}}, "at least 1 item"),
         (ONE | {"grid": {"optimizer.lr": 0.1}}, "valid list"),
+        (ONE | {"grid": {"train.global_batch_size": [8, 64]}}, "the longest would win"),
+        (
+            ONE
+            | {"grid": {"optimizer.lr": [1, 2]}}
+            | {"ladder": [{"name": name, "tokens": [1], "set": {"optimizer": {"lr": 3}}} for name in "ab"]},
+            "the grid of a would override it",
+        ),
         (ONE | {"grid": {"seed": [1, 2]}}, "cannot search seed"),
         (ONE | {"grid": {"train.steps": [1, 2]}}, "cannot search train.steps"),
         (ONE | {"grid": {"optimizer.lr": [1], "optimizer.eps,optimizer.lr": [1]}}, "on two axes"),

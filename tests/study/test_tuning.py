@@ -6,6 +6,7 @@ import math
 
 import pytest
 
+from pretrain.errors import UserError
 from pretrain.study.rungs import rungs_of, trials_of
 from pretrain.study.spec import Spec, load_spec
 from pretrain.study.stages import EvaluationFiles
@@ -114,6 +115,41 @@ def test_a_ladder_compares_finished_runs(cli, tmp_path):
     assert float(fitted["compute multiplier"][:-1]) > 1.25, "MA also has no value projection"
 
 
+def test_a_run_that_diverged_is_not_trained_again(cli, tmp_path):
+    keys = {"variants": PAIR[:1], "set": {"optimizer.lr": 1}}
+    finish(sweep_of(tmp_path, **keys).runs()[0])
+    (tmp_path / "sweep.json").write_text(json.dumps(keys))
+    outcome = cli("sweep", tmp_path / "sweep.json", "--out", tmp_path)
+    assert (outcome.code, outcome.err.split(". ")[0]) == (1, "These runs diverged: standard-seed42")
+
+
+def test_finished_runs_are_not_passed_off_as_validated_on_other_text(tmp_path):
+    finish(sweep_of(tmp_path).runs()[0])
+    with pytest.raises(UserError, match="standard-seed42 was validated on other text"):
+        sweep_of(tmp_path, variants=[PAIR[0], PAIR[1] | {"grid": RATES}]).begin()
+
+
+def test_a_directory_does_not_depend_on_where_an_axis_is_written(tmp_path):
+    scales = {"optimizer.embedding_lr_scale": [1, 3]}
+    shared, own = (
+        sweep_of(tmp_path, variants=[PAIR[0] | {"grid": grid}], grid=RATES | scales) for grid in ({}, scales)
+    )
+    assert shared.open_trials() == own.open_trials()
+
+
+def test_efficiency_does_not_join_a_losing_trial_to_the_winners_budgets(cli, tmp_path):
+    report_of(cli, sweep_of(tmp_path, grid=RATES, ladder=[{"name": "tiny", "tokens": [204_800, 409_600]}]))
+
+    def result(pattern):
+        sides = [sorted(tmp_path.glob(f"{name}-{pattern}")) for name in ("standard", "ma")]
+        cli("efficiency", "--baseline", *sides[0], "--candidate", *sides[1], "--out", tmp_path / "e").ok()
+        return json.loads((tmp_path / "e" / "efficiency.json").read_text())
+
+    winners, everything = result("*lr=0.003*"), result("*")
+    assert (winners["metric"], winners["warnings"], winners["ratio"]) == ("test", [], everything["ratio"])
+    assert "differ in their model or optimizer" in everything["warnings"][0]
+
+
 def test_an_option_that_the_sweep_would_override_is_refused(cli, tmp_path):
     for option, message in (("optimizer.muon_lr=1", "its own grid"), ("train.steps=9", "its own ladder")):
         cli("sweep", "cpu_tuned", "--out", tmp_path / "out", "--set", option).refused(message)
@@ -146,6 +182,8 @@ def test_a_real_grid_outlives_a_divergence_and_a_kill(cli, tmp_path, prepared):
     command = ["sweep", tmp_path / "sweep.json", "--out", out]
     with Running([([*PRETRAIN, *command], {})], tmp_path / "log") as running:
         running.until((out / "a-lr=0.01-seed1" / "status.json").exists)
+        (launcher,) = running.children()
+    launcher.wait(120)
     diverged = fingerprint_of(out / "a-lr=1e+30-seed1")
     outcome = cli(*command).ok()
     assert "is at lr 0.01" in outcome.out
