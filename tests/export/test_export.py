@@ -17,7 +17,7 @@ from pretrain.model.norm import rms_norm
 from tests.support import reference
 from tests.support.commands import Job, fingerprint_of, run
 from tests.support.models import load, random_export, relative_error
-from tests.support.small import VARIANTS
+from tests.support.small import LLAMAS, VARIANTS
 
 IDS = torch.tensor([[1, 50, 60, 50, 399, 7, 8, 9, 400]])
 # A program that has torch and transformers, and cannot import this package.
@@ -42,7 +42,7 @@ for options in ({}, {"tables": "mapped", "recall": True}):
 def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
     folder, arch, weights = random_export(tmp_path, prepared, *VARIANTS[variant], fold=fold, shard_bytes=60_000)
     model = load(folder)
-    assert isinstance(model, LlamaForCausalLM) == (variant in ("standard", "standard_narrow_heads_tied"))
+    assert isinstance(model, LlamaForCausalLM) == (variant in LLAMAS)
     assert relative_error(model(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
     assert any("m_norm" in name for name in model.state_dict()) == (arch.has_tables and arch.memory_norm and not fold)
     assert len(list(folder.glob("*.safetensors"))) > 1

@@ -9,7 +9,7 @@ from pretrain.inference.installed_config import MemoryAttentionConfig
 from pretrain.inference.installed_model import MemoryAttentionForCausalLM
 from pretrain.model.keys import config_keys
 from tests.support.models import generated, load, padded_prompts, random_export, relative_error
-from tests.support.small import VARIANTS
+from tests.support.small import LLAMAS, VARIANTS
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def folder(tmp_path_factory, prepared):
 
 
 @pytest.mark.parametrize("fold", [True, False])
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "standard"])
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in LLAMAS])
 def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, variant, fold):
     """Left-padded, and past the training context of 16."""
     folder, arch, _ = random_export(tmp_path, prepared, *VARIANTS[variant], fold=fold)

@@ -26,7 +26,7 @@ def logits(model, ids, mask=None, recompute=False):
     decoder, tokens = model.model, ids.shape[1]
     mask = mask or causal_mask(tokens, tokens, ids.device, flash=False, window=decoder.arch.window)
     memory, positions = decoder.resident_memory(ids), torch.arange(tokens)[None]
-    return model.lm_head(decoder(decoder.embeddings(ids), memory, positions, mask, recompute=recompute))
+    return decoder(decoder.embeddings(ids), memory, positions, mask, recompute=recompute) @ model.head.weight.T
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -56,6 +56,8 @@ VARIANTS = {
     ]
     for path in sorted((bundled("configs") / "ablations").glob("*.json"))
 }
+# These export as transformers' own Llama.
+LLAMAS = ("standard", "standard_narrow_heads_tied")
 
 
 def small_settings(*overrides):
