@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, NullLocator
 
 from pretrain.analysis.curves import Curve
 from pretrain.analysis.results import niah_caveats
@@ -32,6 +32,14 @@ class Plot(NamedTuple):
 def panels(columns: int, rows: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def use_log_x(axes: Axes) -> None:
+    """A ladder may span less than a decade, where the default labels collide or are missing."""
+    axes.set_xscale("log")
+    axes.set_xticks([float(f"{tick:.2g}") for tick in np.geomspace(*axes.get_xlim(), 9)[1::2]])
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _draw_losses(axes: Axes, groups: dict[str, Sequence[Curve]]) -> list[Any]:
@@ -70,6 +78,8 @@ def loss_plot(groups: dict[str, Sequence[Curve]]) -> Plot:
 def efficiency_plot(result: dict[str, Any], sides: dict[str, Sequence[Curve]]) -> Plot:
     figure, (losses, ratios) = panels(2)
     losses.legend(_draw_losses(losses, sides), list(sides), frameon=False)
+    if result["method"] == "finished runs":  # they are joined by lines that are straight on this scale
+        use_log_x(losses)
     reached = [result[f"{side}_tokens"] for side in ("baseline", "candidate")]
     losses.plot(reached, [result["loss"]] * 2, "k|-", linewidth=1)
     losses.set_title(f"{result['ratio']:.2f}× at loss {result['loss']:.3f}, from {result['method']}")

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 from pretrain.analysis import ladder
 from pretrain.analysis.curves import Curve
-from pretrain.analysis.figures import Plot, panels
+from pretrain.analysis.figures import Plot, panels, use_log_x
 from pretrain.study.grid import axis_name, describe
 from pretrain.study.tuning import Search
 
@@ -54,16 +54,8 @@ def _draw_axis(axes: Axes, search: Search, axis: str, color: str) -> Line2D:
     finite = [(value, loss) for value, loss in ended if loss < math.inf]
     values = sorted({value for value, _ in finite})
     axes.plot([value for value, _ in finite], [loss for _, loss in finite], ".", color=color, alpha=0.3)
-    diverged = [value for value, loss in ended if loss == math.inf]
-    axes.plot(
-        diverged,
-        [1] * len(diverged),
-        "x",
-        color=color,
-        transform=axes.get_xaxis_transform(),
-        clip_on=False,
-        scaley=False,
-    )
+    for value in {value for value, loss in ended if loss == math.inf}:
+        axes.plot([value], [0.98], "x", color=color, transform=axes.get_xaxis_transform(), scaley=False)
     if search.best:
         axes.plot([search.best.point[axis]], [search.best.loss or 0], "*", color=color, markersize=11)
     return axes.plot(values, [min(loss for at, loss in finite if at == value) for value in values], color=color)[0]
@@ -85,17 +77,9 @@ def ladder_plot(sides: Mapping[str, Sequence[Curve]]) -> Plot:
                 costs = np.geomspace(min(run.cost for run in fitted), max(run.cost for run in fitted))
                 axes.plot(costs, ladder.PowerLaw(fitted).loss_at(costs), color=color, linewidth=1)
             rows += [(name, cost, run.seed, run.cost, run.loss, run in fitted) for run in runs]
-        axes.set(xlabel=cost, ylabel=f"final {metric} loss", xscale="log")
-        _label_log_axis(axes)
+        axes.set(xlabel=cost, ylabel=f"final {metric} loss")
+        use_log_x(axes)
+        axes.grid(alpha=0.25)
     figure.legend(list(lines.values()), list(lines), loc="outside lower center", frameon=False, ncols=2)
     figure.suptitle("Hollow points are beaten by a rung of no greater cost, and are not fitted.", fontsize=9.5)
     return Plot(figure, rows)
-
-
-def _label_log_axis(axes: Axes) -> None:
-    """A ladder may span less than a decade, where the default labels collide or are missing."""
-    low, high = axes.get_xlim()
-    axes.set_xticks([float(f"{tick:.2g}") for tick in np.geomspace(low, high, 9)[1::2]])
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.grid(alpha=0.25)

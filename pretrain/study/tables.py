@@ -56,8 +56,8 @@ def _loss_difference(group: Group, baseline: Group | None) -> str:
         return NONE
     own, other = (mean_of([curve.loss[-1] for curve in side.curves]) for side in (group, baseline))
     difference, reach = own.value - other.value, half_width(own, other)
-    interval = "" if reach is None else f" ({difference - reach:+.3f} to {difference + reach:+.3f})"
-    return f"{difference:+.3f}{interval}".replace("-", "−")
+    interval = "" if reach is None else f" ({difference - reach:.3f} to {difference + reach:.3f})"
+    return f"{difference:.3f}{interval}".replace("-", "−")
 
 
 def runs_table(study: Study) -> Table:

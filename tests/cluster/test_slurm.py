@@ -126,7 +126,7 @@ def test_a_job_submits_a_grids_winner(slurm, tmp_path, prepared):
     job = Job(tmp_path, prepared, "model.vocab_size=400", "model.attention=standard", "train.max_skipped_steps=2")
     variants = [{"name": "a", "config": job.config.name, "grid": {"optimizer.lr": [1e30, 0.01]}}]
     (tmp_path / "sweep.json").write_text(json.dumps({"variants": variants, "seeds": [1, 2]}))
-    command = ["sweep", "sweep.json", "--out", tmp_path / "out", "--nodes", 1, "--site", "site.json"]
+    command = ["sweep", tmp_path / "sweep.json", "--out", tmp_path / "out", "--nodes", 1, "--site", "site.json"]
     assert "submits the winners' runs" in slurm.pretrain(*command).ok().out
     slurm.drain()
     assert "a,2,1,lr 0.01" in (tmp_path / "out" / "report" / "tables" / "tuning.csv").read_text()
