@@ -12,9 +12,9 @@ def plan_sweep(rungs: Sequence[Rung], cluster: Cluster, speeds: Speeds) -> dict[
     """A grid's points are all taken to cost what its first does."""
     rows = []
     for rung in rungs:
-        configs = rung.runs_at(rung.trials[0].point if rung.trials else {})
+        configs = rung.example_runs()
         plan = make_plan(configs[0], cluster, speeds)
-        runs = len(configs) + (len(rung.trials) - 1 if rung.tuned_on == rung.name else 0)
+        runs = len(configs) + len(rung.own_trials[1:])
         hours = plan["prediction"]["hours"]
         rows.append(
             {"name": rung.name, "runs": runs, "hours_per_run": hours, "hours": runs * hours, "fits": plan["fits"]}

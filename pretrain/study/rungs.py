@@ -1,6 +1,7 @@
 """The runs that a sweep file stands for."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -43,6 +44,15 @@ class Rung:
     def name(self) -> str:
         return f"{self.variant.name}, {self.size}, {self.tokens:,} tokens" if self.size else self.variant.name
 
+    @property
+    def own_trials(self) -> Sequence[Trial]:
+        """Empty if the search is another rung's."""
+        return self.trials if self.tuned_on == self.name else ()
+
+    def example_runs(self) -> list[RunConfig]:
+        """At the grid's first point, for what must be known before there is a winner."""
+        return self.runs_at(self.trials[0].point if self.trials else {})
+
 
 def rungs_of(
     spec: Spec,
@@ -59,7 +69,7 @@ def rungs_of(
 
 
 def trials_of(rungs: Sequence[Rung]) -> list[RunConfig]:
-    return [trial.config for rung in rungs if rung.tuned_on == rung.name for trial in rung.trials]
+    return [trial.config for rung in rungs for trial in rung.own_trials]
 
 
 class _VariantRuns:
@@ -92,17 +102,14 @@ class _VariantRuns:
     def rungs(self) -> Iterator[Rung]:
         points, tuned = grid.points_of(self._axes), dict[str | None, Rung]()
         for size, tokens in self._steps:
-
-            def runs_at(point: Point, size: Size | None = size, tokens: int | None = tokens) -> list[RunConfig]:
-                return self._runs(size, tokens, point)
-
+            runs_at = functools.partial(self._runs, size, tokens)
             rung = Rung(self._variant, size.name if size else None, tokens, runs_at)
             if rung.size not in tuned:
                 trials = [Trial(point, runs_at(point)[0]) for point in points]
                 _require_equal_budgets(trials)
                 own = dataclasses.replace(rung, trials=trials, tuned_on=rung.name if trials else None)
                 tuned[rung.size] = tuned[size.rates_from] if size and size.rates_from else own
-                runs_at(points[0] if points else {})  # checks the size's settings
+                own.example_runs()  # checks the size's settings
             yield dataclasses.replace(rung, trials=tuned[rung.size].trials, tuned_on=tuned[rung.size].tuned_on)
 
     def _runs(self, size: Size | None, tokens: int | None, point: Point) -> list[RunConfig]:

@@ -32,7 +32,7 @@ class Sweep:
                 [Score(p, None if c.run_dir in unsettled else validation_loss(c.run_path)) for p, c in rung.trials]
             )
             for rung in self._rungs
-            if rung.tuned_on == rung.name
+            if rung.own_trials
         }
 
     def runs_by_rung(self) -> dict[str, list[RunConfig]]:
@@ -70,7 +70,7 @@ class Sweep:
         for config in (*trials_of(self._rungs), *self.runs()):
             require_same_held_out_text(config)
         for rung in self._rungs:
-            for config in rung.runs_at(rung.trials[0].point if rung.trials else {})[:1]:
+            for config in rung.example_runs()[:1]:
                 if not (is_trained(config) or has_diverged(config)):
                     RunData(
                         config, shlex.join(config_arguments(rung.variant.config, [f"data.path={config.data.path}"]))
@@ -88,12 +88,11 @@ class Sweep:
         update_index(self.out, {rung.name: self._entry(rung, runs[rung.name]) for rung in self._rungs})
 
     def _entry(self, rung: Rung, runs: list[RunConfig]) -> dict[str, Any]:
-        trials = rung.trials if rung.tuned_on == rung.name else ()
         return {
             "variant": rung.variant.name,
             "size": rung.size,
             "baseline": rung.variant.baseline or self._spec.baseline,
             "runs": [config.run_path.name for config in runs],
             "tuned_on": rung.tuned_on,
-            "trials": [{"point": point, "run": config.run_path.name} for point, config in trials],
+            "trials": [{"point": point, "run": config.run_path.name} for point, config in rung.own_trials],
         }
