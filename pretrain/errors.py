@@ -15,3 +15,9 @@ def is_transient(error: BaseException | None) -> bool:
     if error is None:
         return False
     return getattr(error, "errno", None) in TRANSIENT_ERRORS or is_transient(error.__cause__ or error.__context__)
+
+
+def could_not_write(path: object, error: OSError) -> UserError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = " To go on, free some space and run the same command again." * full
+    return UserError(f"Could not write {path}: {error.strerror or error}.{advice}")

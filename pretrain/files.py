@@ -1,17 +1,21 @@
-"""Reading and publishing the project's files, so that a reader never sees half of one."""
+"""Publishes the project's files, so that a reader never sees half of one and a failure leaves nothing behind."""
 
+import glob
 import json
 import os
 import shutil
+import signal
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pretrain.errors import UserError
+from pretrain.errors import UserError, could_not_write
 
-MAX_JSON_BYTES = 64 * 2**20
+# Several machines may write the same small file at once, so a draft counts as left by a kill only after this long.
+ABANDONED_SECONDS = 600
 
 
 def bundled(folder: str) -> Path:
@@ -21,42 +25,9 @@ def bundled(folder: str) -> Path:
     return in_wheel if in_wheel.is_dir() else package.parent / folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in members:
-                raise UserError(f"{path} has the key {key!r} twice in one object. Remove one of them.")
-            members[key] = value
-        return members
-
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise UserError(
-            f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for a settings file. Check that it is the right "
-            "file."
-        )
-    try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: the JSON is invalid ({error.msg})."
-        ) from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold one JSON object, {{...}}.")
-    return content
-
-
-def check_format_version(content: dict[str, Any], newest: int, path: Path) -> None:
-    version = content.get("format_version")
-    if not isinstance(version, int):
-        raise UserError(f"{path} has no format_version, so pretrain did not write it.")
-    if version > newest:
-        raise UserError(
-            f"{path} has format version {version}, but this release reads only versions up to {newest}. Upgrade "
-            "pretrain."
-        )
+def user_path(text: str | Path) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def sync(path: Path) -> None:
@@ -68,18 +39,33 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _hidden_sibling(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A write to a full disk raises an error that names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise could_not_write(path, error) from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    draft = _new_draft(path)
+    try:
+        with writing(path):
+            draft.write_bytes(content)
+            sync(draft)
+            draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    for other in _drafts(path):
+        with suppress(OSError):
+            if path.stat().st_mtime - other.stat().st_mtime > ABANDONED_SECONDS:
+                other.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
-    staging = _hidden_sibling(path)
-    try:
-        staging.write_text(text, encoding="utf-8")
-        sync(staging)
-        staging.replace(path)
-    finally:
-        staging.unlink(missing_ok=True)
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -89,15 +75,45 @@ def write_json(path: Path, content: Any) -> None:
 @contextmanager
 def published_folder(path: Path) -> Iterator[Path]:
     """Yield an empty directory that takes the place of `path` only if the block completes."""
-    path = path.resolve()
-    staging = _hidden_sibling(path)
-    staging.mkdir(parents=True)
+    target = path.resolve()
+    draft, replaced = _new_draft(target), _new_draft(target)
+    with writing(path), _unwinding_on_sigterm(f"{path} was not written, because the command was told to stop."):
+        for abandoned in _drafts(target):
+            # Renamed first, so that a writer that is still alive fails, and does not publish what is left.
+            shutil.rmtree(abandoned.rename(_new_draft(target)), ignore_errors=True)
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+            for written in (*draft.rglob("*"), draft):
+                sync(written)
+            if target.exists():
+                target.rename(replaced)
+            draft.rename(target)
+            shutil.rmtree(replaced, ignore_errors=True)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _unwinding_on_sigterm(message: str) -> Iterator[None]:
+    """Slurm ends a job with this signal, on which Python would exit without cleaning up."""
+
+    def stop(*_: object) -> None:
+        raise UserError(message)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
     try:
-        yield staging
-        replaced = _hidden_sibling(path)
-        if path.exists():
-            path.rename(replaced)
-        staging.rename(path)
-        shutil.rmtree(replaced, ignore_errors=True)
+        yield
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _new_draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def _drafts(path: Path) -> list[Path]:
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"))

@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Tests run side by side, and runs that are compared bit for bit need equal thread counts. torch reads it on import.
@@ -98,3 +99,11 @@ def undisturbed(tmp_path_factory, corpus):
     job = Job(tmp_path_factory.mktemp("undisturbed"), corpus, *LONG)
     job.run("checkpoint.milestone_every_steps=25", ranks=2).ok()
     return job
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    """What the package logs, when it is called without a command."""
+    monkeypatch.setattr(logging.getLogger("pretrain"), "propagate", True)
+    caplog.set_level(logging.INFO, "pretrain")
+    return caplog

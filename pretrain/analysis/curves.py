@@ -15,7 +15,7 @@ from pretrain.analysis.flops import flops_per_token, muon_flops_per_step
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.files import read_json
+from pretrain.json_files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Positive, RunConfig, Section
 from pretrain.errors import UserError
-from pretrain.files import read_json
+from pretrain.json_files import read_json
 
 
 class GPU(NamedTuple):

@@ -1,7 +1,6 @@
 """The size of a run on a cluster, all of it calculated."""
 
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.analysis import layouts, memory
@@ -13,6 +12,7 @@ from pretrain.analysis.traffic import traffic_bytes
 from pretrain.config.layout import layout_for
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData, open_corpus
+from pretrain.files import user_path
 
 
 class Cluster(NamedTuple):
@@ -93,7 +93,7 @@ def _passes(config: RunConfig, tokens: int) -> dict[str, float | None]:
     total, passes = sum(share.weight for share in config.data.shares), dict[str, float | None]()
     for share in config.data.shares:
         try:
-            size = len(open_corpus(Path(share.path).expanduser(), config.data.validation_fraction).train)
+            size = len(open_corpus(user_path(share.path), config.data.validation_fraction).train)
         except MissingData:
             size = 0
         passes[share.path] = tokens * share.weight / total / size if size else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.analysis.table import Table
-from pretrain.files import check_format_version, read_json
+from pretrain.json_files import check_format_version, read_json
 
 RESULT_FORMAT_VERSION = 1
 # The metric of each task in the seven-task average. The paper does not name them; these fit its averages.

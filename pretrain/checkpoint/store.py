@@ -15,7 +15,8 @@ import xxhash
 from pretrain.config.load import validate
 from pretrain.config.schema import CheckpointConfig, RunConfig
 from pretrain.errors import UserError
-from pretrain.files import check_format_version, read_json, sync, write_json
+from pretrain.files import sync, write_json
+from pretrain.json_files import check_format_version, read_json
 
 log = logging.getLogger(__name__)
 

@@ -59,8 +59,9 @@ def prepare(
 ) -> None:
     """Tokenize documents and write them as shards for training.
 
-    A SOURCE is a file, directory or glob of Parquet, JSON Lines or text files, or a dataset on the Hugging Face Hub.
-    With --config, the source, tokenizer and output directory come from the config, and other options override it.
+    A SOURCE is a file, directory or glob of Parquet, JSON, CSV or text files, a dataset that `save_to_disk` wrote, or
+    one on the Hugging Face Hub. With --config, the source, tokenizer and output directory come from the config, and
+    other options override it. In a finished directory, it checks every file and remakes those that are damaged.
     """
     from pretrain.config.load import load_config, with_data_flags
     from pretrain.data.prepare.pipeline import prepare

@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from pretrain.files import user_path
+
 
 class UserPath(click.ParamType):
     name = "path"
@@ -12,7 +14,7 @@ class UserPath(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         if value == "":
             self.fail("The path is empty.", param, ctx)
-        return Path(value).expanduser()
+        return user_path(value)
 
 
 class Several(click.ParamType):

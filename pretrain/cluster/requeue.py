@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 from pretrain.config.load import load_config
-from pretrain.files import read_json, write_json
+from pretrain.files import write_json
+from pretrain.json_files import read_json
 from pretrain.runs.status import read_status
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from pydantic import BeforeValidator
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
 from pretrain.errors import UserError
-from pretrain.files import read_json
+from pretrain.files import user_path
+from pretrain.json_files import read_json
 
 
 def _option_value(value: Any) -> str | int:
@@ -59,13 +60,13 @@ def under(root: str, path: str | Path) -> str:
     expanded = os.path.expandvars(root)
     if unset := re.search(r"\$\{?\w+", expanded):
         raise UserError(f"The site file's path {root} uses the environment variable {unset[0]}, which is not set.")
-    return str((Path(expanded).expanduser() / Path(path).expanduser()).absolute())
+    return str((user_path(expanded) / user_path(path)).absolute())
 
 
 def load_site(path: Path | None, flags: Mapping[str, Any] = {}, sbatch: Sequence[str] = ()) -> Site:
     """The file, then the command line."""
     if path is None and os.environ.get("PRETRAIN_SITE"):
-        path = Path(os.environ["PRETRAIN_SITE"]).expanduser()
+        path = user_path(os.environ["PRETRAIN_SITE"])
     site = validate_section(Site, read_json(path), str(path)) if path else Site()
     given = {key: value for key, value in flags.items() if value is not None}
     pairs = [re.split(r"[= ]", option.strip(), maxsplit=1) for option in sbatch]

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from pretrain.config.explain import explain, takes_text
 from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
 from pretrain.errors import UserError
-from pretrain.files import bundled, check_format_version, read_json
+from pretrain.files import bundled, user_path
+from pretrain.json_files import check_format_version, read_json
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -54,7 +55,7 @@ def as_overrides(changes: Mapping[str, Any]) -> list[str]:
 
 def extending(name: str, overrides: Sequence[str], folder: Path) -> dict[str, Any]:
     """The contents of a config file in `folder` that is the config `name` with `overrides`."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     parent = os.path.relpath(path.resolve(), folder.resolve()) if path.is_file() else name
     return functools.reduce(_merge, map(_parse_override, overrides), {"extends": parent})
 
@@ -78,7 +79,7 @@ def validate_section(schema: type[AnySection], settings: dict[str, Any], origin:
 
 
 def _find(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
+    path = folder / user_path(name)
     if path.is_file():
         return path
     shipped = presets()

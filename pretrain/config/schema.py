@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from pretrain.files import user_path
 from pretrain.model.architecture import Architecture
 from pretrain.model.mixes import MIXES
 
@@ -269,7 +270,7 @@ class RunConfig(Section):
 
     @property
     def run_path(self) -> Path:
-        return Path(self.run_dir).expanduser()
+        return user_path(self.run_dir)
 
     @property
     def tokens_per_step(self) -> int:

@@ -34,7 +34,7 @@ def sequences_in(stream: TokenStream, seq_len: int) -> int:
 
 
 def check_ids(span: Span, vocab_size: int) -> np.ndarray:
-    tokens = span.shard.tokens[span.start : span.stop]
+    tokens = span.shard.read(span.start, span.stop)
     if tokens.max() >= vocab_size or tokens.min() < 0:
         offset = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
         raise UserError(

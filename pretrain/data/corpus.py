@@ -5,21 +5,19 @@ import hashlib
 import itertools
 import json
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrain.data.indexed import Shard
+from pretrain.data import tokenizer
+from pretrain.data.indexed import AGAIN, Shard
+from pretrain.data.manifest import MANIFEST, SPLITS, UNFINISHED, read_manifest, shard_digests
 from pretrain.errors import UserError
-from pretrain.files import check_format_version, read_json
-
-DATA_FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-UNFINISHED = "unfinished"
-SPLITS = ("train", "validation")
+from pretrain.provenance import HASHING_THREADS, digest
 
 
 class Span(NamedTuple):
@@ -34,8 +32,8 @@ class TokenStream:
         self._offsets = [0, *itertools.accumulate(span.stop - span.start for span in spans)]
 
     @classmethod
-    def of(cls, prefixes: Sequence[Path]) -> "TokenStream":
-        return cls([Span(shard, 0, len(shard.tokens)) for shard in map(Shard, prefixes)])
+    def of(cls, shards: Iterable[Shard]) -> "TokenStream":
+        return cls([Span(shard, 0, len(shard.tokens)) for shard in shards])
 
     def __len__(self) -> int:
         return self._offsets[-1]
@@ -71,18 +69,13 @@ class Corpus:
     train: TokenStream
     validation: TokenStream
     fingerprint: str
+    validation_fingerprint: str
     # None for Megatron files from elsewhere, whose tokenizer is unknown.
     tokenizer: dict[str, Any] | None
 
 
 class MissingData(UserError):
     """There is no complete prepared data at the path. Callers that know how to prepare it add the command."""
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / MANIFEST)
-    check_format_version(manifest, DATA_FORMAT_VERSION, folder / MANIFEST)
-    return manifest
 
 
 def open_corpus(path: Path, validation_fraction: float = 0.0) -> Corpus:
@@ -97,29 +90,62 @@ def open_corpus(path: Path, validation_fraction: float = 0.0) -> Corpus:
     return _open_foreign(path, validation_fraction)
 
 
+def damage(path: Path) -> dict[Path, str]:
+    """Reads a whole prepared directory. Returns what is wrong with its tokenizer, and with each shard by its prefix."""
+    manifest = read_manifest(path)
+    entries = {path / split / entry["name"]: entry for split in SPLITS for entry in manifest[split]["shards"]}
+
+    def problem(part: Path) -> str | None:
+        try:
+            if part in entries:
+                open_listed_shard(part, entries[part]).verify_whole(manifest["tokenizer"]["eos_id"])
+            else:
+                _verify_tokenizer(path, manifest)
+        except UserError as error:
+            return str(error)
+        return None
+
+    parts = [path / "tokenizer", *entries]
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        return {part: found for part, found in zip(parts, pool.map(problem, parts), strict=True) if found}
+
+
+def open_listed_shard(prefix: Path, entry: dict[str, Any]) -> Shard:
+    shard = Shard(prefix, entry["sha256"])
+    if len(shard.tokens) != entry["tokens"]:
+        raise UserError(f"{shard.path} is not the shard that {MANIFEST} lists. {AGAIN}")
+    return shard
+
+
 def _open_prepared(path: Path) -> Corpus:
     manifest = read_manifest(path)
-    streams = []
-    for split in SPLITS:
-        entries = manifest[split]["shards"]
-        streams.append(TokenStream.of([path / split / entry["name"] for entry in entries]))
-        for span, entry in zip(streams[-1].spans, entries, strict=True):
-            if span.stop != entry["tokens"]:
-                raise UserError(f"{span.shard.path} is not the shard that {MANIFEST} lists. Prepare the data again.")
-    return Corpus(path, streams[0], streams[1], manifest["fingerprint"], manifest["tokenizer"])
+    _verify_tokenizer(path, manifest)
+    train, validation = (
+        TokenStream.of(open_listed_shard(path / split / entry["name"], entry) for entry in manifest[split]["shards"])
+        for split in SPLITS
+    )
+    held_out = digest(shard_digests(manifest, "validation"))
+    return Corpus(path, train, validation, manifest["fingerprint"], held_out, manifest["tokenizer"])
+
+
+def _verify_tokenizer(path: Path, manifest: dict[str, Any]) -> None:
+    if not (path / "tokenizer").is_dir():
+        raise UserError(f"{path} has no tokenizer directory, and checkpoints need it. {AGAIN}")
+    if tokenizer.fingerprint(tokenizer.read_files(path / "tokenizer")) != manifest["tokenizer"]["sha256"]:
+        raise UserError(f"{path / 'tokenizer'} is not the tokenizer that the shards were made with. {AGAIN}")
 
 
 def _open_foreign(path: Path, validation_fraction: float) -> Corpus:
-    train = TokenStream.of(_prefixes(path / "train") or _prefixes(path))
+    train = TokenStream.of(map(Shard, _prefixes(path / "train") or _prefixes(path)))
     if not train.spans:
         raise MissingData(f"There is no prepared data at {path}.")
-    validation = TokenStream.of(_prefixes(path / "validation"))
+    validation = TokenStream.of(map(Shard, _prefixes(path / "validation")))
     if not validation.spans:
         wanted = len(train) - int(len(train) * validation_fraction)
         later_starts = train.document_starts(wanted, len(train))
         cut = wanted + int(later_starts[0]) if len(later_starts) else len(train)
         train, validation = train.split_at(cut)
-    return Corpus(path, train, validation, _sampled_fingerprint(train), None)
+    return Corpus(path, train, validation, _sampled_fingerprint(train), _sampled_fingerprint(validation), None)
 
 
 def _prefixes(path: Path) -> list[Path]:
@@ -131,8 +157,8 @@ def _prefixes(path: Path) -> list[Path]:
 
 def _sampled_fingerprint(stream: TokenStream) -> str:
     """Hashes each file's length and 64 samples of it. Hashing whole files would delay every launch by minutes."""
-    digest = hashlib.sha256(json.dumps([span.stop - span.start for span in stream.spans]).encode())
+    hashed = hashlib.sha256(json.dumps([span.stop - span.start for span in stream.spans]).encode())
     for shard, start, stop in stream.spans:
         for position in np.linspace(start, stop, 64, endpoint=False, dtype=np.int64):
-            digest.update(shard.tokens[position : min(position + 1024, stop)].tobytes())
-    return digest.hexdigest()
+            hashed.update(shard.tokens[position : min(position + 1024, stop)].tobytes())
+    return hashed.hexdigest()

@@ -17,7 +17,8 @@ from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from pretrain.errors import UserError
-from pretrain.files import read_json, write_json
+from pretrain.files import user_path, write_json
+from pretrain.json_files import read_json
 
 PROBE_SECONDS = 5
 # The Hub's client does not wrap these errors of a dropped connection.
@@ -61,11 +62,21 @@ def require_network(missing: str, fix: str = "pretrain fetch --config CONFIG") -
         )
 
 
-def snapshot(name: str, patterns: Sequence[str], what: str, fix: str = "pretrain fetch --config CONFIG") -> Path:
-    """The directory of a model repository's files, downloaded if this is the first time."""
+def snapshot(
+    name: str, patterns: Sequence[str], needed: str, what: str, fix: str = "pretrain fetch --config CONFIG"
+) -> Path:
+    """The directory of a model repository's files, downloaded if this is the first time.
+
+    Without a network, what another program has cached will do if it has a file that matches `needed`.
+    """
     record = record_path("model", name, *patterns)
     if (known := recorded(record)) is None:
-        require_network(f"The {what} {name}", fix)
+        try:
+            require_network(f"The {what} {name}", fix)
+        except UserError:
+            if cached := _cached_by_others(name, needed):
+                return cached
+            raise
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
         except DOWNLOAD_ERRORS as error:
@@ -77,13 +88,21 @@ def snapshot(name: str, patterns: Sequence[str], what: str, fix: str = "pretrain
     return cache_folder() / f"models--{name.replace('/', '--')}" / "snapshots" / known["commit"]
 
 
+def _cached_by_others(name: str, needed: str) -> Path | None:
+    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        found = huggingface_hub.try_to_load_from_cache(name, file)
+        if isinstance(found, str) and any(Path(found).parent.glob(needed)):
+            return Path(found).parent
+    return None
+
+
 def model_folder(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path
     if path.exists() or not is_hub_name(name):
         raise UserError(f"There is no model directory {name}.")
-    return snapshot(name, MODEL_FILES, "model", "this command again")
+    return snapshot(name, MODEL_FILES, "*.safetensors", "model", "this command again")
 
 
 def refusal(what: str, name: str, error: Exception) -> str:
@@ -105,12 +124,12 @@ def record_path(*key: str | None) -> Path:
 
 def recorded(record: Path) -> dict[str, Any] | None:
     """What a complete fetch left, if it is all still there."""
-    record.parent.mkdir(parents=True, exist_ok=True)
     known = read_json(record) if record.exists() else None
     return known if known and all((cache_folder() / file).exists() for file in known["files"]) else None
 
 
 def write_record(record: Path, commit: str, files: Sequence[Path]) -> dict[str, Any]:
     known = {"format_version": 1, "commit": commit, "files": [str(file.relative_to(cache_folder())) for file in files]}
+    record.parent.mkdir(parents=True, exist_ok=True)
     write_json(record, known)
     return known

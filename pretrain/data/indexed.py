@@ -5,18 +5,22 @@ import hashlib
 import mmap
 import struct
 import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pretrain.data.block_sums import BLOCK_BYTES, SUM, block_sums, blocks_in, first_mismatch, sums_path
 from pretrain.errors import UserError
-from pretrain.files import sync
+from pretrain.files import sync, write_bytes
 
 MAGIC = b"MMIDIDX\x00\x00"
 # Magic, version, dtype code, number of entries, number of document boundaries.
 HEADER = struct.Struct("<9sQBQQ")
 DTYPE_OF_CODE = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+AGAIN = "Copy it again, or repeat the `pretrain prepare` command that made it, which remakes only what is damaged."
 
 
 def id_dtype(vocab_size: int) -> np.dtype:
@@ -39,6 +43,10 @@ class ShardWriter:
         self._digest.update(tokens.data)
         self._lengths.append(lengths)
 
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
     def publish(self) -> dict[str, Any]:
         """Returns the shard's manifest entry. An empty shard leaves no files, as Megatron cannot map one."""
         self._file.close()
@@ -47,17 +55,23 @@ class ShardWriter:
             self._move_to(".bin")
             self._staged.write_bytes(index_bytes(lengths, self._dtype))
             self._move_to(".idx")
+            write_sums(self._prefix, self.sha256)
         self.discard()
         counts = {"documents": len(lengths), "tokens": int(lengths.sum(dtype=np.int64))}
-        return {"name": self._prefix.name, **counts, "sha256": self._digest.hexdigest()}
+        return {"name": self._prefix.name, **counts, "sha256": self.sha256}
 
     def discard(self) -> None:
         self._staged.unlink(missing_ok=True)
-        self._file.close()
+        with suppress(OSError):  # closing flushes, and the disk may be full
+            self._file.close()
 
     def _move_to(self, suffix: str) -> None:
         sync(self._staged)
         self._staged.replace(f"{self._prefix}{suffix}")
+
+
+def write_sums(prefix: Path, sha256: str) -> None:
+    write_bytes(sums_path(prefix), block_sums([Path(f"{prefix}.bin"), Path(f"{prefix}.idx")], sha256))
 
 
 def index_bytes(lengths: np.ndarray, dtype: np.dtype) -> bytes:
@@ -71,19 +85,20 @@ def index_bytes(lengths: np.ndarray, dtype: np.dtype) -> bytes:
 class Shard:
     """A memory-mapped pair. Opening it reads a few bytes, whatever its size."""
 
-    def __init__(self, prefix: Path) -> None:
-        self.path = Path(f"{prefix}.bin")
-        index_path = Path(f"{prefix}.idx")
-        index = _map(index_path)
+    def __init__(self, prefix: Path, sha256: str | None = None) -> None:
+        """`sha256` is the manifest's for the tokens. Megatron files from elsewhere have none."""
+        self.path, self._sha256 = Path(f"{prefix}.bin"), sha256
+        self._index_path = index_path = Path(f"{prefix}.idx")
+        self._index = index = _map(index_path)
         if len(index) < HEADER.size or index[: len(MAGIC)] != MAGIC:
-            raise UserError(f"{index_path} is truncated or is not a Megatron index. Copy or prepare it again.")
+            raise UserError(f"{index_path} is truncated or is not a Megatron index. {AGAIN}")
         _, version, code, entries, boundaries = HEADER.unpack_from(index)
         if version != 1 or code not in DTYPE_OF_CODE:
             raise UserError(
                 f"{index_path} has version {version} and dtype code {code}, so it is not an index of token IDs."
             )
         if len(index) < HEADER.size + 12 * entries + 8 * boundaries or not entries:
-            raise UserError(f"{index_path} is truncated or empty. Copy or prepare it again.")
+            raise UserError(f"{index_path} is truncated or empty. {AGAIN}")
         lengths = np.frombuffer(index, np.int32, entries, HEADER.size)
         self._pointers = np.frombuffer(index, np.int64, entries, HEADER.size + 4 * entries)
         self._first_entries = np.frombuffer(index, np.int64, boundaries, HEADER.size + 12 * entries)[:-1]
@@ -93,12 +108,58 @@ class Shard:
         expected = int(self._pointers[-1]) + int(lengths[-1]) * dtype.itemsize
         if len(self._map) != expected:
             raise UserError(
-                f"{self.path} has {len(self._map):,} bytes, but its index expects {expected:,}. It is truncated or "
-                "belongs to another index. Copy or prepare it again."
+                f"{self.path} has {len(self._map):,} bytes, but its index expects {expected:,}. It is "
+                f"{'too long' if len(self._map) > expected else 'truncated'}, or belongs to another index. {AGAIN}"
             )
         # To serve those few bytes, the kernel may have mapped megabytes of a cached index.
         index.madvise(mmap.MADV_DONTNEED)
-        self.tokens = np.frombuffer(self._map, dtype)
+        self.tokens = np.frombuffer(self._map, dtype, expected // dtype.itemsize)
+        self._sums, self._index_verified = None, False
+        if sha256 and sums_path(prefix).exists():
+            sums = _map(sums_path(prefix))
+            if len(sums) != SUM.itemsize * (blocks_in(expected) + blocks_in(len(index))):
+                raise UserError(f"{sums_path(prefix)} is truncated or belongs to another shard. {AGAIN}")
+            self._sums = np.frombuffer(sums, SUM)
+
+    @property
+    def is_verified_as_read(self) -> bool:
+        return self._sums is not None
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        size = self.tokens.itemsize
+        self._verify_blocks(self._map, range(start * size // BLOCK_BYTES, blocks_in(stop * size)))
+        return self.tokens[start:stop]
+
+    def verify_samples(self, count: int) -> None:
+        """Evenly spread blocks, with the first and the last."""
+        self._verify_blocks(self._map, set(np.linspace(0, blocks_in(len(self._map)) - 1, count, dtype=int).tolist()))
+
+    def verify_whole(self, eos_id: int) -> None:
+        """Reads the files and not their mappings, which would stay in memory."""
+        assert self._sha256
+        with self.path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self._sha256:
+                raise UserError(f"{self.path} has changed since it was prepared. {AGAIN}")
+        if self._sums is None:
+            self._verify_index_by_tokens(eos_id)
+        elif block_sums([self.path, self._index_path], self._sha256) != self._sums.tobytes():
+            raise UserError(f"{self._index_path} or its .sums file has changed since it was prepared. {AGAIN}")
+
+    def _verify_index_by_tokens(self, eos_id: int) -> None:
+        """The first release stored no checksum of an index, but each document ends at an EOS token."""
+        ends = np.flatnonzero(self.tokens == eos_id) + 1
+        self._map.madvise(mmap.MADV_DONTNEED)
+        # A tokenizer whose unknown token is its EOS also has that ID inside documents.
+        lengths = np.frombuffer(self._index, np.int32, len(self._pointers), HEADER.size)
+        if not np.isin(np.cumsum(lengths), ends).all() or index_bytes(lengths, self.tokens.dtype) != self._index[:]:
+            raise UserError(f"{self._index_path} has changed since it was prepared. {AGAIN}")
+
+    def _verify_blocks(self, content: mmap.mmap, blocks: Iterable[int]) -> None:
+        if self._sums is None or self._sha256 is None:
+            return
+        path, first = (self.path, 0) if content is self._map else (self._index_path, blocks_in(len(self._map)))
+        if (offset := first_mismatch(content, blocks, self._sums, first, self._sha256)) is not None:
+            raise UserError(f"{path} has changed since it was prepared, in the 4 KiB from byte {offset:,}. {AGAIN}")
 
     def read_ahead(self, start: int, stop: int) -> None:
         """Reads a range ahead, before a scan that would otherwise fetch it page by page."""
@@ -107,6 +168,11 @@ class Shard:
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """Positions in [start, stop) at which a document begins."""
+        if self.is_verified_as_read and not self._index_verified:
+            self._index.madvise(mmap.MADV_WILLNEED)
+            self._verify_blocks(self._index, range(blocks_in(len(self._index))))
+            self._index.madvise(mmap.MADV_DONTNEED)
+            self._index_verified = True
         size = self.tokens.itemsize
         # bisect, because np.searchsorted would copy these unaligned arrays whole.
         first, last = (
@@ -116,12 +182,12 @@ class Shard:
 
     def _pointer(self, entry: int) -> int:
         # Megatron's preprocessing can end a file with documents that have no entries.
-        return int(self._pointers[entry]) if entry < len(self._pointers) else len(self._map)
+        return int(self._pointers[entry]) if 0 <= entry < len(self._pointers) else len(self._map)
 
 
 def _map(path: Path) -> mmap.mmap:
     if not path.is_file() or not path.stat().st_size:
-        raise UserError(f"{path} is missing or empty. Copy or prepare it again.")
+        raise UserError(f"{path} is missing or empty. {AGAIN}")
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     # Sequences are read in shuffled order, so read-ahead would only fill memory.

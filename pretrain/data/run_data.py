@@ -1,28 +1,36 @@
 """The data of one run: opened, checked against the config, and ready to batch."""
 
 import functools
-import hashlib
-import json
+import logging
 import shlex
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch, Loader, check_ids, sequences_in
-from pretrain.data.corpus import Corpus, MissingData, TokenStream, open_corpus
+from pretrain.data.corpus import Corpus, MissingData, TokenStream, damage, open_corpus
+from pretrain.data.indexed import Shard
 from pretrain.data.token_bytes import TokenBytes
 from pretrain.errors import UserError
+from pretrain.files import user_path
+from pretrain.provenance import HASHING_THREADS, digest, indented
+
+log = logging.getLogger(__name__)
 
 ALWAYS_SCANNED_TOKENS = 2**28
 SCAN_CHUNK_TOKENS = 2**24
+# For each corpus. Every shard gets at least two.
+SAMPLED_BLOCKS = 1024
 
 
 class RunData:
     def __init__(self, config: RunConfig, config_arguments: str | None = None) -> None:
         """`config_arguments` is how the user named the config, for the `prepare` command in messages."""
         self._config = config
-        self.corpora = [_open(Path(share.path).expanduser(), config, config_arguments) for share in config.data.shares]
+        self.corpora = _open_all(config, config_arguments)
         self._weights = [share.weight for share in config.data.shares]
         self._held_out = {"val": [corpus.validation for corpus in self.corpora]}
         if config.validation.test_split:
@@ -40,9 +48,22 @@ class RunData:
     def fingerprint(self) -> str:
         if len(self.corpora) == 1:
             return self.corpora[0].fingerprint
-        fractions = [round(weight / sum(self._weights), 9) for weight in self._weights]
-        parts = [[corpus.fingerprint for corpus in self.corpora], fractions]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return digest([[corpus.fingerprint for corpus in self.corpora], self._fractions])
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return {"data fingerprint": self.fingerprint, "tokenizer": self.tokenizer_fingerprint}
+
+    @functools.cached_property
+    def validation_text(self) -> str:
+        """A digest of exactly the tokens that validation scores."""
+        corpora = [corpus.validation_fingerprint for corpus in self.corpora]
+        scored = {split: self.held_out_sequences(split) * self._config.data.seq_len for split in self.held_out}
+        return digest([corpora, self._fractions, scored])[:16]
+
+    @property
+    def _fractions(self) -> list[float]:
+        return [round(weight / sum(self._weights), 9) for weight in self._weights]
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -77,6 +98,22 @@ class RunData:
         taken = self.train.order.taken(self._config.total_steps * self._config.train.global_batch_size)
         return [count / size for count, size in zip(taken.tolist(), self.train.sizes, strict=True)]
 
+    def verify(self) -> None:
+        """Finds most damage before the first step. The rest is found when a batch reads it."""
+        for corpus in (corpus for corpus in self.corpora if corpus.tokenizer):
+            shards = [span.shard for stream in (corpus.train, corpus.validation) for span in stream.spans]
+            if all(shard.is_verified_as_read for shard in shards):
+                with ThreadPoolExecutor(HASHING_THREADS) as pool:  # each sample may wait for the disk
+                    list(pool.map(Shard.verify_samples, shards, [max(SAMPLED_BLOCKS // len(shards), 2)] * len(shards)))
+            elif len(corpus.train) > ALWAYS_SCANNED_TOKENS:
+                log.warning(
+                    "%s has no block checksums, so damage to it would go unnoticed. To verify it and add them, repeat "
+                    "the `pretrain prepare` command that made it.",
+                    corpus.path,
+                )
+            elif problems := damage(corpus.path):
+                raise UserError(next(iter(problems.values())))
+
     def scan_ids(self) -> None:
         """Checks every ID up front, unless a large corpus has a manifest. Each batch is checked in any case."""
         for corpus in self.corpora:
@@ -103,10 +140,6 @@ class RunData:
         for corpus in self.corpora:
             if corpus.tokenizer is None:
                 continue
-            if not (corpus.path / "tokenizer").is_dir():
-                raise UserError(
-                    f"{corpus.path} has no tokenizer directory, and checkpoints need it. Copy it along with the shards."
-                )
             if (pieces := corpus.tokenizer["vocab_size"]) > vocab_size:
                 raise UserError(
                     f"The tokenizer of {corpus.path} has a vocabulary of {pieces:,}, but model.vocab_size is "
@@ -115,8 +148,8 @@ class RunData:
                 )
             if corpus.tokenizer["sha256"] != self.tokenizer_fingerprint:
                 raise UserError(
-                    f"{corpus.path} has a different tokenizer from the rest of data.blend. Prepare it with "
-                    f"--tokenizer {shlex.quote(str(self.tokenizer_folder))}."
+                    f"{corpus.path} has a different tokenizer from the rest of data.blend. Prepare it again in a new "
+                    f"directory, with --tokenizer {shlex.quote(str(self.tokenizer_folder))}."
                 )
 
     def _check_sizes(self) -> None:
@@ -143,13 +176,22 @@ class RunData:
                     )
 
 
-def _open(path: Path, config: RunConfig, config_arguments: str | None) -> Corpus:
-    try:
-        return open_corpus(path, config.data.validation_fraction)
-    except MissingData as missing:
-        if config.data.source and config.data.path and config_arguments:
-            command = f"pretrain prepare {config_arguments}"
-        else:
-            command = f"pretrain prepare SOURCE... --out {shlex.quote(str(path))}"
-            command += f" --train-tokenizer {config.model.vocab_size}"
-        raise MissingData(f"{missing} Prepare it with:\n  {command}") from None
+def _open_all(config: RunConfig, config_arguments: str | None) -> list[Corpus]:
+    corpora, missing = [], {}
+    for path in (user_path(share.path) for share in config.data.shares):
+        try:
+            corpora.append(open_corpus(path, config.data.validation_fraction))
+        except MissingData as error:
+            missing[path] = str(error)
+    if not missing:
+        return corpora
+    commands = [f"pretrain prepare {config_arguments}"]
+    if not (config.data.source and config.data.path and config_arguments):
+        # All the parts of a blend need the same tokenizer.
+        tokenizer = next((str(corpus.path) for corpus in corpora if corpus.tokenizer), config.data.tokenizer)
+        commands = []
+        for path in missing:
+            how = ["--tokenizer", tokenizer] if tokenizer else ["--train-tokenizer", str(config.model.vocab_size)]
+            commands.append(f"pretrain prepare SOURCE... {shlex.join(['--out', str(path), *how])}")
+            tokenizer = tokenizer or str(path)
+    raise MissingData(f"{' '.join(missing.values())} Prepare it with:{indented(commands)}")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sentencepiece
+from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
@@ -55,6 +56,14 @@ def _short_lines(texts: Iterable[str]) -> Iterator[str]:
 
 def parse(model: bytes) -> Any:
     return sentencepiece_model_pb2.ModelProto.FromString(model)
+
+
+def vocabulary(model: bytes) -> dict[str, int]:
+    """Empty if the model is damaged."""
+    try:
+        return {piece.piece: index for index, piece in enumerate(parse(model).pieces)}
+    except DecodeError:
+        return {}
 
 
 def converts_exactly(proto: Any) -> bool:

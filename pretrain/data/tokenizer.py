@@ -13,7 +13,8 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
 from pretrain.data import hub, sentencepiece_models
 from pretrain.errors import UserError
-from pretrain.files import check_format_version, read_json
+from pretrain.files import user_path
+from pretrain.json_files import check_format_version, read_json
 
 TOKENIZER_FORMAT_VERSION = 1
 DEFINITION = "tokenizer.json"
@@ -30,11 +31,11 @@ TokenizerFiles = dict[str, bytes]
 
 def tokenizer_files(name: str) -> TokenizerFiles:
     """From a sentencepiece model, a tokenizer.json, a directory or a Hub name."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.exists():
         if not hub.is_hub_name(name):
             raise UserError(f"There is no tokenizer at {name}.")
-        path = hub.snapshot(name, hub.TOKENIZER_FILES, "tokenizer")
+        path = hub.snapshot(name, hub.TOKENIZER_FILES, "tokenizer*", "tokenizer")
     if path.is_dir():
         return _from_folder(path / "tokenizer" if (path / "tokenizer").is_dir() else path)
     if path.stat().st_size > MAX_TOKENIZER_BYTES:
@@ -62,11 +63,16 @@ def _own_files(folder: Path) -> TokenizerFiles | None:
     if "format_version" not in settings or not (folder / DEFINITION).is_file():
         return None
     check_format_version(settings, TOKENIZER_FORMAT_VERSION, folder / SETTINGS)
-    return {
-        name: (folder / name).read_bytes()
-        for name in (DEFINITION, SETTINGS, SENTENCEPIECE)
-        if (folder / name).is_file()
-    }
+    files = read_files(folder)
+    tokenizer = _parsed(folder / DEFINITION)
+    if not (isinstance(settings.get("eos_token"), str) and "bos_token" in settings):
+        return None
+    if _drop_sampling(tokenizer):
+        files[DEFINITION] = tokenizer.to_str().encode()
+    # `prepare` encodes with the SentencePiece model, which would ignore an edit to tokenizer.json.
+    if SENTENCEPIECE in files and sentencepiece_models.vocabulary(files[SENTENCEPIECE]) != tokenizer.get_vocab():
+        del files[SENTENCEPIECE]
+    return files
 
 
 def _from_folder(folder: Path) -> TokenizerFiles:
@@ -81,11 +87,22 @@ def _from_folder(folder: Path) -> TokenizerFiles:
         raise UserError(f"{folder} holds no tokenizer that transformers can load: {str(error)[:200]}") from None
 
 
-def _from_json(path: Path) -> TokenizerFiles:
+def _parsed(path: Path) -> Tokenizer:
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing more specific
         raise UserError(f"{path} is not a tokenizer.json: {error}") from None
+
+
+def _drop_sampling(tokenizer: Tokenizer) -> bool:
+    """BPE dropout would give other IDs each time. Returns whether there was any."""
+    if had_dropout := bool(getattr(tokenizer.model, "dropout", None)):
+        tokenizer.model.dropout = None
+    return had_dropout
+
+
+def _from_json(path: Path) -> TokenizerFiles:
+    tokenizer = _parsed(path)
     settings = read_json(path.with_name(SETTINGS)) if path.with_name(SETTINGS).is_file() else {}
 
     def special(key: str, usual: tuple[str, ...]) -> str | None:
@@ -98,6 +115,7 @@ def _from_json(path: Path) -> TokenizerFiles:
 def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) -> TokenizerFiles:
     if eos is None or tokenizer.token_to_id(eos) is None:
         raise UserError(f"{origin} has no end-of-text token. Set eos_token in a {SETTINGS} in the same directory.")
+    _drop_sampling(tokenizer)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.add_special_tokens([token for token in (bos, eos) if token])
@@ -141,11 +159,23 @@ def write_files(files: TokenizerFiles, folder: Path) -> None:
 
 
 def read_files(folder: Path) -> TokenizerFiles:
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    names = (DEFINITION, SETTINGS, SENTENCEPIECE)
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
 def fingerprint(files: TokenizerFiles) -> str:
-    return hashlib.sha256(files[DEFINITION] + files[SETTINGS]).hexdigest()
+    return hashlib.sha256(files.get(DEFINITION, b"") + files.get(SETTINGS, b"")).hexdigest()
+
+
+def disagreement(first: TokenizerFiles, second: TokenizerFiles) -> str | None:
+    """An ID that means different tokens to the two. A tokenizer that only adds tokens to the other agrees with it."""
+    ours, theirs = (
+        {id_: token for token, id_ in Tokenizer.from_str(files[DEFINITION].decode()).get_vocab().items()}
+        for files in (first, second)
+    )
+    if clashes := [id_ for id_ in ours.keys() & theirs.keys() if ours[id_] != theirs[id_]]:
+        return f"ID {min(clashes)} is {ours[min(clashes)]!r} in one and {theirs[min(clashes)]!r} in the other"
+    return None
 
 
 class Encoder:
@@ -158,7 +188,7 @@ class Encoder:
         self._sentencepiece = sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
         settings = json.loads(files[SETTINGS])
         self.bos_id = self._tokenizer.token_to_id(settings["bos_token"]) if settings["bos_token"] else None
-        self.eos_id = self._tokenizer.token_to_id(settings["eos_token"])
+        self.eos_id: int = self._tokenizer.token_to_id(settings["eos_token"])
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
         self.description: dict[str, Any] = {
             "vocab_size": self.vocab_size,

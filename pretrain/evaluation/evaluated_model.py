@@ -10,7 +10,7 @@ import pretrain
 from pretrain.analysis.results import RESULT_FORMAT_VERSION
 from pretrain.export.sources import is_run_or_checkpoint
 from pretrain.export.writer import export
-from pretrain.files import write_json
+from pretrain.files import user_path, write_json
 from pretrain.inference.load import Loaded, load_model
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ OWN_EXPORT = "last-scored-export"
 def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
     """A run is exported first, into `out`."""
     out.mkdir(parents=True, exist_ok=True)
-    if is_run_or_checkpoint(Path(name).expanduser()):
+    if is_run_or_checkpoint(user_path(name)):
         log.info("Exporting %s to %s.", name, out / OWN_EXPORT)
         export(name, out / OWN_EXPORT, overwrite=True)
         name = str(out / OWN_EXPORT)

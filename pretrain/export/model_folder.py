@@ -15,7 +15,7 @@ from pretrain.checkpoint.slices import TensorSlice
 from pretrain.config.load import validate_section
 from pretrain.config.schema import ModelConfig
 from pretrain.errors import UserError
-from pretrain.files import check_format_version, read_json
+from pretrain.json_files import check_format_version, read_json
 from pretrain.model.architecture import Architecture
 from pretrain.model.decoder import tensor_shapes
 from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields

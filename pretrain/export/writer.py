@@ -14,7 +14,7 @@ from pretrain.export.folding import ROWS_AT_A_TIME, foldable_tables, folded_tabl
 from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name
 from pretrain.export.remote_code import write_code
 from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
-from pretrain.files import published_folder, write_json
+from pretrain.files import published_folder, user_path, write_json
 from pretrain.model.decoder import tensor_shapes
 from pretrain.progress import Progress
 
@@ -31,7 +31,7 @@ def export(
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    _require_free(out, Path(name).expanduser(), overwrite)
+    _require_free(out, user_path(name), overwrite)
     source = open_source(name)
     if source.folded and not fold:
         raise UserError(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config.schema import RUN_FORMAT_VERSION
-from pretrain.files import check_format_version, read_json
+from pretrain.json_files import check_format_version, read_json
 
 
 def read_status(run: Path) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from pretrain.files import check_format_version, read_json, write_json
+from pretrain.files import write_json
+from pretrain.json_files import check_format_version, read_json
 
 INDEX = "sweep-index.json"
 INDEX_FORMAT_VERSION = 2

@@ -9,7 +9,8 @@ from pydantic import Field, model_validator
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, Section, Text
 from pretrain.errors import UserError
-from pretrain.files import bundled, read_json
+from pretrain.files import bundled, user_path
+from pretrain.json_files import read_json
 
 Seeds = Annotated[list[CountOrZero], Field(min_length=1)]
 Name = Annotated[Text, Field(max_length=100)]
@@ -95,7 +96,7 @@ def _require_own_folders(kind: str, names: list[str]) -> None:
 def load_spec(name: str) -> tuple[Spec, Path]:
     """A file, or the name of a shipped sweep."""
     shipped = {path.stem: path for path in sorted((bundled("configs") / "sweeps").glob("*.json"))}
-    path = Path(name).expanduser()
+    path = user_path(name)
     found = path if path.is_file() else shipped.get(name.removeprefix("configs/sweeps/").removesuffix(".json"))
     if found is None:
         raise UserError(f"There is no sweep file {name}. The shipped sweeps are {', '.join(shipped)}.")

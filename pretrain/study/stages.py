@@ -7,7 +7,7 @@ from pretrain.analysis.results import PAPER_SUITE, data_sizes
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.files import read_json
+from pretrain.json_files import read_json
 from pretrain.runs.status import read_status
 from pretrain.study.spec import Spec
 

@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
@@ -19,7 +17,6 @@ def test_the_optimizer_cannot_change_within_a_run():
 
 
 @pytest.mark.parametrize(("step", "warns"), [(8, False), (9, True)])
-def test_a_longer_budget_changes_nothing_before_the_decay(caplog, monkeypatch, step, warns):
-    monkeypatch.setattr(logging.getLogger("pretrain"), "propagate", True)
+def test_a_longer_budget_changes_nothing_before_the_decay(messages, step, warns):
     resume(step, ["optimizer.schedule=wsd", "train.steps=10"], ["train.steps=20"])
-    assert ("The result will differ" in caplog.text) == warns
+    assert ("The result will differ" in messages.text) == warns

@@ -2,6 +2,9 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import sources
 
@@ -17,3 +20,9 @@ def paragraphs(count):
 
 def json_lines(texts, field="text"):
     return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
+def parquet(texts, kind=None, **columns):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"text": pa.array(texts, kind), **columns}), sink, row_group_size=20)
+    return sink.getvalue().to_pybytes()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents
 from pretrain.data.prepare.documents import Segment
-from pretrain.data.prepare.sources import SourceFile
+from pretrain.data.prepare.formats import SourceFile
 
 SHARD_BYTES = 256 * 2**20
 CHUNK_BYTES = 2**19

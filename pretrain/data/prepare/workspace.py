@@ -6,27 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.data import tokenizer
-from pretrain.data.corpus import DATA_FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED
+from pretrain.data.manifest import DATA_FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED
 from pretrain.data.prepare.units import Unit
 from pretrain.errors import UserError
-from pretrain.files import check_format_version, read_json, write_json
+from pretrain.files import write_json
+from pretrain.json_files import Stored, read_json, read_stored
+from pretrain.provenance import require_same
 
 Receipt = dict[str, Any]
+ELSEWHERE = "Choose another directory, or delete this one."
 
 
 def require_same_settings(folder: Path, made_with: dict[str, Any], asked: dict[str, Any]) -> None:
-    changed = [key for key in asked if made_with.get(key) != asked[key]]
-    if changed:
-        shown = "; ".join(f"{key}: {_brief(made_with.get(key))} before, {_brief(asked[key])} now" for key in changed)
-        raise UserError(
-            f"{folder} was prepared with different settings ({shown}). Choose another directory, or delete this one."
-        )
+    require_same(made_with, asked, f"{folder} was prepared with different settings", ELSEWHERE)
 
 
-def _brief(value: Any) -> str:
-    if isinstance(value, list):
-        return f"{len(value)} ({', '.join(value[:3])}{', ...' if len(value) > 3 else ''})"
-    return str(value)[:40]
+class _Claim(Stored):
+    settings: dict[str, Any]
 
 
 class Workspace:
@@ -38,9 +34,7 @@ class Workspace:
         self._settings = settings
         self._claim = self.staging / "settings.json"
         if self._claim.exists():
-            claim = read_json(self._claim)
-            check_format_version(claim, DATA_FORMAT_VERSION, self._claim)
-            require_same_settings(folder, claim["settings"], settings)
+            require_same_settings(folder, read_stored(self._claim, DATA_FORMAT_VERSION, _Claim)["settings"], settings)
         elif folder.exists() and not self.staging.exists() and any(folder.iterdir()):
             raise UserError(
                 f"{folder} has files that `prepare` did not finish or did not write. Choose a new directory."
@@ -61,7 +55,10 @@ class Workspace:
             staged.rename(self.folder / "tokenizer")
         except OSError:
             shutil.rmtree(staged)
-        return tokenizer.read_files(self.folder / "tokenizer")
+        found = tokenizer.read_files(self.folder / "tokenizer")
+        if tokenizer.fingerprint(files) == self._settings["tokenizer"] != tokenizer.fingerprint(found):
+            raise UserError(f"{self.folder / 'tokenizer'} has changed since it was copied there. Delete it.")
+        return found
 
     def remove_if_no_shards(self) -> None:
         """A first attempt that failed before its first shard must not bind the next one to its settings."""
@@ -71,7 +68,10 @@ class Workspace:
 
     def receipt(self, name: str) -> Receipt | None:
         path = self.staging / f"{name}.json"
-        return read_json(path) if path.exists() else None
+        try:
+            return read_json(path)
+        except (FileNotFoundError, UserError):  # the shard is then made again
+            return None
 
     def add_receipt(self, name: str, receipt: Receipt) -> None:
         write_json(self.staging / f"{name}.json", receipt)
@@ -101,5 +101,7 @@ class Workspace:
 def stamps(unit: Unit) -> list[list[Any]]:
     stats = [(segment, segment.file.path.stat()) for segment in unit.segments]
     return [
-        [segment.file.path.name, str(segment.row_groups), stat.st_size, stat.st_mtime_ns] for segment, stat in stats
+        # A copy can keep a file's size and modification time, but not its time of change.
+        [segment.file.path.name, str(segment.row_groups), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        for segment, stat in stats
     ]

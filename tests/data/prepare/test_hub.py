@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -14,7 +15,8 @@ from tests.support.commands import PRETRAIN, fingerprint_of, run
 from tests.support.texts import paragraphs
 
 COMMIT = "c0ffee" + "0" * 34
-CARD = "---\nconfigs:\n- config_name: sample-10BT\n  data_files:\n  - split: train\n    path: sample/10BT/*\n---\n"
+SUBSET = "- config_name: {}\n  data_files:\n  - split: train\n    path: {}\n"
+CARD = f"---\nconfigs:\n{SUBSET.format('default', 'data/*/*')}{SUBSET.format('sample-10BT', 'sample/10BT/*')}---\n"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -38,6 +40,7 @@ class Hub(BaseHTTPRequestHandler):
         listed = [entry | {"path": file, "oid": "0" * 40} for file, entry in entries.items()]
         if action == "tree":
             recursive = "recursive=true" in self.path.lower()
+            self.server.listed.append(f"{inner}{'/**' * recursive}")
             found = [
                 e
                 for e in listed
@@ -69,9 +72,9 @@ def hub(prepared):
         f"sample/{size}/00{n}_00000.parquet": sink.getvalue().to_pybytes() for size in ("10BT", "100BT") for n in (0, 1)
     }
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.downloads = []
+    server.downloads, server.listed = [], []
     server.repositories = {
-        "HuggingFaceFW/fineweb": shards | {"README.md": CARD.encode()},
+        "HuggingFaceFW/fineweb": shards | {"README.md": CARD.encode(), "data/2013/000_00000.parquet": b"huge"},
         "fla-hub/transformer-1.3B-100B": fingerprint_of(prepared / "tokenizer") | {"model.safetensors": b"large"},
     }
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -98,6 +101,8 @@ def test_after_fetch_the_network_is_not_needed(hub, tmp_path):
         in pretrain("fetch", "--config", "ma_2048_20B", "--no-eval").ok().out
     )
     assert [name for name in hub.downloads if "100BT" in name or "safetensors" in name] == []
+    assert "sample/10BT" in {folder.removesuffix("/**") for folder in hub.listed}
+    assert not [folder for folder in hub.listed if folder.startswith("data")]
     pretrain("fetch", "--config", "ma_2048_20B", "--no-eval", "--set", "data.source=no/such").refused("no/such")
     hub.shutdown()
     hub.server_close()
@@ -105,4 +110,9 @@ def test_after_fetch_the_network_is_not_needed(hub, tmp_path):
     manifest = json.loads((tmp_path / "data" / "fineweb-10BT" / "manifest.json").read_text())
     assert manifest["settings"]["commits"] == {"HuggingFaceFW/fineweb": COMMIT}
     assert manifest["train"]["documents"] + manifest["validation"]["documents"] == 100
+    # Without our record of the download, the tokenizer is as another program would have cached it.
+    shutil.rmtree(tmp_path / "home" / "pretrain")
+    pretrain(
+        "prepare", "builtin:sotu", "--out", "own", "--tokenizer", "fla-hub/transformer-1.3B-100B", "--part", "2/2"
+    ).ok()
     pretrain("prepare", "--config", "ma_2048_20B", home="empty").refused("pretrain fetch")

@@ -6,17 +6,14 @@ import sys
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from pretrain.config.schema import DataConfig
 from pretrain.data.corpus import MissingData, open_corpus
-from pretrain.data.prepare import documents
-from pretrain.data.prepare.pipeline import prepare
+from pretrain.data.prepare import records
 from pretrain.data.tokenizer import Encoder, tokenizer_files
 from pretrain.errors import UserError
 from tests.support.commands import fingerprint_of, wait_for
-from tests.support.texts import json_lines, paragraphs
+from tests.support.texts import json_lines, paragraphs, parquet
 
 TEXTS = [*paragraphs(200), "Crème brûlée\nin two lines\u2028</s>"]
 CLEAN = json_lines(TEXTS)
@@ -24,29 +21,6 @@ CLEAN = json_lines(TEXTS)
 
 def zstd(content):
     return pa.compress(content, "zstd", asbytes=True)
-
-
-def parquet(texts, kind=None, **columns):
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table({"text": pa.array(texts, kind), **columns}), sink, row_group_size=20)
-    return sink.getvalue().to_pybytes()
-
-
-@pytest.fixture
-def make(tmp_path, prepared):
-    def make(files, out="out", workers=2, part=None, shard_bytes=2**28, **settings):
-        for name, content in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_bytes(content)
-        defaults = {
-            "source": [str(tmp_path / name) for name in files],
-            "tokenizer": str(prepared),
-            "validation_fraction": 0.1,
-        }
-        data = DataConfig(path=str(tmp_path / out), **defaults | settings)
-        return prepare(data, workers=workers, part=part, shard_bytes=shard_bytes)
-
-    return make
 
 
 def stored_documents(folder, split):
@@ -203,10 +177,10 @@ def test_a_mended_file_gives_what_a_sound_one_would(make, tmp_path):
         ("a.parquet", parquet([1, 2]), "holds int"),
         ("a.parquet", parquet([b"a", b"\xe9"]), "row 2 is not valid UTF-8"),
         ("a.parquet", parquet(TEXTS)[:-100], "truncated"),
-        ("a.json", b'[{"text": "x"}]', "not a JSON object"),
-        ("a.csv", b"text\nx", "no supported files"),
+        ("a.json", b'["x"]', "not a JSON object"),
+        ("a.xlsx", b"text\nx", "no supported files"),
         ("a.jsonl", json_lines([""]), "no text"),
-        ("a.txt", b"a" * (documents.MAX_DOCUMENT_BYTES + 1), "limit of 32 MiB"),
+        ("a.txt", b"a" * (records.MAX_DOCUMENT_BYTES + 1), "limit of 32 MiB"),
     ],
     ids=range(8),
 )

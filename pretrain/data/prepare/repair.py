@@ -1,0 +1,69 @@
+"""What `prepare` does in a directory that it has already finished."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pretrain.config.schema import DataConfig
+from pretrain.data import tokenizer
+from pretrain.data.block_sums import sums_path
+from pretrain.data.corpus import damage
+from pretrain.data.indexed import ShardWriter, id_dtype, write_sums
+from pretrain.data.manifest import SPLITS, UNFINISHED, read_manifest
+from pretrain.data.prepare.encoding import Encoded, encode_chunks, train_tokenizer
+from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of
+from pretrain.data.prepare.workspace import ELSEWHERE
+from pretrain.data.tokenizer import TokenizerFiles
+from pretrain.errors import UserError
+from pretrain.provenance import digest, require_same
+
+log = logging.getLogger(__name__)
+
+
+def repair(folder: Path, units: Sequence[Unit], data: DataConfig, given: TokenizerFiles | None, workers: int) -> None:
+    """Makes again whatever is damaged in a finished directory, and adds the block checksums that it lacks."""
+    manifest = read_manifest(folder)
+    log.info("%s is already prepared. Checking its files, and that the sources still hold the same text.", folder)
+    shard_bytes = manifest["settings"].get("shard_bytes", SHARD_BYTES)
+    chunks = (chunk for unit in units for chunk in chunks_of(unit, data, shard_bytes))
+    text = digest([chunk.text_hash for chunk in chunks if chunk.text_hash])
+    problem = f"{folder} was prepared from different text than these files hold"
+    require_same({"text": manifest["text_sha256"]}, {"text": text}, problem, ELSEWHERE)
+
+    damaged = damage(folder)
+    if folder / "tokenizer" in damaged:
+        files = given or train_tokenizer(units, data)
+        if tokenizer.fingerprint(files) != manifest["tokenizer"]["sha256"]:
+            raise UserError(f"The tokenizer of {folder} is damaged, and could not be made again. {ELSEWHERE}")
+        log.warning("Restoring the damaged %s.", folder / "tokenizer")
+        tokenizer.write_files(files, folder / "tokenizer")
+    entries = {folder / split / entry["name"]: entry for split in SPLITS for entry in manifest[split]["shards"]}
+    encoder = tokenizer.Encoder(tokenizer.read_files(folder / "tokenizer"))
+    for prefix, entry in entries.items():
+        if prefix in damaged:
+            log.warning("Making the damaged shard %s again.", prefix)
+            unit, shard = map(int, prefix.name.split("-"))
+            own = (chunk for chunk in chunks_of(units[unit], data, shard_bytes) if chunk.shard == shard)
+            _remake(prefix, entry["sha256"], encode_chunks(own, encoder, workers), id_dtype(encoder.vocab_size))
+        elif not sums_path(prefix).exists() and os.access(prefix.parent, os.W_OK):
+            write_sums(prefix, entry["sha256"])
+    shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+
+
+def _remake(prefix: Path, sha256: str, results: Iterator[tuple[Chunk, Encoded]], dtype: np.dtype) -> None:
+    staging = prefix.parents[1] / UNFINISHED
+    for folder in (staging, prefix.parent):
+        folder.mkdir(exist_ok=True)
+    writer = ShardWriter(prefix, staging, dtype)
+    try:
+        for _, encoded in results:
+            writer.add(*encoded[prefix.parent.name])
+        if writer.sha256 != sha256:
+            raise UserError(f"{prefix}.bin is damaged, and its text now gives other tokens. {ELSEWHERE}")
+        writer.publish()
+    finally:
+        writer.discard()

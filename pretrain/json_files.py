@@ -1,0 +1,106 @@
+"""Reads JSON within limits, and names the file and line of whatever is wrong with it."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from pretrain.errors import UserError
+
+MAX_JSON_BYTES = 64 * 2**20
+MAX_NESTING = 100
+# What `json` raises for text that it cannot read.
+JSON_ERRORS = (ValueError, RecursionError)
+TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|\d+')
+
+
+class NewerFormat(UserError):
+    """A later release wrote the file. It is not damaged, so it must not be replaced."""
+
+
+class Stored(BaseModel):
+    """The keys that a reader needs in a file that pretrain wrote."""
+
+    model_config = ConfigDict(strict=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in members:
+                raise UserError(f"{path} has the key {key!r} twice in one object. Remove one of them.")
+            members[key] = value
+        return members
+
+    with path.open("rb") as file:
+        stored = file.read(MAX_JSON_BYTES + 1)
+    if len(stored) > MAX_JSON_BYTES:
+        raise UserError(
+            f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for a settings file. Check that it is the right "
+            "file."
+        )
+    try:
+        text = stored.decode(json.detect_encoding(stored))
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except JSON_ERRORS as error:
+        raise UserError(f"{path}, {json_problem(text, error)}") from None
+    if is_too_deep(content):
+        raise UserError(f"{path}, {json_problem(text, RecursionError())}")
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object, {{...}}.")
+    return content
+
+
+def read_stored(path: Path, newest: int, shape: type[Stored]) -> dict[str, Any]:
+    content = read_json(path)
+    check_format_version(content, newest, path)
+    check_shape(content, shape, path)
+    return content
+
+
+def check_format_version(content: dict[str, Any], newest: int, path: Path) -> None:
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format_version, so pretrain did not write it.")
+    if version > newest:
+        raise NewerFormat(
+            f"{path} has format version {version}, but this release reads only versions up to {newest}. Upgrade "
+            "pretrain."
+        )
+
+
+def check_shape(content: Any, shape: type[Stored], place: object) -> None:
+    try:
+        shape.model_validate(content)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        problem = "is missing" if detail["type"] == "missing" else "has a value that pretrain does not write"
+        raise UserError(f"{place} is damaged: {'.'.join(map(str, detail['loc'])) or 'it'} {problem}.") from None
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        level = [inner for items in nested for inner in items]
+    return any(isinstance(item, dict | list) for item in level)
+
+
+def json_problem(text: str, error: Exception, first_line: int = 1) -> str:
+    """Begins with the line. For nesting and for long numbers, `json` itself gives none."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"line {first_line + error.lineno - 1}: the JSON is invalid ({error.msg}, column {error.colno})."
+    depth, position, digits = 0, 0, sys.get_int_max_str_digits()
+    too_deep = isinstance(error, RecursionError)
+    for match in TOKEN.finditer(text):
+        depth, position = depth + (match[0] in "[{") - (match[0] in "]}"), match.start()
+        if depth > MAX_NESTING if too_deep else match[0].isdigit() and len(match[0]) > digits:
+            break
+    limit = f"is nested more than {MAX_NESTING} levels deep" if too_deep else f"has a number of over {digits:,} digits"
+    return f"line {first_line + text.count(chr(10), 0, position)}: the JSON {limit}."

@@ -1,0 +1,109 @@
+"""Ties each artefact to what it was made from. docs/provenance.md describes the chain.
+
+An artefact records its origin: a digest for each input, by a name that messages can show. Whoever reuses it works out
+the origin that it would have today, and compares the two with `differences`.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pretrain.errors import UserError
+from pretrain.files import write_json
+from pretrain.json_files import Stored, read_stored
+
+Origin = Mapping[str, Any]
+
+RECORD, RECORD_FORMAT_VERSION = "provenance.json", 1
+# This entry is not a hash but the outputs of a tiny model, whose last digits depend on the CPU.
+MODEL_CODE, MODEL_CODE_TOLERANCE = "model code", 1e-5
+HASHING_THREADS = 8
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def checksums(paths: Iterable[Path]) -> list[str]:
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        return list(pool.map(checksum, paths))
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    """It depends on the files' contents and order, and not on where they are."""
+    return digest(checksums(paths))
+
+
+def changed_files(folder: Path, recorded: Mapping[str, Any]) -> dict[str, str]:
+    """For each file that is not as recorded, a phrase that names it and says why."""
+    present = [name for name in recorded if (folder / name).is_file()]
+    found = dict(zip(present, checksums(folder / name for name in present), strict=True))
+    return {
+        name: f"{name} does not match its checksum" if name in found else f"{name} is missing"
+        for name in recorded
+        if found.get(name) != recorded[name]
+    }
+
+
+def differences(recorded: Origin, current: Origin, then: str = "before", now: str = "now") -> list[str]:
+    """A line for each entry that differs. One that either side lacks is unknown, as in what older releases stored."""
+    lines = []
+    for key in (key for key in current if key in recorded):
+        if key != MODEL_CODE and recorded[key] != current[key]:
+            lines.append(f"{key}: {_brief(recorded[key])} {then}, {_brief(current[key])} {now}")
+        elif key == MODEL_CODE and not _same_outputs(recorded[key], current[key]):
+            lines.append(f"{key}: it computes something else {now} than {then}")
+    return lines
+
+
+def require_same(recorded: Origin, current: Origin, problem: str, advice: str, then: str = "before") -> None:
+    if lines := differences(recorded, current, then):
+        raise UserError(f"{problem}:{indented(lines)}\n{advice}")
+
+
+def indented(lines: Iterable[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _same_outputs(first: Any, second: Any) -> bool:
+    try:
+        return all(math.isclose(a, b, abs_tol=MODEL_CODE_TOLERANCE) for a, b in zip(first, second, strict=True))
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, str) and len(value) >= 32 and value.isalnum():
+        return value[:12]
+    if isinstance(value, list) and len(text := json.dumps(value)) > 200:
+        return f"{len(value):,} entries, {text[:80]}...]"
+    return json.dumps(value, ensure_ascii=False)[:200]
+
+
+class _Record(Stored):
+    kind: str
+    made_from: dict[str, Any]
+    files: dict[str, str]
+
+
+def write_record(folder: Path, kind: str, origin: Origin, files: Iterable[Path]) -> None:
+    """For an artefact that is a directory."""
+    paths = sorted(files)
+    listed = dict(zip((str(path.relative_to(folder)) for path in paths), checksums(paths), strict=True))
+    content = {"format_version": RECORD_FORMAT_VERSION, "kind": kind, "made_from": origin, "files": listed}
+    write_json(folder / RECORD, content)
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    return read_stored(folder / RECORD, RECORD_FORMAT_VERSION, _Record) if (folder / RECORD).is_file() else None
