@@ -1,5 +1,6 @@
 """Plots. Each is saved as PNG and PDF, with its numbers as CSV."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
 from pretrain.analysis.curves import Curve
+from pretrain.analysis.fonts import cover_characters
 from pretrain.analysis.results import niah_caveats
 from pretrain.analysis.table import csv_text
+from pretrain.files import write_bytes, write_text
 
 # A run's name must not be read as a formula, and TrueType keeps a PDF's text searchable.
 matplotlib.rcParams.update({"text.parse_math": False, "pdf.fonttype": 42, "axes.spines.top": False, "font.size": 9.5})
@@ -24,9 +27,12 @@ class Plot(NamedTuple):
     data: list[Sequence[object]]
 
     def save(self, stem: Path) -> None:
-        self.figure.savefig(f"{stem}.png", dpi=130)
-        self.figure.savefig(f"{stem}.pdf")
-        Path(f"{stem}.csv").write_text(csv_text(self.data), encoding="utf-8", newline="")
+        cover_characters(self.figure)
+        for kind in ("png", "pdf"):
+            image = io.BytesIO()
+            self.figure.savefig(image, format=kind, dpi=130)
+            write_bytes(Path(f"{stem}.{kind}"), image.getvalue())
+        write_text(Path(f"{stem}.csv"), csv_text(self.data))
 
 
 def panels(columns: int, rows: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple[Figure, list[Axes]]:
