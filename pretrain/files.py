@@ -46,6 +46,11 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise could_not_write(path, error) from error
+    except UserError as error:
+        # A file inside a draft has a name that the user does not know.
+        if isinstance(error.__cause__, OSError) and ".partial" in str(error):
+            raise could_not_write(path, error.__cause__) from error.__cause__
+        raise
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from pretrain.errors import UserError
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_NESTING = 100
+# A longer whole number cannot be turned into a float.
+MAX_DIGITS = 300
 # What `json` raises for text that it cannot read.
 JSON_ERRORS = (ValueError, RecursionError)
 TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|\d+')
@@ -45,7 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
         )
     try:
         text = stored.decode(json.detect_encoding(stored))
-        content = json.loads(text, object_pairs_hook=without_repeats)
+        content = json.loads(text, object_pairs_hook=without_repeats, parse_int=bounded_int)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except JSON_ERRORS as error:
@@ -84,6 +85,12 @@ def check_shape(content: Any, shape: type[Stored], place: object) -> None:
         raise UserError(f"{place} is damaged: {'.'.join(map(str, detail['loc'])) or 'it'} {problem}.") from None
 
 
+def bounded_int(digits: str) -> int:
+    if len(digits.lstrip("-")) > MAX_DIGITS:
+        raise ValueError("too many digits")
+    return int(digits)
+
+
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
@@ -96,11 +103,13 @@ def json_problem(text: str, error: Exception, first_line: int = 1) -> str:
     """Begins with the line. For nesting and for long numbers, `json` itself gives none."""
     if isinstance(error, json.JSONDecodeError):
         return f"line {first_line + error.lineno - 1}: the JSON is invalid ({error.msg}, column {error.colno})."
-    depth, position, digits = 0, 0, sys.get_int_max_str_digits()
+    depth, position = 0, 0
     too_deep = isinstance(error, RecursionError)
     for match in TOKEN.finditer(text):
         depth, position = depth + (match[0] in "[{") - (match[0] in "]}"), match.start()
-        if depth > MAX_NESTING if too_deep else match[0].isdigit() and len(match[0]) > digits:
+        if depth > MAX_NESTING if too_deep else match[0].isdigit() and len(match[0]) > MAX_DIGITS:
             break
-    limit = f"is nested more than {MAX_NESTING} levels deep" if too_deep else f"has a number of over {digits:,} digits"
+    limit = (
+        f"is nested more than {MAX_NESTING} levels deep" if too_deep else f"has a number of over {MAX_DIGITS} digits"
+    )
     return f"line {first_line + text.count(chr(10), 0, position)}: the JSON {limit}."

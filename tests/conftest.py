@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 
 # Tests run side by side, and runs that are compared bit for bit need equal thread counts. torch reads it on import.
 if not os.environ.get("PRETRAIN_TEST_GPU"):
@@ -8,7 +9,7 @@ if not os.environ.get("PRETRAIN_TEST_GPU"):
 import pytest
 from hypothesis import settings
 
-from tests.support.commands import ROOT, Job, Outcome
+from tests.support.commands import ROOT, Job, Outcome, run
 from tests.support.small import write_random_corpus
 
 # The suite gives the same results on a node with GPUs. `make gpu-check` lets tests/gpu see them.
@@ -53,13 +54,13 @@ def cli(capfd):
     """Runs a `pretrain` command in this process."""
     from pretrain.cli.main import main
 
-    def run(*arguments):
+    def call(*arguments):
         capfd.readouterr()
         with pytest.raises(SystemExit) as ended:
             main([str(argument) for argument in arguments])
         return Outcome(ended.value.code or 0, *capfd.readouterr())
 
-    return run
+    return call
 
 
 @pytest.fixture(scope="session")
@@ -107,3 +108,13 @@ def messages(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pretrain"), "propagate", True)
     caplog.set_level(logging.INFO, "pretrain")
     return caplog
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if not shutil.which("mount") or run(["mount", "-t", "tmpfs", "-o", "size=1500k", "tmpfs", disk]).code:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    run(["umount", disk])

@@ -13,7 +13,7 @@ from pretrain.json_files import read_json
     [
         ('{"a": "[[[",\n"b": ' + "[" * 100 + "]" * 100 + "}", "line 2: the JSON is nested more than 100 levels"),
         ('{\n\n"b": ' + "[" * 10**6, "line 3: the JSON is nested"),
-        ('{"a": "' + "1" * 5000 + '",\n"b": ' + "1" * 5000 + "}", "line 2: the JSON has a number of over 4,300 digits"),
+        ('{"a": "' + "1" * 5000 + '",\n"b": ' + "1" * 5000 + "}", "line 2: the JSON has a number of over 300 digits"),
     ],
     ids=range(3),
 )

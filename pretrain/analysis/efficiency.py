@@ -4,19 +4,21 @@ import dataclasses
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
 
-from pretrain.analysis.curves import Curve, NoValidation, has_test_loss, read_curve
+from pretrain.analysis.comparable import repeated_seeds, require_seeds, scale_notes, setting_notes
+from pretrain.analysis.csv_curves import NoValidation
+from pretrain.analysis.curves import Curve, has_test_loss, read_curve
 from pretrain.analysis.figures import efficiency_plot
 from pretrain.analysis.intervals import half_width, mean_of
-from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.files import write_json
+from pretrain.provenance import digest
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +71,11 @@ class Comparison(NamedTuple):
 
 def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float | None = None) -> Comparison:
     """From finished runs of several budgets if both sides have them, and otherwise from within the runs."""
-    ends, warnings = [_over_budgets(side) for side in (baseline, candidate)], _differences([*baseline, *candidate])
-    for name, side in (("baseline", baseline), ("candidate", candidate)):
-        if len({_recipe(run.config) for run in side if run.config}) > 1:
-            warnings.append(f"The {name}'s runs differ in their model or optimizer, but are treated as seeds of one.")
+    sides, everyone = {"baseline": baseline, "candidate": candidate}, [*baseline, *candidate]
+    for name, side in sides.items():
+        require_seeds(side, name, several_budgets=True)
+    warnings = scale_notes(everyone) + setting_notes(everyone) + (repeated_seeds(baseline) or repeated_seeds(candidate))
+    ends = [_over_budgets(side) for side in sides.values()]
     if all(ends):
         try:
             return _compare(ends[0], ends[1], loss, FINISHED_RUNS, warnings)
@@ -81,23 +84,20 @@ def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float |
                 raise
             warnings.append("The two sides' final losses do not overlap. Add a longer and a shorter budget.")
     first, second = _longest(baseline), _longest(candidate)
+    for name, side in zip(sides, (first, second), strict=True):
+        require_seeds(side, name, several_budgets=False)
     warnings += [f"{run.name} has not finished." for run in (*first, *second) if run.status and not run.finished]
     if (points := min(len(run.loss) for run in (*first, *second))) < FEW_POINTS:
         warnings.append(f"A curve has only {points} points, so this ratio is rough. Compare the final losses instead.")
     return _compare(first, second, loss, WITHIN_RUNS, warnings)
 
 
-def _recipe(config: RunConfig) -> Hashable:
-    """What the budgets and seeds of one variant share. The warm-up may grow with the budget."""
-    return config.model.architecture, config.optimizer.model_dump_json(exclude={"warmup_steps"})
-
-
 def _budgets_by_seed(runs: Sequence[Curve]) -> list[list[Curve]]:
-    """Runs that differ only in their length, shortest first."""
+    """Each seed's runs, shortest first."""
     alike: dict[object, dict[int, Curve]] = defaultdict(dict)
     for number, run in enumerate(runs):
         config = run.config
-        key: object = (config.seed, _recipe(config), config.tokens_per_step) if config else number
+        key: object = ("seed", config.seed) if config else number
         budget = config.total_steps if config else 0
         alike[number if budget in alike[key] else key][budget] = run
     return [[budgets[budget] for budget in sorted(budgets)] for budgets in alike.values()]
@@ -166,16 +166,18 @@ def _at(loss: float, baseline: list[Monotone], candidate: list[Monotone]) -> dic
     return point | dict(zip(("low", "high"), bounds, strict=True))
 
 
-def _differences(runs: Sequence[Curve]) -> list[str]:
-    known = [run for run in runs if run.setting]
-    keys = [key for key in known[0].setting if len({run.setting[key] for run in known}) > 1] if known else []
-    return [f"The runs differ in {key}, so their losses may not be comparable." for key in keys]
-
-
 def analyse(
-    baseline: Sequence[Path], candidate: Sequence[Path], out: Path, loss: float | None = None, metric: str | None = None
+    baseline: Sequence[Path],
+    candidate: Sequence[Path],
+    out: Path,
+    loss: float | None = None,
+    metric: str | None = None,
+    tokens_per_step: Sequence[int | None] = (None, None),
 ) -> dict[str, Any]:
-    """Writes efficiency.json and its plot. Without a `metric`, it is the test or else the validation loss."""
+    """Writes efficiency.json and its plot. Without a `metric`, it is the test or else the validation loss.
+
+    `tokens_per_step` has a number for each side, for its CSV files that count steps.
+    """
     for side in (baseline, candidate):
         if len({path.resolve() for path in side}) < len(side):
             raise UserError(
@@ -186,15 +188,21 @@ def analyse(
         raise UserError(f"The result would replace {out / 'efficiency.csv'}, which is an input. Choose another --out.")
     held_out = "test" if all(map(has_test_loss, (*baseline, *candidate))) else "validation"
     try:
-        sides = [[read_curve(path, metric or held_out) for path in side] for side in (baseline, candidate)]
+        sides = [
+            [read_curve(path, metric or held_out, size) for path in side]
+            for side, size in zip((baseline, candidate), tokens_per_step, strict=True)
+        ]
     except NoValidation:
         if metric:
             raise
         log.warning("Not every run has a validation curve, so training losses are compared.")
-        return analyse(baseline, candidate, out, loss, "training")
+        return analyse(baseline, candidate, out, loss, "training", tokens_per_step)
     result, *used = compare(sides[0], sides[1], loss)
     for warning in result["warnings"]:
         log.warning("%s", warning)
+    result["made_from"] = [
+        [run.name, digest([run.tokens.tolist(), run.loss.tolist()])] for side in sides for run in side
+    ]
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / "efficiency.json", result)
     labels = [f"{side}: {', '.join(result[side])}"[:48] for side in ("baseline", "candidate")]

@@ -1,6 +1,7 @@
 """Plots. Each is saved as PNG and PDF, with its numbers as CSV."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
+from pretrain.analysis.comparable import scale_notes
 from pretrain.analysis.curves import Curve
 from pretrain.analysis.fonts import cover_characters
 from pretrain.analysis.results import niah_caveats
@@ -66,6 +68,8 @@ def _draw_losses(axes: Axes, groups: dict[str, Sequence[Curve]]) -> list[Any]:
     axes.set(xlabel="tokens", ylabel=f"{everyone[0].metric} loss")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)
+    if notes := scale_notes(everyone):
+        axes.set_xlabel("\n".join(["tokens", *textwrap.wrap(" ".join(notes), 70)]))
     return lines
 
 

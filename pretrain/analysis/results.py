@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.analysis.table import Table
-from pretrain.json_files import check_format_version, read_json
+from pretrain.json_files import Stored, read_stored
 
 RESULT_FORMAT_VERSION = 1
 # The metric of each task in the seven-task average. The paper does not name them; these fit its averages.
@@ -34,10 +34,43 @@ class Score(NamedTuple):
         return f"{self.value:,.2f}" + ("" if self.error is None else f" ± {self.error:,.2f}")
 
 
+class _Result(Stored):
+    training_state: dict[str, Any] | None
+    made_from: dict[str, str | None] = {}
+    settings: dict[str, Any] = {}
+    partial: list[str]
+
+
+class _EvalResult(_Result):
+    results: dict[str, dict[str, Any]]
+
+
+class _Depth(Stored):
+    score: float | None
+    samples: int
+
+
+class _NiahCell(Stored):
+    length: int
+    score: float
+    mean_tokens: float
+    beyond_context: bool
+    by_depth: list[_Depth]
+
+
+class _NiahSettings(Stored):
+    lengths: list[int]
+
+
+class _NiahResult(_Result):
+    settings: _NiahSettings  # type: ignore[assignment]
+    depth_edges: list[float]
+    tasks: dict[str, list[_NiahCell]]
+
+
 def read_result(path: Path) -> dict[str, Any]:
-    result = read_json(path)
-    check_format_version(result, RESULT_FORMAT_VERSION, path)
-    return result
+    """Reads an eval.json or a niah.json."""
+    return read_stored(path, RESULT_FORMAT_VERSION, _NiahResult if path.stem == "niah" else _EvalResult)
 
 
 def data_sizes(data: Path | None, tasks: Sequence[str]) -> dict[str, int] | None:

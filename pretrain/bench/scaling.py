@@ -1,6 +1,5 @@
 """`bench scaling`: the same short run as Slurm jobs on several numbers of nodes."""
 
-import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,10 +7,16 @@ from typing import Any
 
 from pretrain.analysis.table import Table
 from pretrain.cluster import jobs
+from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
-from pretrain.study.stages import is_trained
+from pretrain.runs.records import METRICS, read_records
+from pretrain.runs.resume import ResumeOptions
+from pretrain.study.stages import Training
+
+# These runs save no checkpoints, and an earlier benchmark's metrics are set aside.
+FROM_THE_START = ResumeOptions(from_step=0)
 
 
 def scaling_runs(config: RunConfig, site: Site, out: Path, nodes: Sequence[int], steps: int) -> dict[int, RunConfig]:
@@ -22,16 +27,17 @@ def scaling_runs(config: RunConfig, site: Site, out: Path, nodes: Sequence[int],
 
 
 def outstanding_jobs(runs: dict[int, RunConfig], site: Site) -> list[jobs.Job]:
-    waiting = {count: run for count, run in runs.items() if not is_trained(run) and not jobs.queued(run.run_path)}
-    return [jobs.training(run, site, count) for count, run in waiting.items()]
+    training, queue = Training(), Queue()
+    waiting = {count: run for count, run in runs.items() if not (training.is_done(run) or queue.jobs_of(run.run_path))}
+    return [jobs.training(run, site, count, FROM_THE_START) for count, run in waiting.items()]
 
 
 def collect(runs: dict[int, RunConfig]) -> dict[str, Any]:
     """Medians over the later half of each finished run."""
-    points: list[dict[str, Any]] = []
+    points, training = list[dict[str, Any]](), Training()
     for count, run in sorted(runs.items()):
-        if is_trained(run):
-            steps = [json.loads(line) for line in (run.run_path / "metrics.jsonl").read_text().splitlines()]
+        if training.is_done(run):
+            steps = read_records(run.run_path / METRICS).sound
             steps = steps[len(steps) // 2 :]
             point = {
                 key: steps[0][key] and statistics.median(s[key] for s in steps) for key in ("tokens_per_second", "mfu")

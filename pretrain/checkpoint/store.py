@@ -1,26 +1,24 @@
 """Checkpoint directories: their names, their description, their checksums, and which to keep."""
 
 import dataclasses
-import hashlib
 import logging
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from pretrain.config.load import validate
 from pretrain.config.schema import CheckpointConfig, RunConfig
 from pretrain.errors import UserError
 from pretrain.files import sync, write_json
-from pretrain.json_files import check_format_version, read_json
+from pretrain.json_files import Stored, read_json, read_stored
+from pretrain.provenance import Origin, changed_files, checksum, digest
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT_VERSION = 3
+CHECKPOINT_FORMAT_VERSION = 4
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 
@@ -36,13 +34,26 @@ class TrainState:
     skipped_in_a_row: int = 0
     # Spent in the steps themselves, over all starts. Each start's first step compiles, and is left out.
     train_seconds: float = 0.0
+    # The size of the steps in which the learning-rate schedule counts. It outlasts a change of batch.
+    # 0 stands for the config's.
+    schedule_tokens_per_step: int = 0
 
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
     train_state: TrainState
     config: RunConfig
+    origin: Origin
+    # A sentence for each change that makes the run differ from one that had this config from the start.
+    changes: Sequence[str] = ()
+
+
+class _Description(Stored):
+    position: dict[str, int | float]
     data_fingerprint: str
+    config: dict[str, Any]
+    made_from: dict[str, Any] = {}
+    changes: list[str] = []
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -55,13 +66,8 @@ def staging_folder(run: Path, step: int) -> Path:
 
 def checkpoints_in(run: Path) -> dict[int, Path]:
     """Published checkpoints by step, newest first."""
-    matches = [(re.fullmatch(r"step-(\d+)", path.name), path) for path in (run / "checkpoints").glob("step-*")]
+    matches = [(re.fullmatch(r"step-([0-9]+)", path.name), path) for path in (run / "checkpoints").glob("step-*")]
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def damage(folder: Path) -> str | None:
@@ -70,15 +76,22 @@ def damage(folder: Path) -> str | None:
         expected = read_json(folder / CHECKSUMS)
     except (UserError, FileNotFoundError):
         return f"{CHECKSUMS} is missing or invalid"
-    if missing := [name for name in {DESCRIPTION, ".metadata", *expected} if not _listed_file(folder, name, expected)]:
-        return f"{missing[0]} is missing"
-    with ThreadPoolExecutor(8) as pool:
-        found = dict(zip(expected, pool.map(checksum, [folder / name for name in expected]), strict=True))
-    return next((f"{name} does not match its checksum" for name in expected if found[name] != expected[name]), None)
+    return next(iter(changed_files(folder, dict.fromkeys((DESCRIPTION, ".metadata"), "") | expected).values()), None)
 
 
-def _listed_file(folder: Path, name: str, listed: dict[str, Any]) -> bool:
-    return name in listed and (folder / name).is_file()
+def has_sound_description(folder: Path) -> bool:
+    try:
+        return not changed_files(folder, {DESCRIPTION: read_json(folder / CHECKSUMS).get(DESCRIPTION, "")})
+    except (UserError, FileNotFoundError):
+        return False
+
+
+def digest_of(folder: Path) -> str | None:
+    """Identifies a checkpoint by its contents, without reading them. None if it has no checksums."""
+    try:
+        return digest(read_json(folder / CHECKSUMS))
+    except (UserError, FileNotFoundError):
+        return None
 
 
 def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
@@ -93,12 +106,14 @@ def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
 
 
 def read_metadata(folder: Path) -> CheckpointMetadata:
-    content = read_json(folder / DESCRIPTION)
-    check_format_version(content, CHECKPOINT_FORMAT_VERSION, folder / DESCRIPTION)
+    content = read_stored(folder / DESCRIPTION, CHECKPOINT_FORMAT_VERSION, _Description)
     if content["format_version"] == 1:
         content["config"]["parallel"]["table_update"] = "dense"  # the only kind that it had
     config = validate(content["config"], str(folder / DESCRIPTION))
-    return CheckpointMetadata(TrainState(**content["position"]), config, content["data_fingerprint"])
+    position = {"schedule_tokens_per_step": config.tokens_per_step} | content["position"]
+    origin = content.get("made_from", {"initial weights": None} if config.train.init_from is None else {})
+    origin |= {"data fingerprint": content["data_fingerprint"]}
+    return CheckpointMetadata(TrainState(**position), config, origin, content.get("changes", []))
 
 
 def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checksums: dict[str, str]) -> Path:
@@ -106,7 +121,9 @@ def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checks
     content = {
         "format_version": CHECKPOINT_FORMAT_VERSION,
         "position": dataclasses.asdict(metadata.train_state),
-        "data_fingerprint": metadata.data_fingerprint,
+        "data_fingerprint": metadata.origin["data fingerprint"],
+        "made_from": metadata.origin,
+        "changes": list(metadata.changes),
         "config": metadata.config.model_dump(),
     }
     write_json(staging / DESCRIPTION, content)
@@ -126,8 +143,11 @@ def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checks
 def prune(run: Path, settings: CheckpointConfig) -> None:
     for step, folder in list(checkpoints_in(run).items())[settings.keep :]:
         if not (settings.is_milestone(step) or _saved_as_milestone(folder, step)):
-            # Renamed first, so that a kill never leaves half a checkpoint under a good name.
-            shutil.rmtree(folder.rename(staging_folder(run, step)))
+            if folder.is_symlink():  # what it points to is another run's
+                folder.unlink()
+            else:
+                # Renamed first, so that a kill never leaves half a checkpoint under a good name.
+                shutil.rmtree(folder.rename(staging_folder(run, step)))
 
 
 def _saved_as_milestone(folder: Path, step: int) -> bool:

@@ -133,16 +133,15 @@ def scaling(
     name: str, overrides: tuple[str, ...], nodes: list[int], steps: int, site: Path | None, out: Path, dry_run: bool
 ) -> None:
     """Measure scaling over nodes with short Slurm jobs. Run it again to see the results of the finished jobs."""
-    from pretrain.bench.scaling import collect, outstanding_jobs, scaling_runs, scaling_table
-    from pretrain.cluster import jobs
+    from pretrain.bench.scaling import FROM_THE_START, collect, outstanding_jobs, scaling_runs, scaling_table
+    from pretrain.cluster import checks, jobs
     from pretrain.cluster.site import load_site
     from pretrain.config.load import load_config
     from pretrain.files import write_json
 
     cluster = load_site(site)
     runs = scaling_runs(load_config(name, overrides), cluster, out, nodes, steps)
-    if not dry_run:
-        jobs.require_data(runs[nodes[0]], name)
+    checks.check_training(runs[nodes[0]], name, cluster, nodes[0], FROM_THE_START, dry_run)
     for job in outstanding_jobs(runs, cluster):
         click.echo(job.script if dry_run else f"Submitted job {jobs.submit(job)} in {job.folder}")
     if not dry_run:

@@ -48,13 +48,13 @@ def export(source: str, out: Path, dtype: str | None, unfolded: bool, tokenizer:
 )
 @click.option(
     "--temperature",
-    type=click.FloatRange(0, 100),
+    type=options.Number(0, 100),
     default=0.0,
     help="The sampling temperature. 0 selects greedy decoding.",
 )
 @click.option(
     "--top-p",
-    type=click.FloatRange(0, 1, min_open=True),
+    type=options.Number(0, 1, min_open=True),
     default=1.0,
     help="The probability mass to keep in nucleus sampling.",
 )

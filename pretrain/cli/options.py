@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,15 @@ class Several(click.ParamType):
         return list(dict.fromkeys(self._each.convert(word, param, ctx) for word in words))
 
 
+class Number(click.FloatRange):
+    """click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
 PATH = UserPath()
 COUNT = click.IntRange(min=1)
 COUNTS = Several(COUNT)
@@ -51,6 +61,12 @@ allow_changes = click.option(
     "--allow-changes",
     is_flag=True,
     help="Resume even if the optimizer settings, batch size, sequence length, masking or precision have changed.",
+)
+from_step = click.option(
+    "--from-step",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Go back to the checkpoint of step N, or with 0 to the start. Later checkpoints and metrics are set aside.",
 )
 out = click.option("--out", type=PATH, required=True, metavar="DIR", help="The output directory.")
 site = click.option(

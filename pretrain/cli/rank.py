@@ -19,11 +19,13 @@ def main() -> None:
     @options.config
     @options.overrides
     @options.allow_changes
+    @options.from_step
     @click.option("--local_rank", hidden=True, expose_value=False)
-    def rank(name: str, overrides: tuple[str, ...], allow_changes: bool) -> None:
+    def rank(name: str, overrides: tuple[str, ...], allow_changes: bool, from_step: int | None) -> None:
+        from pretrain.runs.resume import ResumeOptions
         from pretrain.train.rank import run_rank
 
-        run_rank(name, overrides, allow_changes, stop)
+        run_rank(name, overrides, ResumeOptions(allow_changes, from_step), stop)
 
     try:
         rank(standalone_mode=False)

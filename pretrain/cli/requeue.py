@@ -4,9 +4,13 @@ import sys
 from pathlib import Path
 
 from pretrain.cluster import requeue
+from pretrain.errors import UserError
 from pretrain.progress import show_messages
 
 if __name__ == "__main__":
     show_messages()
     moment, job, limit = sys.argv[1:]
-    sys.exit({"before": requeue.before, "after": requeue.after}[moment](Path(job), int(limit)))
+    try:
+        sys.exit({"before": requeue.before, "after": requeue.after}[moment](Path(job), int(limit)))
+    except UserError as error:
+        sys.exit(f"Error: {error}")

@@ -69,17 +69,33 @@ class SeveralRunsAnOption(click.Command):
     type=click.Choice(["test", "validation", "training"]),
     help="Which loss to compare.  [default: the first of these that every run has]",
 )
+@click.option(
+    "--tokens-per-step",
+    type=options.COUNT,
+    multiple=True,
+    metavar="N",
+    help="For CSV files that count steps, as W&B's and TensorBoard's do. Given twice, the first is the baseline's and "
+    "the second the candidate's.",
+)
 def efficiency(
-    baseline: tuple[Path, ...], candidate: tuple[Path, ...], out: Path, loss: float | None, metric: str | None
+    baseline: tuple[Path, ...],
+    candidate: tuple[Path, ...],
+    out: Path,
+    loss: float | None,
+    metric: str | None,
+    tokens_per_step: tuple[int, ...],
 ) -> None:
     """Compare how many tokens runs need to reach the same loss.
 
-    A RUN is a run directory, or a CSV file of tokens and loss from another trainer.
+    A RUN is a run directory, or a CSV file of a loss curve from another trainer, W&B or TensorBoard.
     """
     from pretrain.analysis.efficiency import analyse
     from pretrain.analysis.results import efficiency_text
 
-    click.echo(efficiency_text(analyse(baseline, candidate, out, loss, metric)))
+    if len(tokens_per_step) > 2:
+        raise click.UsageError("Give --tokens-per-step once, or once for each side.")
+    sizes = tokens_per_step or (None,)
+    click.echo(efficiency_text(analyse(baseline, candidate, out, loss, metric, (sizes[0], sizes[-1]))))
 
 
 @click.command()
@@ -120,6 +136,7 @@ def sweep(
 
     SWEEP is a JSON file, or one of the shipped sweeps: paper_main, paper_ablations, ladder_h800, cpu_tuned or cpu.
     """
+    from pretrain.cluster import checks
     from pretrain.cluster.site import load_site, under
     from pretrain.study import on_slurm
     from pretrain.study.locally import LocalRunner
@@ -137,8 +154,11 @@ def sweep(
     if dry_run:
         for name, left in work.outstanding().items():
             click.echo(f"{name}: {left}")
-        for chain in on_slurm.job_chains(work, cluster, nodes) if cluster and nodes else []:
-            click.echo("".join(f"\n{job.script}" for job in chain), nl=False)
+        with checks.warning_if(dry_run):
+            work.check()
+        with checks.warning_if(dry_run):
+            planned = on_slurm.rehearse(work, cluster, nodes) if cluster and nodes else []
+            click.echo("".join(f"\n{job.script}" for job in planned), nl=False)
     elif cluster and nodes:
         given = {"out": out, "nodes": nodes, "site": site, "data": data, "haystack": haystack}
         again = ["sweep", str(path), "--winners-only", *["--no-eval"] * no_eval, *(f"--set={o}" for o in overrides)]
@@ -163,12 +183,20 @@ def _conclude(work: "Sweep", out: Path, failed: list[str]) -> None:
             )
         for warning in search.warnings():
             click.echo(f"Warning: {name}: {warning}", err=True)
+    if changed := work.changed_runs():
+        click.echo(
+            f"Warning: {', '.join(changed)} went on with other settings, and so differs from a fresh run.",
+            err=True,
+        )
     if failed:
         click.echo(
-            f"These runs did not finish: {', '.join(failed)}. Run the same command again to resume them.", err=True
+            f"These runs did not finish: {', '.join(failed)}. Fix any error above, then run the same command again.",
+            err=True,
         )
     if diverged := work.diverged_runs():
-        click.echo(f"These runs diverged: {', '.join(diverged)}. To try one again, delete its directory.", err=True)
+        click.echo(
+            f"{'. '.join(diverged)}. To try such a run again, change its settings or delete its directory.", err=True
+        )
     if failed or diverged or not all(search.best for search in searches.values()):
         sys.exit(1)
     click.echo(

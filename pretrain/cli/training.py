@@ -19,11 +19,13 @@ from pretrain.cli import options
     help="The number of processes to start.  [default: one per GPU, or parallel.tensor on a CPU]",
 )
 @options.allow_changes
-def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_changes: bool) -> None:
+@options.from_step
+def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_changes: bool, from_step: int | None) -> None:
     """Train on this machine. If the run has a checkpoint, training resumes from it."""
+    from pretrain.runs.resume import ResumeOptions
     from pretrain.runtime.launcher import train_here
 
-    sys.exit(train_here(name, overrides, ranks, allow_changes))
+    sys.exit(train_here(name, overrides, ranks, ResumeOptions(allow_changes, from_step).arguments()))
 
 
 @click.command()
@@ -36,11 +38,11 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
 @click.option("--gpu", type=click.Choice([*GPUS, "cpu"], case_sensitive=False), default="H800", help="The GPU model.")
 @click.option("--gpus-per-node", type=options.COUNT, default=8, help="The number of GPUs per node.")
 @click.option(
-    "--host-memory", type=click.FloatRange(0, 1e6, min_open=True), default=512, help="The host memory per node, in GiB."
+    "--host-memory", type=options.Number(0, 1e6, min_open=True), default=512, help="The host memory per node, in GiB."
 )
 @click.option(
     "--mfu",
-    type=click.FloatRange(0, 1, min_open=True),
+    type=options.Number(0, 1, min_open=True),
     default=0.4,
     help="The model FLOPs utilization (MFU) that the line `Time` assumes. The predicted step does not use it.",
 )
@@ -118,7 +120,10 @@ def plan(
     "--prepare", is_flag=True, help="Prepare the data instead of training, with a job array followed by a merge job."
 )
 @options.allow_changes
-@click.option("--dry-run", is_flag=True, help="Print the job script without writing or submitting anything.")
+@options.from_step
+@click.option(
+    "--dry-run", is_flag=True, help="Make the checks and print the job script, without writing or submitting anything."
+)
 def submit(
     name: str,
     overrides: tuple[str, ...],
@@ -127,22 +132,29 @@ def submit(
     site: Path | None,
     prepare: bool,
     allow_changes: bool,
+    from_step: int | None,
     dry_run: bool,
     **site_flags: str | int | None,
 ) -> None:
     """Submit a training run, or its data preparation, to Slurm."""
-    from pretrain.cluster import jobs
+    from pretrain.cluster import checks, jobs
     from pretrain.cluster.site import load_site
     from pretrain.config.load import load_config
+    from pretrain.runs.resume import ResumeOptions
 
     cluster = load_site(site, site_flags, sbatch)
     config = cluster.placed(load_config(name, overrides))
-    if not (prepare or dry_run):
-        jobs.require_data(config, name)
-    chain = (
-        jobs.preparation(config, cluster, nodes) if prepare else [jobs.training(config, cluster, nodes, allow_changes)]
-    )
+    if prepare:
+        chain = jobs.preparation(config, cluster, nodes)
+    else:
+        resume = ResumeOptions(allow_changes, from_step)
+        chain = [jobs.training(config, cluster, nodes, resume)]
+        checks.check_training(config, name, cluster, nodes, resume, dry_run)
+        with checks.warning_if(dry_run):
+            checks.warn_if_queued(config)
     if dry_run:
+        with checks.warning_if(dry_run):
+            jobs.rehearse(chain[0])
         click.echo("\n".join(job.script for job in chain), nl=False)
         return
     for job, number in zip(chain, jobs.submit_chain(chain), strict=True):

@@ -59,13 +59,15 @@ def tune(
 
 
 def _submit(arguments: list[str], out: Path, ranks: int | None, site: Path | None, dry_run: bool) -> None:
-    from pretrain.cluster import jobs
+    from pretrain.cluster import checks, jobs
     from pretrain.cluster.site import load_site
 
     cluster = load_site(site)
     words = ["pretrain", "tune", *arguments, f"--out={out.absolute()}", f"--ranks={ranks or cluster.tasks}"]
     job = jobs.on_whole_node(out.parent, cluster, "tune", shlex.join(words))
     if dry_run:
+        with checks.warning_if(dry_run):
+            jobs.rehearse(job)
         click.echo(job.script, nl=False)
     else:
         click.echo(f"Submitted job {jobs.submit(job)}. It will write {out}. Its script and log are in {job.folder}")

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import pretrain
+from pretrain.cluster.queue import JOB_FOLDER, JOB_ID
 from pretrain.cluster.site import Site
 from pretrain.config.layout import layout_for
-from pretrain.config.load import config_arguments
 from pretrain.config.schema import RunConfig
-from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
-from pretrain.files import bundled, write_json
+from pretrain.files import bundled, write_json, write_text, writing
+from pretrain.runs.resume import ResumeOptions
 
 # The layout is checked before submitting, so these have options of their own.
 LAYOUT_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "array")
@@ -26,6 +26,11 @@ LAYOUT_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "array")
 REPLACES = {"gres": "gpus-per-node", "mem-per-cpu": "mem", "mem-per-gpu": "mem"}
 # These say which cluster to talk to.
 KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+RANK_VARIABLES = "RANK|LOCAL_RANK|WORLD_SIZE"
+# What Slurm, or a cluster's prolog, sets for one allocation.
+JOB_VARIABLES = (
+    "(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|OMP_NUM_THREADS|MASTER_(ADDR|PORT)"
+)
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,7 @@ class Job:
     config: RunConfig | None = None
 
 
-def require_data(config: RunConfig, name: str) -> None:
-    """Checks before submitting, so that a mistake does not first wait a day in the queue."""
-    RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
-
-
-def training(config: RunConfig, site: Site, nodes: int, allow_changes: bool = False) -> Job:
+def training(config: RunConfig, site: Site, nodes: int, resume: ResumeOptions) -> Job:
     layout_for(config, nodes * site.tasks)
     if site.tasks % config.parallel.tensor and site.gpus_per_node:
         raise UserError(
@@ -59,7 +59,7 @@ def training(config: RunConfig, site: Site, nodes: int, allow_changes: bool = Fa
         "signal": f"USR1@{site.save_seconds}",
     }
     parts = _parts(site, folder, options, MAX_IDLE_STARTS=site.max_idle_starts)
-    return Job(folder, _fill("train.sbatch", parts | {"flags": "--allow-changes" * allow_changes}), config)
+    return Job(folder, _fill("train.sbatch", parts | {"flags": shlex.join(resume.arguments())}), config)
 
 
 def preparation(config: RunConfig, site: Site, parts: int) -> list[Job]:
@@ -100,40 +100,56 @@ def submit_chain(jobs: Sequence[Job]) -> list[str]:
 def submit(job: Job, dependency: str | None = None) -> str:
     if not shutil.which("sbatch"):
         raise UserError("sbatch was not found. Run this on a login node, or add --dry-run to see the job.")
-    job.folder.mkdir(parents=True)
-    skipped = shutil.ignore_patterns("__pycache__", "bundled")
-    shutil.copytree(Path(pretrain.__file__).parent, job.folder / "code" / "pretrain", ignore=skipped)
-    for name in ("launch", "configs"):
-        shutil.copytree(bundled(name), job.folder / "code" / name, ignore=skipped)
-    if job.config:
-        write_json(job.folder / "config.json", job.config.model_dump())
-    (job.folder / "job.sbatch").write_text(job.script, encoding="utf-8")
     waiting = [f"--dependency={dependency}", "--kill-on-invalid-dep=yes"] if dependency else []
-    command = ["sbatch", "--parsable", *waiting, str(job.folder / "job.sbatch")]
-    done = subprocess.run(command, capture_output=True, text=True, env=_outside_any_job())
-    if done.returncode:
-        shutil.rmtree(job.folder)
-        raise UserError(f"Slurm refused the job: {done.stderr.strip()}")
-    number = done.stdout.strip().split(";")[0]
-    (job.folder / "job-id").write_text(number)
+    try:
+        with writing(job.folder):
+            _write_snapshot(job)
+        # Not tried again, since an sbatch that times out may still have queued the job.
+        number = _sbatch("--parsable", *waiting, str(job.folder / "job.sbatch")).strip().split(";")[0]
+    except BaseException:
+        shutil.rmtree(job.folder, ignore_errors=True)
+        raise
+    write_text(job.folder / JOB_ID, number)
     return number
 
 
-def _outside_any_job() -> dict[str, str]:
-    """A job that is submitted from another would inherit variables that srun reads as its own options."""
-    inherited = [name for name in os.environ if name.startswith("SLURM_") and not name.startswith(KEPT_VARIABLES)]
+def rehearse(job: Job) -> None:
+    """Asks Slurm whether it would take the job, if it is there to ask."""
+    if shutil.which("sbatch"):
+        _sbatch("--test-only", script=job.script)
+
+
+def _write_snapshot(job: Job) -> None:
+    folders = {"pretrain": Path(pretrain.__file__).parent, "launch": bundled("launch"), "configs": bundled("configs")}
+    for name, folder in folders.items():
+        for file in folder.rglob("*"):
+            if file.is_file() and not {"__pycache__", "bundled"} & set(file.relative_to(folder).parts):
+                copy = job.folder / "code" / name / file.relative_to(folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+    if job.config:
+        write_json(job.folder / "config.json", job.config.model_dump())
+    write_text(job.folder / JOB_FOLDER, str(job.folder))
+    write_text(job.folder / "job.sbatch", job.script)
+
+
+def _sbatch(*arguments: str, script: str = "") -> str:
+    done = subprocess.run(
+        ["sbatch", *arguments], input=script, capture_output=True, text=True, env=_login_environment()
+    )
+    if done.returncode:
+        raise UserError(f"Slurm refused the job: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _login_environment() -> dict[str, str]:
+    """A job that is submitted from another would inherit variables that srun and the ranks read as their own."""
+    dropped = f"{RANK_VARIABLES}|{JOB_VARIABLES}" if "SLURM_JOB_ID" in os.environ else RANK_VARIABLES
     return {
-        name: value for name, value in os.environ.items() if "SLURM_JOB_ID" not in os.environ or name not in inherited
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(KEPT_VARIABLES) or not re.fullmatch(dropped, name)
     }
-
-
-def queued(parent: Path) -> list[str]:
-    """The jobs submitted for a directory that Slurm still has waiting or running."""
-    numbers = {file.read_text() for file in (parent / "slurm").glob("*/job-id")}
-    if not (numbers and shutil.which("squeue")):
-        return []
-    listing = subprocess.run(["squeue", "--me", "--noheader", "--format=%F"], capture_output=True, text=True)
-    return sorted(numbers & set(listing.stdout.split()), key=int)
 
 
 def _new_folder(parent: Path, kind: str) -> Path:
@@ -184,7 +200,7 @@ def _fill(template: str, parts: Mapping[str, str]) -> str:
 
 def _seconds(limit: str) -> int | None:
     """Reads sbatch's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Anything else gives None, and is left to Slurm."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+    if not (match := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", limit)):
         return None
     fields = [int(field) for field in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)

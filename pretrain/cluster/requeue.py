@@ -2,15 +2,19 @@
 
 import logging
 import os
-import subprocess
 from pathlib import Path
 
+from pretrain.cluster.queue import ask
 from pretrain.config.load import load_config
+from pretrain.errors import UserError
 from pretrain.files import write_json
 from pretrain.json_files import read_json
 from pretrain.runs.status import read_status
 
 log = logging.getLogger(__name__)
+
+# A run stands still until someone notices that it was not requeued, so this tries for longer than a command does.
+RETRY_PAUSES = (1, 3, 6, 20)
 
 
 def before(job: Path, max_idle_starts: int) -> int:
@@ -35,15 +39,18 @@ def after(job: Path, max_idle_starts: int) -> int:
         log.error("The job is not requeued, because the error above would happen again. Fix it, then submit again.")
         return 2
     number = os.environ["SLURM_JOB_ID"]
-    state = subprocess.run(["squeue", "--noheader", "--format=%T", "--job", number], capture_output=True, text=True)
-    if state.stdout.split() not in (["RUNNING"], []):
-        # scancel also sends TERM, and a cancelled job must stay so.
-        log.info("Slurm is ending this job, and will decide whether to requeue it.")
-        return 1
-    if (idle := _progress(job)[1]) >= max_idle_starts:
-        return _give_up(idle)
-    log.info("Requeueing job %s.", number)
-    subprocess.run(["scontrol", "requeue", number])
+    try:
+        state = ask("squeue", "--noheader", "--format=%T", "--job", number, pauses=RETRY_PAUSES)
+        if state.split() != ["RUNNING"]:
+            # scancel also sends TERM, and a cancelled job must stay so.
+            log.info("Slurm is ending this job, and will decide whether to requeue it.")
+            return 1
+        if (idle := _progress(job)[1]) >= max_idle_starts:
+            return _give_up(idle)
+        log.info("Requeueing job %s.", number)
+        ask("scontrol", "requeue", number, pauses=RETRY_PAUSES)
+    except UserError as error:
+        log.error("The job is not requeued, because %s To resume the run, submit it again.", error)
     return 1
 
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
+from pretrain.analysis.hardware import GPUS
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
 from pretrain.errors import UserError
@@ -22,6 +23,12 @@ def _option_value(value: Any) -> str | int:
     return value
 
 
+def _known_gpu(name: str) -> str:
+    if name not in GPUS:
+        raise ValueError(f"{name!r} is not one of {', '.join(GPUS)}")
+    return name
+
+
 class Site(Section):
     setup: list[str] = []
     python: Text = sys.executable
@@ -31,6 +38,7 @@ class Site(Section):
     account: Text | None = None
     time: Text = "24:00:00"
     gpus_per_node: CountOrZero = 8
+    gpu: Annotated[Text, AfterValidator(_known_gpu)] | None = None
     tasks_per_node: Count | None = None
     cpus_per_task: Count = 8
     # sbatch takes 0 for all of a node's memory.

@@ -12,9 +12,10 @@ from pydantic import ValidationError
 
 from pretrain.config.explain import explain, takes_text
 from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
+from pretrain.config.stored import is_own_config, read_own_config
 from pretrain.errors import UserError
 from pretrain.files import bundled, user_path
-from pretrain.json_files import check_format_version, read_json
+from pretrain.json_files import JSON_ERRORS, MAX_NESTING, bounded_int, check_format_version, is_too_deep, read_json
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -80,7 +81,7 @@ def validate_section(schema: type[AnySection], settings: dict[str, Any], origin:
 
 def _find(name: str, folder: Path) -> Path:
     path = folder / user_path(name)
-    if path.is_file():
+    if path.is_file() or is_own_config(path):
         return path
     shipped = presets()
     # `configs/NAME.json` is how the docs spell a preset, and an installed wheel has no such directory.
@@ -96,7 +97,9 @@ def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
     if path.resolve() in [child.resolve() for child in children]:
         chain = " -> ".join(map(str, [*children, path]))
         raise UserError(f'These configs extend each other in a cycle: {chain}. Remove one "extends".')
-    settings = read_json(path)
+    if len(children) > MAX_NESTING:
+        raise UserError(f"{children[0]} is at the end of more than {MAX_NESTING} configs that extend each other.")
+    settings = read_own_config(path) if is_own_config(path) else read_json(path)
     if "format_version" in settings:
         check_format_version(settings, RUN_FORMAT_VERSION, path)
     parent = settings.pop("extends", None)
@@ -126,13 +129,19 @@ def _parse_override(override: str) -> dict[str, Any]:
         raise UserError(f"--set takes KEY=VALUE, such as optimizer.lr=3e-4, not {override!r}.")
     value: Any
     try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text), parse_int=bounded_int)
     except json.JSONDecodeError:
         value = _number_or_text(text)
+    except JSON_ERRORS:
+        raise UserError(
+            f"--set {key[:80]} has a value that is nested too deeply, or a number that is too long."
+        ) from None
     if takes_text(key) and isinstance(value, int | float):
         value = text  # a directory may be called 2026
     for part in reversed(key.split(".")):
         value = {part: value}
+    if is_too_deep(value):
+        raise UserError(f"--set {key[:80]} is nested more than {MAX_NESTING} levels deep.")
     return dict(value)
 
 

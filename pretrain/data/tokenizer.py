@@ -188,7 +188,9 @@ class Encoder:
         self._sentencepiece = sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
         settings = json.loads(files[SETTINGS])
         self.bos_id = self._tokenizer.token_to_id(settings["bos_token"]) if settings["bos_token"] else None
-        self.eos_id: int = self._tokenizer.token_to_id(settings["eos_token"])
+        if (eos_id := self._tokenizer.token_to_id(settings["eos_token"])) is None:
+            raise UserError(f"The tokenizer lacks {settings['eos_token']!r}, the eos_token of its {SETTINGS}.")
+        self.eos_id = eos_id
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
         self.description: dict[str, Any] = {
             "vocab_size": self.vocab_size,

@@ -12,6 +12,7 @@ from pretrain.export.sources import is_run_or_checkpoint
 from pretrain.export.writer import export
 from pretrain.files import user_path, write_json
 from pretrain.inference.load import Loaded, load_model
+from pretrain.provenance import files_digest
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,14 @@ def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
     return load_model(name, dtype=dtype)
 
 
-def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any]) -> dict[str, Any]:
+def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any], text: str | None) -> dict[str, Any]:
+    """`text` is a digest of the local files that were scored."""
+    origin = loaded.origin or {"checkpoint": None, "model": files_digest(sorted(loaded.folder.glob("*.safetensors")))}
     libraries = {library: importlib.metadata.version(library) for library in ("lm_eval", "transformers", "torch")}
     result = {
         "format_version": RESULT_FORMAT_VERSION,
         "model": name,
+        "made_from": {**origin, "text": text},
         "training_state": getattr(loaded.model.config, "training_state", None),
         "dtype": str(loaded.model.dtype).removeprefix("torch."),
         "versions": {"pretrain": pretrain.__version__, **libraries},

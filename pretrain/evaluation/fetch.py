@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import datasets
-import nltk
 from lm_eval.tasks import TaskManager
 
 from pretrain.analysis.results import PAPER_SUITE
 from pretrain.data import hub
 from pretrain.errors import UserError
+from pretrain.evaluation.splitter import fetch_splitter
 from pretrain.evaluation.tasks import scored_split, stock_settings
-from pretrain.files import published_folder, write_text
+from pretrain.evaluation.text_digests import ESSAYS_FILE
+from pretrain.files import write_text
 
 log = logging.getLogger(__name__)
 
 ESSAYS = "baber/paul_graham_essays"
-ESSAYS_FILE = Path("niah", "essays.jsonl")
-SPLITTER_FOLDER = "nltk_data"
 
 
 def fetch_evaluation_data(folder: Path, tasks: Sequence[str] = PAPER_SUITE) -> None:
@@ -30,12 +29,7 @@ def fetch_evaluation_data(folder: Path, tasks: Sequence[str] = PAPER_SUITE) -> N
         split = scored_split(settings)
         fetch_split(settings["dataset_path"], settings.get("dataset_name"), split, folder / task / f"{split}.jsonl")
     fetch_split(ESSAYS, None, "train", folder / ESSAYS_FILE)
-    if not (folder / SPLITTER_FOLDER).is_dir():
-        with published_folder(folder / SPLITTER_FOLDER) as staging:
-            if not nltk.download("punkt_tab", download_dir=str(staging), quiet=True):
-                raise UserError(
-                    "NLTK's sentence splitter, punkt_tab, could not be downloaded. Run this again to retry."
-                )
+    fetch_splitter(folder)
 
 
 def fetch_split(name: str, subset: str | None, split: str, file: Path) -> None:

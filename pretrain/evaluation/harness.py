@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import lm_eval
 from lm_eval.tasks import TaskManager
 
 from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
 from pretrain.errors import UserError
 from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
-from pretrain.evaluation.harness_model import HarnessModel
+from pretrain.evaluation.harness_model import HarnessModel, simple_evaluate
 from pretrain.evaluation.tasks import load_tasks
+from pretrain.evaluation.text_digests import tasks_digest
 
 PAPER_LENGTH = 2048
 # lm-eval's 100,000 resamples of a perplexity take longer than scoring a small model does.
@@ -33,14 +33,13 @@ def evaluate(
 ) -> dict[str, Any]:
     datasets.disable_progress_bars()
     loaded, manager, names = load_for_evaluation(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
+    text = tasks_digest(data, names)
     length = min(PAPER_LENGTH, loaded.context or PAPER_LENGTH)
     model = HarnessModel(loaded, batch_size, length)
     with redirect_stdout(sys.stderr):
         options = {"limit": limit, "bootstrap_iters": BOOTSTRAP_SAMPLES, "log_samples": False}
         try:
-            found = lm_eval.simple_evaluate(
-                model, tasks=load_tasks(manager, names, data), task_manager=manager, **options
-            )
+            found = simple_evaluate(model, tasks=load_tasks(manager, names, data), task_manager=manager, **options)
         except ValueError as error:
             if not str(error).startswith("Attempted to run task"):
                 raise
@@ -68,4 +67,4 @@ def evaluate(
         "task_versions": found["versions"],
         "partial": partial,
     }
-    return write_result(out / "eval.json", name, loaded, content)
+    return write_result(out / "eval.json", name, loaded, content, text)

@@ -4,11 +4,19 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
+from lm_eval import evaluator
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from pretrain.inference.load import Loaded
+
+
+def simple_evaluate(model: HFLM, **options: Any) -> dict[str, Any]:
+    """Without lm-eval's look at git, which prints `fatal:` outside a repository, and whose answer we do not store."""
+    with mock.patch.object(evaluator, "get_git_commit_hash", lambda: None):
+        return dict(evaluator.simple_evaluate(model, **options))
 
 
 class HarnessModel(HFLM):

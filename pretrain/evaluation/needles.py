@@ -8,13 +8,11 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import nltk
-
 from pretrain.config.schema import DataConfig
 from pretrain.data import hub
-from pretrain.data.prepare import documents, sources
+from pretrain.data.prepare import documents
 from pretrain.errors import UserError
-from pretrain.evaluation.fetch import ESSAYS_FILE, SPLITTER_FOLDER
+from pretrain.evaluation.text_digests import haystack_files, haystack_path
 
 GENERATED_TOKENS = 128
 MAX_HAYSTACK_WORDS = 2_000_000
@@ -33,27 +31,8 @@ class Needles(NamedTuple):
     seed: int
 
 
-def find_splitter(data: Path | None, haystack: Path | None) -> None:
-    """Before RULER's code is imported, which would try to download it with no time limit."""
-    near = [
-        *([data, data.parent] if data else []),
-        *(haystack.resolve().parents[:2] if haystack else []),
-        Path("data/eval"),
-    ]
-    nltk.data.path += [
-        str((folder / SPLITTER_FOLDER).resolve()) for folder in near if (folder / SPLITTER_FOLDER).is_dir()
-    ]
-    try:
-        nltk.data.find("tokenizers/punkt_tab")
-    except LookupError:
-        raise UserError(
-            "RULER needs NLTK's sentence splitter, punkt_tab. Run `pretrain fetch --config CONFIG` on a node with "
-            "internet access, then add --data data/eval to this command. Or set NLTK_DATA to a directory that has it."
-        ) from None
-
-
 def haystack_words(haystack: Path | None, data: Path | None) -> list[str]:
-    if haystack is None and data is None:
+    if (path := haystack_path(haystack, data)) is None:
         from lm_eval.tasks.ruler.prepare_niah import get_haystack
 
         hub.require_network(
@@ -65,15 +44,14 @@ def haystack_words(haystack: Path | None, data: Path | None) -> list[str]:
             raise UserError(
                 f"RULER's essays could not be downloaded ({str(error)[:200]}). Use --haystack FILE."
             ) from None
-    path = haystack or Path(data or "", ESSAYS_FILE)
     if not path.exists():
         raise UserError(
             f"There is no haystack at {path}. Download RULER's with `pretrain fetch --config ma_tiny`, or give another "
             "text with "
             "--haystack."
         )
-    settings, words = DataConfig(path="unused", source=[str(path)]), list[str]()
-    segments = (segment for file in sources.resolve(settings).files for segment in documents.segments_of(file, 2**30))
+    settings, words = DataConfig(path="unused"), list[str]()
+    segments = (segment for file in haystack_files(path) for segment in documents.segments_of(file, 2**30))
     for document in (document for segment in segments for document in documents.read(segment, settings)):
         words += document.text.decode().split()
         if len(words) > MAX_HAYSTACK_WORDS:

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import lm_eval
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from pretrain.analysis.figures import niah_plot
 from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
-from pretrain.evaluation.harness_model import HarnessModel
-from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, find_splitter, haystack_words, prompts
+from pretrain.evaluation.harness_model import HarnessModel, simple_evaluate
+from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, haystack_words, prompts
+from pretrain.evaluation.splitter import find_splitter
+from pretrain.evaluation.text_digests import haystack_digest
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def run_niah(
     dtype: str | None = None,
 ) -> dict[str, Any]:
     find_splitter(data, haystack)
-    words = haystack_words(haystack, data)
+    words, text = haystack_words(haystack, data), haystack_digest(haystack, data)
     loaded = load_for_evaluation(name, out, dtype)
     loaded.require_positions(max(needles.lengths))
     docs = {
@@ -67,7 +68,7 @@ def run_niah(
         "tasks": cells,
         "partial": partial,
     }
-    result = write_result(out / "niah.json", name, loaded, content)
+    result = write_result(out / "niah.json", name, loaded, content, text)
     niah_plot(result).save(out / "niah")
     return result
 
@@ -89,9 +90,7 @@ def _scores(model: Any, docs: dict[str, list[dict[str, Any]]]) -> dict[str, list
         }
 
     with redirect_stdout(sys.stderr):
-        found = lm_eval.simple_evaluate(
-            model, tasks=list(map(with_prompts, docs)), task_manager=manager, bootstrap_iters=0
-        )
+        found = simple_evaluate(model, tasks=list(map(with_prompts, docs)), task_manager=manager, bootstrap_iters=0)
     return {task: [s["found"] for s in sorted(found["samples"][task], key=lambda s: s["doc_id"])] for task in docs}
 
 

@@ -68,7 +68,7 @@ def _rows(file: Path) -> list[dict[str, Any]]:
     for number, line in enumerate(file.read_bytes().splitlines(), start=1):
         try:
             rows += [dict(json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise UserError(f"{file}, line {number} is not a JSON object in UTF-8.") from None
     if not rows:
         raise UserError(f"{file} is empty.")

@@ -1,8 +1,9 @@
 """`pretrain loss`: a model's loss and bits per byte on the user's own text."""
 
+import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,10 +64,11 @@ def score_text(
     loaded = load_for_evaluation(name, out, dtype)
     context = context or min(loaded.context or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT)
     loaded.require_positions(context)
-    totals = {source: Totals() for source in segments}
+    totals, scored = {source: Totals() for source in segments}, hashlib.sha256()
     with Progress("scoring", sum(segment.size for own in segments.values() for segment in own), "B") as progress:
         for source, own in segments.items():
-            pending = _windows_of(itertools.islice(_texts(own, data, progress), limit), loaded, context, totals[source])
+            texts = itertools.islice(_texts(own, data, progress, scored.update), limit)
+            pending = _windows_of(texts, loaded, context, totals[source])
             while batch := list(itertools.islice(pending, batch_size)):
                 totals[source].nats += _summed_loss(loaded, batch)
             if not totals[source].tokens:
@@ -76,9 +78,8 @@ def score_text(
         raise UserError(f"The loss of {name} is not finite. Try --dtype fp32, or an earlier checkpoint.")
     settings = {"context": context, "limit": limit, "text_field": data.text_field, "split_text": data.split_text}
     by_source = {source: own.figures() for source, own in totals.items()}
-    return write_result(
-        out / "loss.json", name, loaded, overall.figures() | {"sources": by_source, "settings": settings}
-    )
+    content = overall.figures() | {"sources": by_source, "settings": settings}
+    return write_result(out / "loss.json", name, loaded, content, scored.hexdigest())
 
 
 def _segments(data: DataConfig, source: str, out: Path) -> list[Segment]:
@@ -93,11 +94,14 @@ def _segments(data: DataConfig, source: str, out: Path) -> list[Segment]:
     return segments
 
 
-def _texts(segments: Sequence[Segment], data: DataConfig, progress: Progress) -> Iterator[bytes]:
+def _texts(
+    segments: Sequence[Segment], data: DataConfig, progress: Progress, note: Callable[[bytes], None]
+) -> Iterator[bytes]:
     for segment in segments:
         start = progress.done
         for text, read in documents.read(segment, data):
             if text:
+                note(hashlib.sha256(text).digest())
                 yield text
             progress.reach(start + read)
 

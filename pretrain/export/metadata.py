@@ -7,7 +7,9 @@ import torch
 
 import pretrain
 from pretrain.analysis.counts import count_parameters
+from pretrain.checkpoint.model_code import model_code
 from pretrain.data.tokenizer import Encoder
+from pretrain.export.origin import MODEL_CODE_KEY
 from pretrain.export.remote_code import AUTO_MAP
 from pretrain.export.sources import Source
 from pretrain.files import write_json
@@ -42,7 +44,7 @@ def write(folder: Path, source: Source, encoder: Encoder, folded: bool, dtype: t
 
 def _own_keys(arch: Architecture, folded: bool) -> dict[str, Any]:
     names = {"model_type": MODEL_TYPE, "architectures": ["MemoryAttentionForCausalLM"], "auto_map": AUTO_MAP}
-    return names | config_keys(arch) | {"folded": folded}
+    return names | config_keys(arch) | {"folded": folded, MODEL_CODE_KEY: model_code(arch)}
 
 
 def _llama_keys(arch: Architecture) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What an export is made from: a checkpoint, or another model directory."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,18 @@ import torch
 from torch import Tensor
 
 from pretrain.checkpoint import store
+from pretrain.checkpoint.model_code import require_same_model_code
 from pretrain.checkpoint.reader import StateReader
 from pretrain.data import hub
 from pretrain.errors import UserError
 from pretrain.export.model_folder import ModelFolder
+from pretrain.export.origin import recorded_model_code, verified_origin
 from pretrain.model.architecture import Architecture
+from pretrain.provenance import Origin
+from pretrain.runs.schedule import Schedule
+from pretrain.runs.status import read_status, state_phrase
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Source:
     tokenizer: Path | None
     # Where the weights come from, for config.json and the model card.
     training: dict[str, int | str]
+    origin: Origin
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
@@ -44,6 +53,12 @@ def checkpoint_of(path: Path) -> Path:
                 f"The checkpoint {path} is damaged: {problem}. Use another checkpoint, or copy this one again."
             )
         return path
+    status = read_status(path)
+    if status.get("state") == "diverged":
+        raise UserError(
+            f"The run {path} {state_phrase(status)}. To export one of its checkpoints anyway, name that directory in "
+            f"{path / 'checkpoints'}."
+        )
     checkpoint, _ = store.newest_usable(path)
     if checkpoint is None:
         raise UserError(f"The run {path} has no usable checkpoint yet. Train it first.")
@@ -53,6 +68,12 @@ def checkpoint_of(path: Path) -> Path:
 def _checkpoint(path: Path) -> Source:
     saved, reader = store.read_metadata(path), StateReader(path)
     config, train_state = saved.config, saved.train_state
+    require_same_model_code(saved.origin, config.model.architecture, path)
+    if train_state.step < (last_step := Schedule(config, train_state).last_step):
+        log.warning("%s is at step %d of %d, so its training had not finished.", path, train_state.step, last_step)
+    if train_state.skipped_in_a_row:
+        log.warning("The last gradients before %s were not finite, so the run may have diverged.", path)
+    data = saved.origin["data fingerprint"]
     return Source(
         path=path,
         arch=config.model.architecture,
@@ -61,11 +82,14 @@ def _checkpoint(path: Path) -> Source:
         dtype=config.train.precision,
         context=config.data.seq_len,
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
-        training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": saved.data_fingerprint},
+        training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
+        origin={"checkpoint": store.digest_of(path)},
     )
 
 
 def _folder(folder: ModelFolder) -> Source:
+    require_same_model_code(recorded_model_code(folder.settings), folder.arch, folder.path)
+    checkpoint = verified_origin(folder.path).get("checkpoint")
     has_tokenizer = any(folder.path.glob("tokenizer*"))
     return Source(
         path=folder.path,
@@ -75,5 +99,6 @@ def _folder(folder: ModelFolder) -> Source:
         dtype="bf16" if folder.tensor("model.norm.weight").dtype == torch.bfloat16 else "fp32",
         context=folder.settings.get("max_position_embeddings") or 2048,
         tokenizer=folder.path if has_tokenizer else None,
-        training=folder.settings.get("training_state", {}),
+        training=folder.settings.get("training_state") or {},
+        origin={"checkpoint": checkpoint},
     )

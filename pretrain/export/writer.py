@@ -1,9 +1,12 @@
 """Writes a Hugging Face model directory one tensor at a time, and verifies it before renaming it into place."""
 
 import math
+import os
+import re
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -12,6 +15,7 @@ from pretrain.errors import UserError
 from pretrain.export import metadata
 from pretrain.export.folding import ROWS_AT_A_TIME, foldable_tables, folded_table, looked_up_rows
 from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name
+from pretrain.export.origin import record_export
 from pretrain.export.remote_code import write_code
 from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
 from pretrain.files import published_folder, user_path, write_json
@@ -51,6 +55,7 @@ def export(
             write_code(folder)
         _write_tensors(folder, source, fold, stored, shard_bytes)
         check_export(ModelFolder(folder), source, stored)
+        record_export(folder, source.origin)
 
 
 def _require_free(out: Path, source: Path, overwrite: bool) -> None:
@@ -70,7 +75,11 @@ def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerF
         raise UserError(
             f"{source.path} has no tokenizer. Give the one that its data was prepared with, using --tokenizer."
         )
-    return tokenizers.tokenizer_files(given or str(source.tokenizer))
+    files = tokenizers.tokenizer_files(given or str(source.tokenizer))
+    own = tokenizers.read_files(source.tokenizer) if given and source.tokenizer else {}
+    if tokenizers.DEFINITION in own and (clash := tokenizers.disagreement(own, files)):
+        raise UserError(f"{source.path} was trained with another tokenizer than {given}: {clash}. Remove --tokenizer.")
+    return files
 
 
 def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype, shard_bytes: int) -> None:
@@ -93,7 +102,7 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
         for number, names in enumerate(shards, start=1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
             tensors = {stored_as(name): exported(name) for name in names}
-            save_file(tensors, folder / file, metadata={"format": "pt"})
+            _save(tensors, folder / file)
             # safetensors makes its files private, whatever the umask.
             (folder / file).chmod((folder / "config.json").stat().st_mode)
             weight_map |= dict.fromkeys(tensors, file)
@@ -101,6 +110,15 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
             progress.reach(progress.done + sum(sizes[name] for name in names))
     if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # it wraps the system's error in one of its own
+        if not (match := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(match[1]), os.strerror(int(match[1]))) from error
 
 
 @torch.no_grad()

@@ -9,11 +9,14 @@ from pretrain.inference.load import Loaded
 
 log = logging.getLogger(__name__)
 
+# Sampling below this temperature is greedy in effect, and dividing the logits by it may overflow.
+GREEDY_BELOW = 1e-5
+
 
 def continuation(
     loaded: Loaded, prompt: str, max_new_tokens: int, *, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0
 ) -> str:
-    model, tokenizer, _ = loaded
+    model, tokenizer = loaded.model, loaded.tokenizer
     try:
         prompt.encode()
     except UnicodeEncodeError:
@@ -24,13 +27,13 @@ def continuation(
         log.warning(
             "The text may reach %d tokens, but the model was trained on sequences of %d.", longest, loaded.context
         )
-    sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature >= GREEDY_BELOW else {}
     torch.manual_seed(seed)
     whole = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=max_new_tokens,
-        do_sample=bool(temperature),
+        do_sample=bool(sampling),
         pad_token_id=tokenizer.eos_token_id,
         **sampling,
     )

@@ -8,13 +8,17 @@ import torch
 from pretrain.data import hub
 from pretrain.errors import UserError
 from pretrain.export.model_folder import AUTHORS_TYPE, DTYPES, ModelFolder, model_settings, tensor_files
+from pretrain.export.origin import verified_origin
 from pretrain.model.keys import MODEL_TYPE
+from pretrain.provenance import Origin
 
 
 class Loaded(NamedTuple):
     model: Any
     tokenizer: Any
     folder: Path
+    # Empty unless it is an export that is still as it was written.
+    origin: Origin
 
     @property
     def context(self) -> int | None:
@@ -30,7 +34,7 @@ class Loaded(NamedTuple):
 
 def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype: str | None = None) -> Loaded:
     folder = hub.model_folder(name)
-    options = _checked_options(folder, tables, recall)
+    options, origin = _checked_options(folder, tables, recall), verified_origin(folder)
 
     import transformers
 
@@ -44,7 +48,7 @@ def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype
         raise UserError(f"{name} cannot be loaded: {str(error).splitlines()[0]}") from None
     if report["missing_keys"]:
         raise UserError(f"{name} lacks the tensor {min(report['missing_keys'])}. Copy or export the model again.")
-    return Loaded(model.cuda() if on_gpu else model, tokenizer, folder)
+    return Loaded(model.cuda() if on_gpu else model, tokenizer, folder, origin)
 
 
 def _checked_options(folder: Path, tables: str, recall: bool) -> dict[str, Any]:

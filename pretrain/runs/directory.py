@@ -3,112 +3,195 @@
 import datetime
 import json
 import logging
-import math
 import os
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.store import TrainState
+from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.config.effects import training_settings, validation_settings
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
+from pretrain.config.stored import is_run, starts_of
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
-from pretrain.files import write_json, write_text
-from pretrain.runs import resume
+from pretrain.files import user_path, write_json, write_text
+from pretrain.provenance import Origin
+from pretrain.runs import resume, starting_point
+from pretrain.runs.divergence import diverged_at, recovery_advice
 from pretrain.runs.lock import RunLock
-from pretrain.runs.status import read_status
+from pretrain.runs.records import METRICS, Record, read_records, write_records
+from pretrain.runs.resume import ResumeOptions
+from pretrain.runs.schedule import Schedule
+from pretrain.runs.set_aside import set_aside
+from pretrain.runs.status import STATUS, read_status
 from pretrain.runtime.versions import versions
 
 log = logging.getLogger(__name__)
 
+VALIDATION_PREFIXES = ("val_", "test_")
 
-def _step_of(line: bytes) -> float:
-    try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except ValueError:
-        return math.inf
+
+class Start(NamedTuple):
+    """What rank 0 tells the others."""
+
+    checkpoint: str | None
+    # Whether the checkpoint's own step still has to be validated.
+    validates_first: bool
+    # For the checkpoints to come.
+    origin: Origin
+    changes: list[str]
 
 
 class RunDirectory:
     def __init__(self, config: RunConfig) -> None:
         self.path, self._config = config.run_path, config
-        if (self.path / "config.json").exists() and not any((self.path / n).exists() for n in ("lock", "status.json")):
+        if (self.path / "config.json").exists() and not is_run(self.path):
             raise UserError(f"{self.path} has a config.json but is not a run directory. Choose another run_dir.")
+        # Before the lock is taken, which would make a dead run look alive.
+        self._previous = read_status(self.path)
         self.lock = RunLock(self.path)
         self._status: dict[str, Any] | None = None
 
-    def open(self, run_data: RunData, layout: Layout, allow_changes: bool) -> Path | None:
-        """Returns the checkpoint to resume from. Nothing is changed before every check has passed."""
-        status = read_status(self.path)
-        checkpoint, damaged = store.newest_usable(self.path)
-        if checkpoint is None and (damaged or status.get("checkpoint_step")):
-            raise UserError(
-                f"{self.path} has been trained but has no usable checkpoint. Restore one to its checkpoints directory, "
-                "or start again in another run_dir."
-            )
-        train_state = TrainState()
+    def open(self, run_data: RunData, origin: Origin, layout: Layout, options: ResumeOptions) -> Start:
+        """Nothing is changed before every check has passed."""
+        run, config, previous = self.path, self._config, self._previous
+        from_step = None if starting_point.is_requeued(run) else options.from_step
+        checkpoint, damaged = starting_point.find_checkpoint(run, previous, from_step)
+        saved = store.read_metadata(checkpoint) if checkpoint else CheckpointMetadata(TrainState(), config, {})
+        step, goes_back, changes = saved.train_state.step, from_step is not None, []
         if checkpoint:
-            saved = store.read_metadata(checkpoint)
-            resume.check_continuation(saved, self._config, run_data.fingerprint, allow_changes)
-            train_state = saved.train_state
-        else:
+            changes = resume.check_continuation(saved, config, origin, options.allow_changes)
+        elif not goes_back:
+            goes_back = not starting_point.is_plain_retry(config, origin, previous)
+        is_copy = starting_point.is_copy(run, user_path(previous.get("path") or saved.config.run_dir))
+        run_data.verify()
+        if not checkpoint:
             run_data.scan_ids()
 
+        if checkpoint and not previous:
+            log.warning("%s is missing or damaged, so it is written again from the checkpoint.", run / STATUS)
         for folder in damaged:
             folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
-        store.remove_unfinished(self.path)
-        self._drop_metrics_after(train_state.step)
+        self._remove_unfinished()
+        records = self._rewind(step, goes_back)
+        # W&B cannot take steps back, and a copy must not log to its original.
+        same_history = checkpoint and not (is_copy or goes_back or step < previous.get("checkpoint_step", 0))
+        origin, changes = {**origin, **saved.origin}, [*saved.changes, *changes]
         self._status = {
             "format_version": RUN_FORMAT_VERSION,
-            "id": status["id"] if checkpoint and status else os.urandom(6).hex(),
+            "id": (same_history and previous.get("id")) or os.urandom(6).hex(),
+            "path": str(run.resolve()),
             "data_fingerprint": run_data.fingerprint,
             "tokenizer_fingerprint": run_data.tokenizer_fingerprint,
+            "made_from": origin,
+            "changes": changes,
         }
-        self.update_status(state="running", checkpoint_step=train_state.step)
-        write_json(self.path / "config.json", self._config.model_dump())
-        self._log_start(train_state, layout)
-        return checkpoint
+        self.update_status(state="running", **self._checkpoint_status(step))
+
+        schedule = Schedule(config, resume.continued_state(saved, config))
+        takes_effect = step < schedule.stop_step or training_settings(saved.config) == training_settings(config)
+        if not takes_effect:
+            self._config = saved.config.model_copy(update={"run_dir": config.run_dir})
+        elif validation_settings(saved.config) != validation_settings(config):
+            records = [{"val_text": "earlier"} | record if "val_loss" in record else record for record in records]
+        # Replaced and not appended to, in case it is a hard link to another run's.
+        write_records(run, records)
+        write_json(run / "config.json", self._config.model_dump())
+        self._log_start(step, layout)
+        last = records[-1] if records and records[-1].get("step") == step else {}
+        is_scored = "val_loss" in last and last.get("val_text", run_data.validation_text) == run_data.validation_text
+        validates = bool(checkpoint and takes_effect and schedule.validates(step) and not is_scored)
+        return Start(str(checkpoint) if checkpoint else None, validates, origin, changes)
 
     @property
     def id(self) -> str:
         assert self._status is not None
         return str(self._status["id"])
 
+    def records(self) -> list[Record]:
+        return read_records(self.path / METRICS).sound
+
+    def add_validation(self, train_state: TrainState, metrics: Record) -> None:
+        """To the last step's line, or to a new one if that is lost."""
+        records = self.records()
+        has_line = records and records[-1].get("step") == train_state.step
+        line = records.pop() if has_line else {"step": train_state.step, "tokens": train_state.tokens}
+        kept = {key: value for key, value in line.items() if not key.startswith(VALIDATION_PREFIXES)}
+        write_records(self.path, [*records, {"train_seconds": round(train_state.train_seconds, 3)} | kept | metrics])
+
     def update_status(self, **changes: Any) -> None:
         assert self._status is not None
         self._status |= changes
-        write_json(self.path / "status.json", self._status)
+        write_json(self.path / STATUS, self._status)
+
+    def note_checkpoint(self, step: int) -> None:
+        self.update_status(**self._checkpoint_status(step))
+
+    def conclude(self, train_state: TrainState, was_interrupted: bool = False) -> str:
+        """Returns the state in which the launch ends. If that is `diverged`, it raises an error instead."""
+        step, config = train_state.step, self._config
+        state = "finished" if step == Schedule(config, train_state).last_step else "stopped"
+        state = "interrupted" if was_interrupted else state
+        if state == "finished" and diverged_at(self.records(), config.model.vocab_size) is not None:
+            raise self.diverged(step, "its loss or gradient had blown up by the last step")
+        self.update_status(state=state, step=step)
+        return state
+
+    def diverged(self, step: int, symptom: str) -> UserError:
+        """Records that the run has diverged, and returns the error to raise."""
+        records = self.records()
+        since = diverged_at(records, self._config.model.vocab_size) or step
+        self.update_status(state="diverged", step=step, diverged_at=since)
+        advice = recovery_advice(self.path, self._config, records, store.checkpoints_in(self.path))
+        return UserError(f"The run diverged at step {since}: {symptom}. {advice}")
 
     def close(self, exit_code: int) -> None:
         with suppress(OSError, UserError):
             self.lock.require_held()
-            if exit_code and self._status is not None:
+            if exit_code and self._status is not None and self._status["state"] != "diverged":
                 self.update_status(state="failed")
         self.lock.release()
 
-    def _drop_metrics_after(self, step: int) -> None:
-        """Those steps are about to be run again. A kill may also have left half a line."""
-        path = self.path / "metrics.jsonl"
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        # By each line's own step: a run that began from a copied checkpoint has none of the earlier lines.
-        kept = [line for line in lines if _step_of(line) <= step]
-        if lost := len(lines) - len(kept):
-            log.info("Steps %d to %d were not saved and will be run again.", step + 1, step + lost)
-            write_text(path, b"".join(kept).decode())
+    def _checkpoint_status(self, step: int) -> dict[str, Any]:
+        return {"checkpoint_step": step, "checkpoint_digest": store.digest_of(store.step_folder(self.path, step))}
 
-    def _log_start(self, train_state: TrainState, layout: Layout) -> None:
+    def _remove_unfinished(self) -> None:
+        store.remove_unfinished(self.path)
+        for draft in self.path.glob(".*.partial"):
+            if draft.is_file():
+                draft.unlink()
+
+    def _rewind(self, step: int, keep_later: bool) -> list[Record]:
+        """Returns the records up to `step`. The later steps are about to be run again."""
+        records, problems = read_records(self.path / METRICS)
+        # By each line's own step: a run that began from a copied checkpoint has none of the earlier lines.
+        kept = {record["step"]: record for record in records if 0 < record.get("step", 0) <= step}
+        last = max((record.get("step", 0) for record in records), default=0)
+        saved_later = max([*store.checkpoints_in(self.path), self._previous.get("checkpoint_step", 0)]) > step
+        if (keep_later or saved_later) and (saved_later or last > step or (problems and not step)):
+            set_aside(self.path, step)
+        elif last > step:
+            log.info("Steps %d to %d were not saved and will be run again.", step + 1, last)
+        if len(kept) < step:
+            log.warning(
+                "%s lacks %d of the %d steps so far, so the loss curve will have a gap. Training is not affected.",
+                *(self.path / METRICS, step - len(kept), step),
+            )
+        return [kept[own] for own in sorted(kept)]
+
+    def _log_start(self, step: int, layout: Layout) -> None:
         found = versions()
         log.info("%s", ", ".join(f"{name} {version}" for name, version in found.items()))
         start = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "step": train_state.step,
+            "step": step,
             "tensor_ranks": layout.tensor,
             "data_ranks": layout.data,
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "versions": found,
             "config": self._config.model_dump(),
         }
-        with (self.path / "starts.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(start) + "\n")
+        write_text(
+            self.path / "starts.jsonl", "".join(json.dumps(own) + "\n" for own in (*starts_of(self.path), start))
+        )

@@ -5,23 +5,39 @@ a hard link that fails if its name exists, and modification times from the file 
 """
 
 import json
+import logging
 import os
+import re
 import socket
 import threading
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
+from pydantic import Field
 
 from pretrain.errors import UserError
+from pretrain.files import writing
+from pretrain.json_files import Stored, check_shape, read_json
+
+log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 10
 LEASE_SECONDS = 180
 
 
-def _this_process() -> dict[str, Any]:
+class _Holder(Stored):
+    host: str
+    pid_space: str
+    pid: Annotated[int, Field(ge=0, lt=2**31)]
+    slurm_job: str | None
+    slurm_restarts: int
+
+
+def _this_process(folder: Path) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         # A process ID is meaningful only within one boot and one container.
@@ -30,6 +46,8 @@ def _this_process() -> dict[str, Any]:
         "pid": os.getpid(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "slurm_restarts": int(os.environ.get("SLURM_RESTART_COUNT", 0)),
+        "folder": str(folder.resolve()),
+        "inode": folder.stat().st_ino,
         "token": uuid.uuid4().hex,
     }
 
@@ -41,17 +59,46 @@ def _is_running(pid: int) -> bool:
         return False
 
 
+def _claims(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("*") if re.fullmatch("[0-9]+", path.name)), key=lambda p: int(p.name))
+
+
+def _holder(claim: Path) -> dict[str, Any] | None:
+    try:
+        check_shape(holder := read_json(claim), _Holder, claim)
+    except (UserError, FileNotFoundError):
+        return None
+    return holder
+
+
+def _is_alive(holder: dict[str, Any], age: float, me: dict[str, Any]) -> bool:
+    # Nodes may mount a directory at different paths, and some file systems renumber inodes. A copy differs in both.
+    was_copied = all(holder.get(key, me[key]) != me[key] for key in ("folder", "inode"))
+    has_exited = me["pid_space"] == holder["pid_space"] and not _is_running(holder["pid"])
+    return not (age > LEASE_SECONDS or was_copied or has_exited)
+
+
+def is_locked(run: Path) -> bool:
+    """Whether a live job holds the run. It writes nothing, so it goes by this machine's clock."""
+    with suppress(FileNotFoundError):
+        for claim in _claims(run / "lock")[-1:]:
+            holder = _holder(claim)
+            return bool(holder and _is_alive(holder, time.time() - claim.stat().st_mtime, _this_process(claim.parent)))
+    return False
+
+
 class RunLock:
     """The holder is the highest-numbered file in `lock/`. If two jobs find it dead, only one can create the next."""
 
     def __init__(self, run: Path) -> None:
-        self._run, self._me = run, _this_process()
         folder = run / "lock"
         folder.mkdir(parents=True, exist_ok=True)
+        self._run, self._me = run, _this_process(folder)
         draft = folder / f".{self._me['token']}"
         try:
-            draft.write_text(json.dumps(self._me))
-            earlier = self._claims()
+            with writing(folder):
+                draft.write_text(json.dumps(self._me))
+            earlier = _claims(folder)
             if earlier:
                 with suppress(FileNotFoundError):
                     self._require_dead(earlier[-1], now=draft.stat().st_mtime)
@@ -71,7 +118,7 @@ class RunLock:
     def require_held(self) -> None:
         """A job that was suspended past its lease may have been replaced."""
         if not self._held():
-            raise UserError(f"Another job has taken over {self._run}. This one stops without saving.")
+            raise UserError(f"{self._run} has been moved, or taken over by another job. This job stops without saving.")
 
     def release(self) -> None:
         self._released.set()
@@ -79,22 +126,16 @@ class RunLock:
             self._claim.unlink()
 
     def _held(self) -> bool:
-        try:
-            return json.loads(self._claim.read_text()) == self._me
-        except FileNotFoundError:
-            return False
-
-    def _claims(self) -> list[Path]:
-        return sorted((self._run / "lock").glob("[0-9]*"), key=lambda path: int(path.name))
+        return _holder(self._claim) == self._me
 
     def _require_dead(self, claim: Path, now: float) -> None:
         # Read first: opening a file is what makes NFS refresh its times.
-        text, age = claim.read_text(), now - claim.stat().st_mtime
-        if age > LEASE_SECONDS:
+        holder, me, age = _holder(claim), self._me, now - claim.stat().st_mtime
+        if holder is None:
+            log.warning("The lock %s is damaged, so it is taken over.", claim)
             return
-        holder, me = json.loads(text), self._me
         requeued = me["slurm_job"] == holder["slurm_job"] and me["slurm_restarts"] > holder["slurm_restarts"]
-        if requeued or (me["pid_space"] == holder["pid_space"] and not _is_running(holder["pid"])):
+        if requeued or not _is_alive(holder, age, me):
             return
         job = f", Slurm job {holder['slurm_job']}" if holder["slurm_job"] else ""
         raise UserError(

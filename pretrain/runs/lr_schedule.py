@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pretrain.config.schema import OptimizerConfig
 
-# Gives the learning rate at a step. Steps count from 1 to the run's total.
-LRSchedule = Callable[[int], float]
+# Gives the learning rate at a step. Steps count from 1 to the run's total, and may be fractional.
+LRSchedule = Callable[[float], float]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class WarmupCosine:
     warmup_steps: int
     total_steps: int
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: float) -> float:
         if step <= self.warmup_steps:
             return self.peak * step / self.warmup_steps
         cosine = (1 + math.cos(math.pi * (step - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
@@ -36,7 +36,7 @@ class WarmupStableDecay:
     total_steps: int
     decay_fraction: float
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: float) -> float:
         rising = step / self.warmup_steps if step < self.warmup_steps else 1.0
         left, decay_steps = self.total_steps - step, self.decay_fraction * self.total_steps
         falling = self.final_ratio + (1 - self.final_ratio) * left / decay_steps if left < decay_steps else 1.0

@@ -2,15 +2,15 @@
 
 import json
 import logging
-import math
 import os
 from collections import deque
 from datetime import timedelta
 from typing import Any
 
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
+from pretrain.files import writing
 from pretrain.progress import Progress
+from pretrain.runs.records import METRICS, finite
 from pretrain.runs.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
@@ -20,16 +20,17 @@ PACE_STEPS = 50
 
 
 class Metrics:
-    def __init__(self, config: RunConfig, run_id: str, first_step: int, last_step: int) -> None:
-        self._path = config.run_path / "metrics.jsonl"
+    def __init__(self, config: RunConfig, wandb: WandbLog, first_step: int, last_step: int) -> None:
+        self._path = config.run_path / METRICS
         self._file = self._path.open("ab", buffering=0)
         self._first_step, self._last_step = first_step, last_step
         self._progress = Progress("training", last_step, "step", done=first_step - 1)
-        self._wandb = WandbLog(config, run_id)
+        self._wandb = wandb
         self._recent_seconds: deque[float] = deque(maxlen=PACE_STEPS)
         self._val_loss = ""
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, record: dict[str, Any], is_complete: bool = True) -> None:
+        """W&B cannot add to a step later, so it gets a step that awaits its validation only at the next launch."""
         step = record["step"]
         if step == self._first_step + 1:
             self._recent_seconds.clear()  # the first step compiles
@@ -41,17 +42,13 @@ class Metrics:
         status += self._val_loss if self._progress.is_bar or "val_loss" in record else ""
         status += "" if self._progress.is_bar else f"  lr {record['lr']:.2e}  {timedelta(seconds=round(left))} left"
 
-        record = _finite(record | {"seconds_left": round(left)})
+        record = finite(record | {"seconds_left": round(left)})
         line = json.dumps(record).encode() + b"\n"
-        try:
+        with writing(self._path):
             while line:
                 line = line[self._file.write(line) :]
-        except OSError as error:
-            raise UserError(
-                f"Could not write {self._path}: {error.strerror}. If the disk is full, free some space and "
-                "run the same command again."
-            ) from None
-        self._wandb.log(record)
+        if is_complete:
+            self._wandb.log(record)
         notable = step % LOG_EVERY_STEPS == 0 or step in (self._first_step, self._last_step) or "val_loss" in record
         self._progress.reach(step, status, always_log=notable)
 
@@ -62,12 +59,3 @@ class Metrics:
     def close(self) -> None:
         self._progress.close()
         self._wandb.finish()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

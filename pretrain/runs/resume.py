@@ -1,84 +1,100 @@
 """Whether a config still describes the run that it resumes."""
 
-import json
+import dataclasses
 import logging
-from typing import Any
+from typing import NamedTuple
 
-from pretrain.checkpoint.store import CheckpointMetadata
+from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.config.effects import fixed_settings, recipe_settings
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
+from pretrain.provenance import MODEL_CODE, Origin, differences, indented
 from pretrain.runs.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
-
-def _identity(config: RunConfig, data_fingerprint: str) -> dict[str, Any]:
-    """The settings that can never change within a run."""
-    model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
-    # Neither optimizer can continue from the other's state.
-    return {
-        "seed": config.seed,
-        **model,
-        "optimizer.name": config.optimizer.name,
-        "data fingerprint": data_fingerprint[:16],
-    }
+START_AGAIN = (
+    "For a new run, add --set run_dir=ANOTHER_DIR. To start this one again and set its files aside, add --from-step 0."
+)
 
 
-def _recipe(config: RunConfig) -> dict[str, Any]:
-    """The settings that can change with --allow-changes."""
-    return {f"optimizer.{key}": value for key, value in config.optimizer.model_dump().items()} | {
-        "train.global_batch_size": config.train.global_batch_size,
-        "train.precision": config.train.precision,
-        "data.seq_len": config.data.seq_len,
-        "data.mask_documents": config.data.mask_documents,
-    }
+class ResumeOptions(NamedTuple):
+    allow_changes: bool = False
+    from_step: int | None = None
+
+    def arguments(self) -> list[str]:
+        return ["--allow-changes"] * self.allow_changes + [f"--from-step={self.from_step}"] * (
+            self.from_step is not None
+        )
 
 
-def _differences(saved: dict[str, Any], now: dict[str, Any]) -> str:
-    changed = [key for key in now if saved[key] != now[key]]
-    return "".join(
-        f"\n  {key}: {json.dumps(saved[key])} in the checkpoint, {json.dumps(now[key])} now" for key in changed
-    )
-
-
-def check_continuation(
-    saved: CheckpointMetadata, config: RunConfig, data_fingerprint: str, allow_changes: bool
-) -> None:
-    run, train_state = config.run_path, saved.train_state
-    if changes := _differences(_identity(saved.config, saved.data_fingerprint), _identity(config, data_fingerprint)):
-        raise UserError(f"{run} holds a different run:{changes}\nFor a new run, add --set run_dir=ANOTHER_DIR.")
-    if changes := _differences(_recipe(saved.config), _recipe(config)):
-        if not allow_changes:
-            raise UserError(
-                f"{run} was trained with different settings:{changes}\nAdd --allow-changes to continue with the new "
-                "ones, or --set run_dir=ANOTHER_DIR for a new run."
-            )
-        log.warning("Continuing from step %d with changed settings:%s", train_state.step, changes)
+def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Origin, allow_changes: bool) -> list[str]:
+    """Returns a sentence for each change that makes the result differ from a fresh run's with this config."""
+    run, step = config.run_path, saved.train_state.step
+    _require_same_run(saved, config, origin)
+    changes = differences(recipe_settings(saved.config), recipe_settings(config), "in the checkpoint")
+    if changes and not allow_changes:
+        raise UserError(
+            f"{run} was trained with different settings:{indented(changes)}\nTo continue with the new ones, add "
+            f"--allow-changes. {START_AGAIN}"
+        )
+    before, after = Schedule(saved.config, saved.train_state), Schedule(config, continued_state(saved, config))
+    if after.last_step < step:
+        raise UserError(
+            f"{run} is at step {step}, but this config ends at step {after.last_step}. Raise train.steps or "
+            f"train.tokens. {START_AGAIN}"
+        )
+    if after.stop_step <= step:
+        if changes or (after.last_step != before.last_step and after.last_step == step):
+            log.warning("No step is left to take, so the changed settings have no effect. %s", START_AGAIN)
+        return []
+    if changes:
+        log.warning("Continuing from step %d with changed settings:%s", step, indented(changes))
     if config.data.seq_len != saved.config.data.seq_len:
         log.warning(
             "A different sequence length splits and shuffles the data differently, so some text will repeat within "
             "this epoch."
         )
-
-    before, after = Schedule(saved.config, train_state), Schedule(config, train_state)
-    if after.last_step < train_state.step:
-        raise UserError(
-            f"{run} is at step {train_state.step}, but this config ends at step {after.last_step}. Raise train.steps "
-            "or train.tokens, or add --set run_dir=ANOTHER_DIR for a new run."
-        )
-    if after.last_step != before.last_step and after.lr(train_state.step) == before.lr(train_state.step):
-        log.info("The run now ends at step %d, not %d.", after.last_step, before.last_step)
-    elif after.last_step != before.last_step:
+    changes = differences(recipe_settings(saved.config), recipe_settings(config), "before", "after")
+    if budget_bends_schedule(saved, config):
+        changes.append(f"the last step: {before.last_step} before, {after.last_step} after")
         log.warning(
             "The run now ends at step %d, not %d. The schedule is recomputed for the new length, so the next "
             "step's learning rate is %.3g instead of %.3g. The result will differ from a run that had this length from "
             "the start.",
-            *(after.last_step, before.last_step, after.lr(train_state.step + 1), before.lr(train_state.step + 1)),
+            *(after.last_step, before.last_step, after.lr(step + 1), before.lr(step + 1)),
         )
+    elif after.last_step != before.last_step:
+        log.info("The run now ends at step %d, not %d.", after.last_step, before.last_step)
+    return [f"after step {step}, {change}" for change in changes]
+
+
+def budget_bends_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:
+    """Whether the steps so far would have had other learning rates under this config's budget."""
+    budget = config.train.model_dump(include={"tokens", "steps"})
+    rebudgeted = saved.config.model_copy(update={"train": saved.config.train.model_copy(update=budget)})
+    before, after = (Schedule(own, saved.train_state) for own in (saved.config, rebudgeted))
+    return before.lr(saved.train_state.step) != after.lr(saved.train_state.step)
+
+
+def continued_state(saved: CheckpointMetadata, config: RunConfig) -> TrainState:
+    """A warm-up that is given anew counts in steps of the new batch."""
+    if config.optimizer.warmup_steps == saved.config.optimizer.warmup_steps:
+        return saved.train_state
+    return dataclasses.replace(saved.train_state, schedule_tokens_per_step=config.tokens_per_step)
 
 
 def with_saved_table_update(config: RunConfig, saved: RunConfig) -> RunConfig:
     """Under `auto`, a run that was set to the dense update keeps it. That includes all from format version 1."""
     keeps_dense = config.parallel.table_update == "auto" and saved.parallel.table_update == "dense"
     return with_overrides(config, ["parallel.table_update=dense"]) if keeps_dense else config
+
+
+def _require_same_run(saved: CheckpointMetadata, config: RunConfig, origin: Origin) -> None:
+    # The same tokens need no same tokenizer files, and a run that has begun no longer needs train.init_from.
+    current = {key: value for key, value in origin.items() if key != "tokenizer" and value is not None}
+    if settings := differences(fixed_settings(saved.config), fixed_settings(config), "in the checkpoint"):
+        current.pop(MODEL_CODE, None)  # it differs with the model
+    if lines := settings + differences(saved.origin, current, "in the checkpoint"):
+        raise UserError(f"{config.run_path} holds a different run:{indented(lines)}\n{START_AGAIN}")

@@ -6,12 +6,24 @@ from pretrain.runs.lr_schedule import build_lr_schedule
 
 
 class Schedule:
+    """With a budget in tokens it follows the tokens, so a run whose batch has changed stays on the same curve."""
+
     def __init__(self, config: RunConfig, start: TrainState) -> None:
-        self._lr, self._total_steps = build_lr_schedule(config.optimizer, config.total_steps), config.total_steps
-        # If the batch size changed during a run with a token budget, the schedule follows the tokens and not the steps.
-        self._shift = start.tokens // config.tokens_per_step - start.step if config.train.tokens else 0
-        self.last_step = self._total_steps - self._shift
+        self._config, self._start, budget = config, start, config.train.tokens
+        self.tokens_per_step = (start.schedule_tokens_per_step if budget else 0) or config.tokens_per_step
+        self._length = self.last_step = config.total_steps
+        if budget:
+            self._length = -(-budget // self.tokens_per_step)
+            self.last_step = start.step - (start.tokens - budget) // config.tokens_per_step
+        self._lr = build_lr_schedule(config.optimizer, self._length)
         self.stop_step = min(self.last_step, config.train.stop_at_step or self.last_step)
 
     def lr(self, step: int) -> float:
-        return self._lr(min(step + self._shift, self._total_steps))
+        if step >= self.last_step:
+            return self._lr(self._length)
+        tokens = self._start.tokens + (step - self._start.step) * self._config.tokens_per_step
+        return self._lr(tokens / self.tokens_per_step if self._config.train.tokens else step)
+
+    def validates(self, step: int) -> bool:
+        every = self._config.validation.every_steps
+        return bool(every and (step % every == 0 or step == self.last_step))

@@ -1,17 +1,95 @@
 """A run's status.json, for anyone who needs to know how far the run has come."""
 
+import logging
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pretrain.config.schema import RUN_FORMAT_VERSION
-from pretrain.json_files import check_format_version, read_json
+from pretrain.checkpoint import store
+from pretrain.config.load import load_config
+from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
+from pretrain.errors import UserError
+from pretrain.json_files import NewerFormat, Stored, read_stored
+from pretrain.runs.divergence import diverged_at
+from pretrain.runs.lock import is_locked
+from pretrain.runs.records import METRICS, last_record, read_records
+
+log = logging.getLogger(__name__)
+
+STATUS = "status.json"
+
+
+class _Status(Stored):
+    state: Literal["running", "finished", "stopped", "interrupted", "failed", "diverged"]
+    id: str = ""
+    path: str = ""
+    step: int = 0
+    diverged_at: int | None = None
+    checkpoint_step: int = 0
+    checkpoint_digest: str | None = None
+    data_fingerprint: str = ""
+    tokenizer_fingerprint: str | None = None
+    made_from: dict[str, Any] = {}
+    changes: list[str] = []
 
 
 def read_status(run: Path) -> dict[str, Any]:
-    """Empty if the run has not started."""
-    path = run / "status.json"
-    if not path.exists():
+    """Empty if the run has not started, or the file is lost. A run whose job was killed has the state `dead`."""
+    status = _stored(run)
+    # Read again, since the job may have ended in between.
+    if status.get("state") == "running" and not is_locked(run) and (status := _stored(run)).get("state") == "running":
+        return status | {"state": "dead"}
+    return _upgraded(run, status) if status and "made_from" not in status else status
+
+
+def stored_config(run: Path) -> RunConfig | None:
+    """The config of the run's last start, or None if it cannot be read."""
+    with suppress(UserError, FileNotFoundError):
+        return load_config(run / "config.json")
+    return None
+
+
+def state_phrase(status: dict[str, Any]) -> str:
+    """To follow the run's name."""
+    if status.get("state") == "diverged":
+        return f"diverged at step {status['diverged_at']}" if status.get("diverged_at") else "diverged"
+    phrases = {
+        "running": "is still running",
+        "dead": "is dead: its job was killed",
+        "failed": "failed",
+        "": "has no status",
+    }
+    return phrases.get(state := status.get("state", ""), f"was {state}")
+
+
+def final_checkpoint_digest(run: Path, status: dict[str, Any]) -> str | None:
+    """Also once the checkpoint has been deleted, unless an older release saved it."""
+    return store.digest_of(store.step_folder(run, status.get("checkpoint_step", 0))) or status.get("checkpoint_digest")
+
+
+def _stored(run: Path) -> dict[str, Any]:
+    try:
+        return read_stored(run / STATUS, RUN_FORMAT_VERSION, _Status)
+    except NewerFormat:
+        raise
+    except (UserError, FileNotFoundError):
         return {}
-    status = read_json(path)
-    check_format_version(status, RUN_FORMAT_VERSION, path)
-    return status
+
+
+def _upgraded(run: Path, status: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases recorded fewer digests, and called a run finished although it had diverged."""
+    config, names = stored_config(run), {"data_fingerprint": "data fingerprint", "tokenizer_fingerprint": "tokenizer"}
+    origin = {name: status[key] for key, name in names.items() if key in status}
+    if config and config.train.init_from is None:
+        origin["initial weights"] = None
+    status = status | {"made_from": origin}
+    if status["state"] == "finished" and status.get("checkpoint_step"):
+        status.setdefault("step", status["checkpoint_step"])
+    step, has_ended = None, status["state"] in ("finished", "failed")
+    if (
+        config
+        and has_ended
+        and ((last := last_record(run)).get("skipped") or diverged_at([last], config.model.vocab_size) is not None)
+    ):
+        step = diverged_at(read_records(run / METRICS).sound, config.model.vocab_size)
+    return status | {"state": "diverged", "diverged_at": step} if step is not None or status.get("diverged") else status

@@ -1,21 +1,66 @@
 """Copies metrics to Weights & Biases from a thread of its own, so that it can neither stop nor slow training."""
 
+import itertools
 import logging
 import queue
 import threading
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.files import write_json
+from pretrain.json_files import Stored, read_stored
+from pretrain.runs.records import Record
 
 log = logging.getLogger(__name__)
 
 FINISH_SECONDS = 30
+LOGGED = "logged.json"
+
+
+class _Logged(Stored):
+    id: str
+    step: int
+    folders: list[str]
+
+
+class OfflineProgress:
+    """How far the launches that ended cleanly have logged. A killed one's file lacks what W&B still had in memory."""
+
+    def __init__(self, run: Path, run_id: str, resumed_step: int) -> None:
+        self._folder, self._id = run / "wandb", run_id
+        try:
+            logged = read_stored(self._folder / LOGGED, 1, _Logged)
+        except (UserError, FileNotFoundError):
+            logged = {}
+        # Without a record, the launches are an earlier release's, and are taken to be whole.
+        known = logged.get("id") == run_id
+        self.step: int = logged["step"] if known else resumed_step * bool(self._launches())
+        self._whole = logged["folders"] if known else self._launches()
+
+    def begin(self) -> None:
+        """Renames a killed launch so that `wandb sync` passes over it. Its steps are logged again."""
+        self._folder.mkdir(exist_ok=True)
+        for name in set(self._launches()) - set(self._whole):
+            (self._folder / name).rename(self._folder / f"killed-{uuid.uuid4().hex[:4]}-{name}")
+        self.note(self.step)
+
+    def note(self, step: int) -> None:
+        content = {"format_version": 1, "id": self._id, "step": step, "folders": self._launches()}
+        write_json(self._folder / LOGGED, content)
+
+    def _launches(self) -> list[str]:
+        return sorted(path.name for path in self._folder.glob("offline-run-*") if path.name.endswith(f"-{self._id}"))
 
 
 class WandbLog:
-    def __init__(self, config: RunConfig, run_id: str) -> None:
-        self._records: queue.Queue[dict[str, Any] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._forward, args=(config, run_id), daemon=True)
+    def __init__(self, config: RunConfig, run_id: str, earlier: Sequence[Record]) -> None:
+        """`earlier` has the steps so far, of which W&B gets those that it lacks."""
+        self._records: queue.Queue[Record | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._forward, args=(config, run_id, earlier), daemon=True)
         if config.wandb.mode != "disabled":
             self._thread.start()
 
@@ -28,9 +73,13 @@ class WandbLog:
             self._records.put(None)
             self._thread.join(FINISH_SECONDS)
 
-    def _forward(self, config: RunConfig, run_id: str) -> None:
+    def _forward(self, config: RunConfig, run_id: str, earlier: Sequence[Record]) -> None:
         try:
             import wandb
+
+            offline = _offline_progress(config, run_id, earlier)
+            if offline:
+                offline.begin()
 
             run = wandb.init(
                 id=run_id,
@@ -44,15 +93,32 @@ class WandbLog:
                 config=config.model_dump(),
                 settings=wandb.Settings(console="off", silent=True, login_timeout=1),
             )
-            while (record := self._records.get()) is not None:
-                run.log(_flattened(record), step=record["step"], commit=True)
+            # Online, the server says which step comes next.
+            step = offline.step if offline else run.step - 1
+            for record in itertools.chain(earlier, iter(self._records.get, None)):
+                if record["step"] > step:
+                    run.log(_flattened(record), step=(step := record["step"]), commit=True)
             run.finish()
             wandb.teardown()
+            if offline:
+                offline.note(step)
         except Exception as error:
             log.warning(
                 "W&B failed, so training continues without it. All metrics are still written to metrics.jsonl. (%s)",
                 error,
             )
+
+
+def catch_up(config: RunConfig, run_id: str, records: Sequence[Record]) -> None:
+    """For a run with no step left, whose last launch may have been killed after its last save."""
+    offline = _offline_progress(config, run_id, records)
+    if offline and records and offline.step < records[-1]["step"]:
+        WandbLog(config, run_id, records).finish()
+
+
+def _offline_progress(config: RunConfig, run_id: str, earlier: Sequence[Record]) -> OfflineProgress | None:
+    step = earlier[-1]["step"] if earlier else 0
+    return OfflineProgress(config.run_path, run_id, step) if config.wandb.mode == "offline" else None
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:

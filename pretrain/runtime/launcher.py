@@ -35,10 +35,10 @@ def die_with_parent(how: signal.Signals = signal.SIGKILL) -> Callable[[], object
     return lambda: prctl(PR_SET_PDEATHSIG, how)
 
 
-def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, allow_changes: bool = False) -> int:
+def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, flags: Sequence[str] = ()) -> int:
     """Returns the job's exit code."""
     config = load_config(name, overrides)
-    arguments = config_arguments(name, overrides) + ["--allow-changes"] * allow_changes
+    arguments = [*config_arguments(name, overrides), *flags]
     return launch(arguments, layout_for(config, ranks or local_gpus() or config.parallel.tensor).ranks)
 
 

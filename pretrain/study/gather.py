@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.curves import Curve, NoValidation, has_test_loss, read_curve
+from pretrain.analysis.comparable import change_notes, same_tokenizer, seed_differences
+from pretrain.analysis.csv_curves import NoValidation
+from pretrain.analysis.curves import Curve, has_test_loss, read_curve
 from pretrain.analysis.results import read_result
+from pretrain.checkpoint import store
 from pretrain.config.schema import RunConfig
+from pretrain.config.stored import is_run
 from pretrain.errors import UserError
-from pretrain.runs.status import read_status
+from pretrain.provenance import digest, files_digest
+from pretrain.runs.records import METRICS
+from pretrain.runs.status import final_checkpoint_digest, read_status, state_phrase
 from pretrain.study.index import INDEX, read_index
 from pretrain.study.tuning import Score, Search, validation_loss
 
@@ -48,12 +54,26 @@ class Study:
     searches: dict[str, Search]
     # What was left out, and why.
     notes: list[str]
+    warnings: list[str]
+    runs: list[Path]
 
     def baseline_of(self, group: Group) -> Group | None:
-        """The baseline's group at the same rung."""
+        """The baseline's group at the same rung, if its losses are per the same tokens."""
         alike = [other for other in self.groups if other.variant == group.baseline != group.variant]
+        alike = [other for other in alike if same_tokenizer(other.curves[0], group.curves[0])]
         same_rung = (group.size, group.size and group.config.train.tokens)
         return next((g for g in alike if (g.size, g.size and g.config.train.tokens) == same_rung), None)
+
+    def by_tokenizer(self) -> list[list[Group]]:
+        parts: list[list[Group]] = []
+        for group in self.groups:
+            for part in parts:
+                if all(same_tokenizer(other.curves[0], group.curves[0]) for other in part):
+                    part.append(group)
+                    break
+            else:
+                parts.append([group])
+        return parts
 
     def curves_of(self, variant: str) -> list[Curve]:
         return [curve for group in self.groups if group.variant == variant for curve in group.curves]
@@ -74,7 +94,7 @@ def gather(folders: Sequence[Path], baseline: str | None) -> Study:
     for folder in folders:
         if (folder / INDEX).is_file():
             _add_sweep(folder, entries, searches)
-        elif (folder / "metrics.jsonl").is_file():
+        elif (folder / METRICS).is_file() or is_run(folder):
             variants = [entry.variant for entry in entries.values()]
             name = _free_name(folder.resolve().name, folder, variants)
             entries[name] = _Entry(name, next(iter(variants), None), [folder])
@@ -85,23 +105,45 @@ def gather(folders: Sequence[Path], baseline: str | None) -> Study:
         raise UserError(
             f"There is no variant {baseline} to use as the baseline. The variants are {', '.join(variants)}."
         )
-    curves, notes = _best_curves([run for entry in entries.values() for run in entry.runs])
-    notes += [f"{name} is left out: its grid has no winner." for name, entry in entries.items() if not entry.runs]
-    if not curves:
-        raise UserError(f"There is nothing to report yet. {notes[0]}")
-    groups = [
-        Group(
-            *(name, entry.variant, entry.size, baseline or entry.baseline, entry.points_tried),
-            curves=[curves[run] for run in kept],
-            evals=_results(kept, curves, "eval"),
-            niahs=_results(kept, curves, "niah"),
-        )
-        for name, entry in entries.items()
-        if (kept := [run for run in entry.runs if run in curves])
+    runs = [run for entry in entries.values() for run in entry.runs]
+    statuses = {run: read_status(run) for run in runs}
+    diverged = [run for run in runs if statuses[run].get("state") == "diverged"]
+    warnings = [
+        f"{run.name} {state_phrase(statuses[run])} and is left out, which flatters its variant." for run in diverged
     ]
-    if searches and groups[0].curves[0].metric != "test":
+    curves, notes = _best_curves([run for run in runs if run not in diverged])
+    notes += [f"{name} is left out: its grid has no winner." for name, entry in entries.items() if not entry.runs]
+    if not (curves or diverged):
+        raise UserError(f"There is nothing to report yet. {' '.join(notes[:1])}")
+    groups = []
+    for name, entry in entries.items():
+        for suffix, kept in _seeds(name, [run for run in entry.runs if run in curves], curves, warnings).items():
+            evals, niahs = (_results(kept, curves, kind, warnings) for kind in ("eval", "niah"))
+            about = name + suffix, entry.variant + suffix, entry.size, baseline or entry.baseline, entry.points_tried
+            groups.append(Group(*about, [curves[run] for run in kept], evals, niahs))
+    warnings += [note for curve in curves.values() for note in change_notes(curve)]
+    if searches and groups and groups[0].curves[0].metric != "test":
         notes.append("Not every run has a test loss, so these losses flatter the variants that were tuned on them.")
-    return Study(groups, searches, notes)
+    return Study(groups, searches, notes, warnings, runs)
+
+
+def _seeds(name: str, runs: list[Path], curves: dict[Path, Curve], warnings: list[str]) -> dict[str, list[Path]]:
+    """The runs that can be pooled, by a suffix for their group's name. That is empty if they all can."""
+    if finished := [run for run in runs if curves[run].finished]:
+        unfinished = (run for run in runs if run not in finished)
+        warnings += [
+            f"{run.name} {state_phrase(curves[run].status)}, so it is left out of {name}." for run in unfinished
+        ]
+    pools: list[list[Path]] = []
+    for run in finished or runs:
+        if pool := next((pool for pool in pools if not seed_differences(curves[pool[0]], curves[run])), None):
+            pool.append(run)
+        else:
+            pools.append([run])
+    for pool in pools[1:]:
+        lines = "; ".join(seed_differences(curves[pools[0][0]], curves[pool[0]]))
+        warnings.append(f"The runs of {name} are not seeds of one experiment, so they are shown apart. {lines}.")
+    return {f" ({pool[0].name})" * (len(pools) > 1): pool for pool in pools}
 
 
 def _add_sweep(folder: Path, entries: dict[str, _Entry], searches: dict[str, Search]) -> None:
@@ -133,26 +175,52 @@ def _free_name(name: str, folder: Path, taken: Container[str]) -> str:
 def _curves(runs: list[Path], metric: str) -> tuple[dict[Path, Curve], list[str]]:
     curves, notes = {}, []
     for run in runs:
-        if not all((run / name).is_file() for name in ("metrics.jsonl", "config.json")):
-            notes.append(f"{run.name} is left out: it has not started.")
-            continue
-        if read_status(run).get("diverged"):
-            notes.append(f"{run.name} diverged and is left out, which flatters its variant.")
+        if missing := [name for name in (METRICS, "config.json") if not (run / name).is_file()]:
+            reason = f"its {missing[0]} is lost" if store.checkpoints_in(run) else "it has not started"
+            notes.append(f"{run.name} is left out: {reason}.")
             continue
         try:
             curves[run] = read_curve(run, metric)
         except UserError as error:
-            reason = "it has too few validation points." if isinstance(error, NoValidation) else error
+            status = read_status(run)
+            state = f", and {state_phrase(status)}" * (status.get("state") != "finished")
+            reason = f"it has too few validation points{state}." if isinstance(error, NoValidation) else str(error)
             notes.append(f"{run.name} is left out: {reason}")
     return curves, notes
 
 
-def _results(runs: list[Path], curves: dict[Path, Curve], kind: str) -> list[dict[str, Any]]:
+def result_path(run: Path, kind: str) -> Path | None:
+    return next((path for path in (run / kind / f"{kind}.json", run / f"{kind}.json") if path.is_file()), None)
+
+
+def is_of_run(result: dict[str, Any], run: Path, status: dict[str, Any]) -> bool:
+    """Whether it scored one of the run's present checkpoints. An earlier release's result does not say."""
+    own = {final_checkpoint_digest(run, status), *map(store.digest_of, store.checkpoints_in(run).values())} - {None}
+    return "made_from" not in result or not own or result["made_from"].get("checkpoint") in own
+
+
+def _results(runs: list[Path], curves: dict[Path, Curve], kind: str, warnings: list[str]) -> list[dict[str, Any]]:
     results = []
-    for run in runs:
-        if path := next((p for p in (run / kind / f"{kind}.json", run / f"{kind}.json") if p.is_file()), None):
-            result = read_result(path)
-            step, newest = (result["training_state"] or {}).get("step"), curves[run].status.get("checkpoint_step")
-            result["partial"] += [f"it scored step {step}, and the run is at {newest}."] * (step != newest)
-            results.append(result)
+    for run, path in ((run, path) for run in runs if (path := result_path(run, kind))):
+        result, status = read_result(path), curves[run].status
+        if not is_of_run(result, run, status):
+            warnings.append(f"{path} is left out: it scored other weights than those of {run.name}. Evaluate it again.")
+            continue
+        step, newest = (result["training_state"] or {}).get("step"), status.get("checkpoint_step")
+        result["partial"] += [f"it scored step {step}, and the run is at {newest}."] * (step != newest)
+        results.append(result)
     return results
+
+
+def origin_of_report(runs: Sequence[Path]) -> dict[str, str]:
+    """A digest of all that a report reads from each run."""
+    own = {
+        run: [run / METRICS, run / "config.json", *(result_path(run, kind) for kind in ("eval", "niah"))]
+        for run in runs
+    }
+    return {
+        str(run): digest(
+            [read_status(run).get("state"), files_digest(file for file in files if file and file.is_file())]
+        )
+        for run, files in own.items()
+    }

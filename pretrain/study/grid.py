@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+from pretrain.config.effects import idle_keys
 from pretrain.config.explain import known_keys
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
@@ -16,7 +17,6 @@ Point = dict[str, Any]
 
 # With one of these, the lowest loss would go to the luckiest seed, the longest run or the easiest text.
 NOT_SEARCHABLE = re.compile(r"seed|run_dir|(data|validation)(\..*)?|train(\.(tokens|steps|stop_at_step))?")
-TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
 
 
 def keys_of(axis: str) -> list[str]:
@@ -43,22 +43,13 @@ def axes_of(spec: Spec, variant: Variant, config: RunConfig) -> Grid:
             )
         if searched.count(key) > 1:
             raise UserError(f"The grid of {variant.name} has {key} on two axes. Remove one of them.")
-    idle = _idle_keys(config, searched)
+    # Searching one of these would repeat a run, and pass that off as tuning.
+    idle = idle_keys(config, searched)
     used = [([key for key in keys if key not in idle], values) for keys, values in axes]
     # In the schema's order, so that a run's directory does not depend on where its axes were written.
     order = {key: number for number, key in enumerate(known_keys())}
     used = sorted((axis for axis in used if axis[0]), key=lambda axis: order.get(axis[0][0], 0))
     return {",".join(keys): _distinct(values) for keys, values in used}
-
-
-def _idle_keys(config: RunConfig, searched: list[str]) -> list[str]:
-    """Searching one of these would repeat a run, and pass that off as tuning."""
-    choices = {
-        "model.attention": (config.model.attention == "standard", TABLE_KEYS),
-        "optimizer.name": (config.optimizer.name != "muon", ("optimizer.muon_lr",)),
-        "optimizer.schedule": (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
-    }
-    return [key for choice, (unused, keys) in choices.items() if unused and choice not in searched for key in keys]
 
 
 def _distinct(values: list[Any]) -> list[Any]:

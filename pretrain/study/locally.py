@@ -14,7 +14,6 @@ from pathlib import Path
 from pretrain.config.schema import RunConfig
 from pretrain.files import write_json
 from pretrain.runtime.launcher import die_with_parent, package_environment
-from pretrain.study.stages import has_diverged, is_trained
 from pretrain.study.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -23,6 +22,7 @@ log = logging.getLogger(__name__)
 class LocalRunner:
     def __init__(self, sweep: Sweep, ranks: int | None, parallel: int, stop_at_failure: bool = False) -> None:
         self._sweep, self._ranks, self._parallel, self._stop_at_failure = sweep, ranks, parallel, stop_at_failure
+        self._training = sweep.training
         self._interrupted, self._index_lock = threading.Event(), threading.Lock()
 
     def run(self) -> list[str]:
@@ -47,7 +47,8 @@ class LocalRunner:
         return [config.run_path.name for config, ok in zip(configs, pool.map(attempt, configs), strict=True) if not ok]
 
     def _try_point(self, config: RunConfig) -> bool:
-        trained, diverged = self._train(config), has_diverged(config)
+        self._train(config)
+        trained, diverged = self._training.is_done(config), self._training.has_diverged(config)
         if diverged:
             log.info("%s diverged, which counts as the worst loss.", config.run_path.name)
         with self._index_lock:  # so that a report shows each winner as soon as it is known
@@ -55,18 +56,22 @@ class LocalRunner:
         return trained or diverged
 
     def _complete(self, config: RunConfig) -> bool:
-        if not self._train(config):
-            return has_diverged(config)
+        if not self._training.can_be_exported(config):
+            self._train(config)
+        if not self._training.is_done(config):
+            return self._training.has_diverged(config)
         return all(self._call(words, config.run_path) for words in self._sweep.later_commands(config))
 
-    def _train(self, config: RunConfig) -> bool:
+    def _train(self, config: RunConfig) -> None:
         run = config.run_path
-        if not (is_trained(config) or has_diverged(config) or self._interrupted.is_set()):
+        if not (self._training.has_diverged(config) or self._interrupted.is_set()):
             run.mkdir(exist_ok=True)
             write_json(run / "requested.json", config.model_dump())
             ranks = [f"--ranks={self._ranks}"] if self._ranks else []
-            self._call(["train", "--config", str(run / "requested.json"), *ranks], run)
-        return is_trained(config)
+            options = self._training.resume_options(config).arguments()
+            self._call(
+                ["train", "--config", str(run / "requested.json"), "--set", f"run_dir={run}", *ranks, *options], run
+            )
 
     def _call(self, words: list[str], run: Path) -> bool:
         if self._interrupted.is_set():

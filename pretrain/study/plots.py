@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from pretrain.analysis import ladder
+from pretrain.analysis.comparable import scale_notes
 from pretrain.analysis.curves import Curve
 from pretrain.analysis.figures import Plot, panels, use_log_x
 from pretrain.study.grid import axis_name, describe
@@ -81,5 +82,7 @@ def ladder_plot(sides: Mapping[str, Sequence[Curve]]) -> Plot:
         use_log_x(axes)
         axes.grid(alpha=0.25)
     figure.legend(list(lines.values()), list(lines), loc="outside lower center", frameon=False, ncols=2)
-    figure.suptitle("Hollow points are beaten by a rung of no greater cost, and are not fitted.", fontsize=9.5)
+    notes = scale_notes([curve for curves in sides.values() for curve in curves])
+    title = "\n".join(["Hollow points are beaten by a rung of no greater cost, and are not fitted.", *notes])
+    figure.suptitle(title, fontsize=9.5)
     return Plot(figure, rows)

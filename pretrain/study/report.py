@@ -13,8 +13,10 @@ from pretrain.analysis.figures import Plot, efficiency_plot, loss_plot, niah_plo
 from pretrain.analysis.table import Table, csv_text
 from pretrain.errors import UserError
 from pretrain.files import write_text
+from pretrain.json_files import NewerFormat
+from pretrain.provenance import read_record, write_record
 from pretrain.study import tables
-from pretrain.study.gather import Group, Study, gather
+from pretrain.study.gather import Group, Study, gather, origin_of_report
 from pretrain.study.grid import keys_of
 from pretrain.study.plots import ladder_plot, tuning_plot
 from pretrain.study.spec import folder_name
@@ -42,7 +44,7 @@ summary { cursor: pointer; margin-top: .4rem }
 
 class Page:
     def __init__(self, folder: Path) -> None:
-        self._folder, self.parts = folder, list[str]()
+        self._folder, self.parts, self.files = folder, list[str](), list[Path]()
         for name in ("figures", "tables"):
             (folder / name).mkdir(parents=True, exist_ok=True)
 
@@ -58,10 +60,12 @@ class Page:
     def table(self, stem: str, table: Table) -> None:
         write_text(self._folder / "tables" / f"{stem}.tex", table.as_latex())
         write_text(self._folder / "tables" / f"{stem}.csv", csv_text([table.header, *table.rows]))
+        self.files += [self._folder / "tables" / f"{stem}.{kind}" for kind in ("tex", "csv")]
         self.parts.append(table.as_html())
 
     def figure(self, stem: str, title: str, plot: Plot, shown: bool = True) -> None:
         plot.save(self._folder / "figures" / stem)
+        self.files += [self._folder / "figures" / f"{stem}.{kind}" for kind in ("png", "pdf", "csv")]
         image = base64.b64encode((self._folder / "figures" / f"{stem}.png").read_bytes()).decode()
         title = html.escape(title)
         self.parts.append(
@@ -71,16 +75,11 @@ class Page:
 
 
 def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None) -> Path:
-    study = gather(folders, baseline)
+    study, earlier = gather(folders, baseline), _files_of_earlier_report(out)
+    origin = origin_of_report([run.absolute() for run in study.runs])
     groups, page = study.groups, Page(out)
     _add_warnings(page, study)
-    page.heading("Runs")
-    page.table("runs", tables.runs_table(study))
-    for note in study.notes:
-        page.note(note)
-    if sources := tables.sources_table(groups):
-        page.table("sources", sources)
-    page.figure("loss", "Loss curves", loss_plot({group.name: group.curves for group in groups}))
+    _add_runs(page, study)
     _add_tuning(page, study)
     _add_ladders(page, study)
     _add_efficiency(page, study)
@@ -103,11 +102,44 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
         f"<h1>{title}</h1><p>Every figure was measured in these runs, unless it is labelled as the paper's (arXiv "
         f"2609.28399). Written by pretrain {pretrain.__version__}.</p>\n" + "\n".join(page.parts) + "</body></html>\n",
     )
+    # A figure that this report no longer has would otherwise pass for one of its own.
+    for path in earlier - set(page.files):
+        path.unlink()
+    write_record(out, "report", origin, [out / "report.html", *page.files])
     return out / "report.html"
 
 
+def _files_of_earlier_report(out: Path) -> set[Path]:
+    try:
+        record = read_record(out)
+    except NewerFormat:
+        raise
+    except UserError:
+        return set()
+    if record and record["kind"] != "report":
+        raise UserError(f"{out} holds an {record['kind']}. Choose another --out.")
+    listed = {out / name for name in (record or {}).get("files", ())}
+    return listed & {path for folder in ("figures", "tables") for path in (out / folder).glob("*")}
+
+
+def _add_runs(page: Page, study: Study) -> None:
+    parts = study.by_tokenizer()
+    for number, groups in enumerate(parts, start=1):
+        suffix = f"-{number}" * (number > 1)
+        page.heading("Runs" + f" with tokenizer {number} of {len(parts)}" * (len(parts) > 1))
+        page.table(f"runs{suffix}", tables.runs_table(study, groups))
+        if sources := tables.sources_table(groups):
+            page.table(f"sources{suffix}", sources)
+        page.figure(f"loss{suffix}", "Loss curves", loss_plot({group.name: group.curves for group in groups}))
+    for note in study.notes:
+        page.note(note)
+
+
 def _add_warnings(page: Page, study: Study) -> None:
-    warnings = [f"{name}: {warning}" for name, search in study.searches.items() for warning in search.warnings()]
+    warnings = [*study.warnings]
+    if len(study.by_tokenizer()) > 1:
+        warnings.append("The runs have different tokenizers, so they are kept apart. Compare their bits per byte.")
+    warnings += [f"{name}: {warning}" for name, search in study.searches.items() for warning in search.warnings()]
     for group in study.groups:
         if baseline := study.baseline_of(group):
             found = unequal_tuning(baseline.variant, baseline.points_tried, group.points_tried)
@@ -135,7 +167,7 @@ def _add_ladders(page: Page, study: Study) -> None:
     pairs = {
         group.variant: group.baseline
         for group in study.groups
-        if group.baseline and group.baseline != group.variant and min(rungs[group.variant], rungs[group.baseline]) > 1
+        if group.baseline and study.baseline_of(group) and min(rungs[group.variant], rungs[group.baseline]) > 1
     }
     if not pairs:
         return

@@ -1,23 +1,26 @@
-"""What is still to do for one run of a sweep, as `pretrain` command lines."""
+"""What is still to do for one run of a sweep. Nothing counts as done unless it was made from what is there now."""
 
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.results import PAPER_SUITE, data_sizes
-from pretrain.config.load import load_config
+from pretrain.analysis.results import PAPER_SUITE, read_result
+from pretrain.checkpoint import store
+from pretrain.config.effects import validation_settings
 from pretrain.config.schema import RunConfig
+from pretrain.data.corpus import MissingData
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
-from pretrain.json_files import read_json
-from pretrain.runs.status import read_status
-from pretrain.study.spec import Spec
-
-# Settings that leave a finished run's result as it is.
-RESULT_NEUTRAL: dict[str, Any] = dict.fromkeys(("run_dir", "parallel", "checkpoint", "wandb", "monitor"), True) | {
-    "train": {
-        *("micro_batch_size", "compile", "activation_checkpointing", "attention_kernel", "loss_chunk_tokens"),
-        *("deterministic", "max_skipped_steps", "stall_minutes", "check_memory"),
-    }
-}
+from pretrain.evaluation.text_digests import haystack_digest, tasks_digest
+from pretrain.json_files import NewerFormat, read_json
+from pretrain.provenance import Origin, differences, indented
+from pretrain.runs.identity import identity_differences, identity_of
+from pretrain.runs.records import last_record
+from pretrain.runs.resume import ResumeOptions, budget_bends_schedule
+from pretrain.runs.schedule import Schedule
+from pretrain.runs.status import final_checkpoint_digest, read_status, stored_config
+from pretrain.study.spec import EvalSettings, NiahSettings
 
 
 class EvaluationFiles(NamedTuple):
@@ -25,54 +28,131 @@ class EvaluationFiles(NamedTuple):
     haystack: Path | None = None
 
 
-def is_trained(config: RunConfig) -> bool:
-    """A run with different settings counts as untrained. `train` then says whether it can resume."""
-    return read_status(config.run_path).get("state") == "finished" and _was_run_with(config)
+class Training:
+    """Whether runs are trained as their configs say. It reads each corpus and initial model once."""
+
+    def __init__(self) -> None:
+        self._origins: dict[Any, Origin] = {}
+
+    def is_done(self, config: RunConfig) -> bool:
+        run, status = config.run_path, read_status(config.run_path)
+        if status.get("state") != "finished" or self.differences(config) != []:
+            return False
+        before, last, saved = stored_config(run), last_record(run), store.checkpoints_in(run)
+        assert before
+        is_scored = "val_loss" in last and validation_settings(before) == validation_settings(config)
+        has_metrics = last.get("step", 0) >= status.get("step", 0) and (is_scored or not config.validation.every_steps)
+        # Deleting all checkpoints is how one saves space. Deleting only the last is how one asks for it again.
+        return has_metrics and (not saved or status.get("checkpoint_step") in saved)
+
+    def can_be_exported(self, config: RunConfig) -> bool:
+        """Whether it is done, and its last checkpoint is sound if that still has to be exported."""
+        if not self.is_done(config):
+            return False
+        last = next(iter(store.checkpoints_in(config.run_path).values()), None)
+        return last is None or _current_export(config.run_path) is not None or store.damage(last) is None
+
+    def has_diverged(self, config: RunConfig) -> bool:
+        status = read_status(config.run_path)
+        return status.get("state") == "diverged" and self.differences(config) == []
+
+    def resume_options(self, config: RunConfig) -> ResumeOptions:
+        """How to train so that the result is a fresh run's. A run whose settings or inputs have changed is refused."""
+        run, status = config.run_path, read_status(config.run_path)
+        newest = next(iter(store.checkpoints_in(run).values()), None)
+        if status.get("state") == "diverged":
+            return ResumeOptions(from_step=0)
+        lines = self.differences(config, apart_from=["train.tokens"])
+        if lines and (newest or status.get("state") == "finished"):
+            raise UserError(
+                f"{run} was made from other settings or files than this sweep has:{indented(lines)}\nUndo the change, "
+                "or choose another --out. To train that run again, move its directory away."
+            )
+        if newest is None:
+            return ResumeOptions(
+                from_step=0 if status.get("state") == "finished" and self.differences(config) else None
+            )
+        if not store.has_sound_description(newest):  # `train` passes over it
+            return ResumeOptions()
+        saved = store.read_metadata(newest)
+        step, last_step = saved.train_state.step, Schedule(config, saved.train_state).last_step
+        return ResumeOptions(from_step=0 if last_step < step or budget_bends_schedule(saved, config) else None)
+
+    def differences(self, config: RunConfig, apart_from: Sequence[str] = ()) -> list[str] | None:
+        """None if the run has no config of its own to compare with."""
+        if (before := stored_config(config.run_path)) is None:
+            return None
+        recorded = identity_of(before, read_status(config.run_path).get("made_from", {}))
+        return identity_differences(recorded, identity_of(config, self._origin(config)), apart_from=apart_from)
+
+    def _origin(self, config: RunConfig) -> Origin:
+        from pretrain.train.origin import model_origin
+
+        key = config.data.model_dump_json(), config.model.architecture, config.train.init_from
+        if key not in self._origins:
+            try:
+                data = RunData(config).origin
+            except MissingData:  # finished runs outlast their data
+                data = {}
+            self._origins[key] = data | model_origin(config)
+        return self._origins[key]
 
 
-def has_diverged(config: RunConfig) -> bool:
-    return bool(read_status(config.run_path).get("diverged")) and _was_run_with(config)
+class Scoring:
+    """The export and the evaluations of a sweep's runs."""
+
+    def __init__(self, tasks: EvalSettings | None, needles: NiahSettings | None, files: EvaluationFiles) -> None:
+        self._tasks, self._needles, self.files = tasks, needles, files
+
+    def commands(self, run: Path, is_trained: bool) -> list[list[str]]:
+        export, model = str(run / "export"), _current_export(run) if is_trained else None
+        commands = [] if model is not None else [["export", str(run), "--out", export, "--overwrite"]]
+        for kind, (settings, text, flags) in self._evaluations.items():
+            if model is None or not _is_current(run / kind / f"{kind}.json", {**model, "text": text}, settings):
+                commands.append([kind, export, *_flags(out=run / kind, **flags)])
+        return commands
+
+    @functools.cached_property
+    def _evaluations(self) -> dict[str, tuple[dict[str, Any], str | None, dict[str, Any]]]:
+        """For each command, the settings that its result must have, the digest of its text, and its options."""
+        found, (data, haystack) = {}, self.files
+        if self._tasks:
+            settings: dict[str, Any] = {"tasks": self._tasks.tasks or PAPER_SUITE, "limit": self._tasks.limit}
+            found["eval"] = settings, tasks_digest(data, settings["tasks"]), settings | {"data": data}
+        if self._needles:
+            settings = self._needles.model_dump() | {"lengths": sorted(set(self._needles.lengths)), "seed": 0}
+            found["niah"] = settings, haystack_digest(haystack, data), settings | self.files._asdict()
+        return found
 
 
-def require_same_held_out_text(config: RunConfig) -> None:
-    """A finished run is not scored again, so its losses would pass for those on the new text."""
-    if read_status(config.run_path).get("state") != "finished":
-        return
-    before = load_config(config.run_path / "config.json").validation
-    if (before.tokens, before.test_split) != (config.validation.tokens, config.validation.test_split):
-        raise UserError(
-            f"{config.run_path} was validated on other text: validation.tokens or validation.test_split has changed. "
-            "Adding a sweep's first grid turns the second on. Undo the change, or choose another --out."
-        )
+def _current_export(run: Path) -> Origin | None:
+    """The origin of the run's export, if that is whole and was made from the run's last checkpoint."""
+    from pretrain.export.origin import origin_and_changes
+
+    status = read_status(run)
+    try:
+        origin, changes = origin_and_changes(run / "export")
+        if not origin and not store.checkpoints_in(run):
+            # An earlier release's, which can be neither verified nor made again.
+            state = read_json(run / "export" / "config.json").get("training_state") or {}
+            return {} if state.get("step") == status.get("checkpoint_step") else None
+    except NewerFormat:
+        raise
+    except (UserError, FileNotFoundError):
+        return None
+    checkpoint = final_checkpoint_digest(run, status)
+    return origin if origin and not changes and checkpoint in (None, origin.get("checkpoint")) else None
 
 
-def _was_run_with(config: RunConfig) -> bool:
-    return load_config(config.run_path / "config.json").model_dump(exclude=RESULT_NEUTRAL) == config.model_dump(
-        exclude=RESULT_NEUTRAL
-    )
-
-
-def after_training(config: RunConfig, spec: Spec, files: EvaluationFiles) -> list[list[str]]:
-    run, export = config.run_path, str(config.run_path / "export")
-    step = read_status(run).get("checkpoint_step") if is_trained(config) else None
-
-    def is_current(path: Path, **settings: Any) -> bool:
-        result = read_json(path) if step and path.exists() else {}
-        same_weights = step is not None and (result.get("training_state") or {}).get("step") == step
-        return same_weights and all(result["settings"].get(key) == value for key, value in settings.items())
-
-    commands = (
-        [] if is_current(run / "export" / "config.json") else [["export", str(run), "--out", export, "--overwrite"]]
-    )
-    if spec.eval:
-        tasks, limit = spec.eval.tasks or PAPER_SUITE, spec.eval.limit
-        if not is_current(run / "eval" / "eval.json", tasks=tasks, limit=limit, data=data_sizes(files.data, tasks)):
-            commands.append(["eval", export, *_flags(out=run / "eval", tasks=tasks, limit=limit, data=files.data)])
-    if spec.niah:
-        settings = spec.niah.model_dump() | {"lengths": sorted(set(spec.niah.lengths))}
-        if not is_current(run / "niah" / "niah.json", **settings, haystack=files.haystack and files.haystack.name):
-            commands.append(["niah", export, *_flags(out=run / "niah", **settings, **files._asdict())])
-    return commands
+def _is_current(path: Path, origin: Origin, settings: dict[str, Any]) -> bool:
+    try:
+        result = read_result(path)
+    except NewerFormat:
+        raise
+    except (UserError, FileNotFoundError):
+        return False
+    recorded = dict.fromkeys([*origin, *settings], "unknown") | result.get("made_from", {}) | result.get("settings", {})
+    return not differences(recorded, {**origin, **settings})
 
 
 def _flags(**values: Any) -> list[str]:

@@ -9,20 +9,22 @@ from pretrain.config.load import config_arguments
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
+from pretrain.runs.status import read_status, state_phrase
 from pretrain.study.index import update_index
 from pretrain.study.rungs import Rung, trials_of
 from pretrain.study.spec import Spec
-from pretrain.study.stages import EvaluationFiles, after_training, has_diverged, is_trained, require_same_held_out_text
+from pretrain.study.stages import EvaluationFiles, Scoring, Training
 from pretrain.study.tuning import Score, Search, validation_loss
 
 
 class Sweep:
     def __init__(self, spec: Spec, rungs: Sequence[Rung], out: Path, files: EvaluationFiles) -> None:
-        self._spec, self._rungs, self.out, self._files = spec, rungs, out.absolute(), files
+        self._spec, self._rungs, self.out = spec, rungs, out.absolute()
+        self.training, self._scoring = Training(), Scoring(spec.eval, spec.niah, files)
 
     def open_trials(self) -> list[RunConfig]:
         """A trial that diverged has its result."""
-        return [config for config in trials_of(self._rungs) if not (is_trained(config) or has_diverged(config))]
+        return [config for config in trials_of(self._rungs) if not self._is_settled(config)]
 
     def searches(self) -> dict[str, Search]:
         """By the name of the rung that each is made on."""
@@ -47,39 +49,52 @@ class Sweep:
         return [config for configs in self.runs_by_rung().values() for config in configs]
 
     def diverged_runs(self) -> list[str]:
-        return [config.run_path.name for config in self.runs() if has_diverged(config)]
+        diverged = [config.run_path for config in self.runs() if self.training.has_diverged(config)]
+        return [f"{run.name} {state_phrase(read_status(run))}" for run in diverged]
+
+    def changed_runs(self) -> list[str]:
+        """Those that the user resumed with other settings."""
+        return [config.run_path.name for config in self.runs() if read_status(config.run_path).get("changes")]
 
     def later_commands(self, config: RunConfig) -> list[list[str]]:
-        return after_training(config, self._spec, self._files)
+        return self._scoring.commands(config.run_path, self.training.is_done(config))
 
     def outstanding(self) -> dict[str, str]:
         """What is left to do for each run, and for each rung whose runs are not known yet."""
-        left = {
-            config.run_path.name: "done" if is_trained(config) else "diverged" if has_diverged(config) else "train"
-            for config in trials_of(self._rungs)
-        }
+        left = {config.run_path.name: self._work_left(config, scored=False) for config in trials_of(self._rungs)}
         for name, configs in self.runs_by_rung().items():
             left |= {} if configs else {name: "waits for its grid's winner"}
-            for config in configs:
-                stages = ["train"] * (not is_trained(config)) + [words[0] for words in self.later_commands(config)]
-                left[config.run_path.name] = "diverged" if has_diverged(config) else ", ".join(stages) or "done"
+            left |= {config.run_path.name: self._work_left(config, scored=True) for config in configs}
         return left
 
-    def begin(self) -> None:
-        """Checks what needs the disk, and only then writes to it."""
-        for config in (*trials_of(self._rungs), *self.runs()):
-            require_same_held_out_text(config)
+    def _work_left(self, config: RunConfig, scored: bool) -> str:
+        if self.training.has_diverged(config):
+            return state_phrase(read_status(config.run_path))
+        later = [words[0] for words in self.later_commands(config)] if scored else []
+        return ", ".join(["train"] * (not self.training.is_done(config)) + later) or "done"
+
+    def _is_settled(self, config: RunConfig) -> bool:
+        return self.training.is_done(config) or self.training.has_diverged(config)
+
+    def check(self) -> None:
+        """Everything that can be known to fail before any work starts."""
         for rung in self._rungs:
             for config in rung.example_runs()[:1]:
-                if not (is_trained(config) or has_diverged(config)):
+                if not self._is_settled(config):
                     RunData(
                         config, shlex.join(config_arguments(rung.variant.config, [f"data.path={config.data.path}"]))
                     )
-        for path in self._files:
+        for config in (*self.open_trials(), *self.runs()):
+            if not self._is_settled(config):
+                self.training.resume_options(config)
+        for path in self._scoring.files:
             if path and not path.exists():
                 raise UserError(
                     f"{path} does not exist. Download the evaluation data with `pretrain fetch --config ma_tiny`."
                 )
+
+    def begin(self) -> None:
+        self.check()
         self.out.mkdir(parents=True, exist_ok=True)
         self.write_index()
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pretrain.analysis import ladder, paper
+from pretrain.analysis.comparable import scale_notes
 from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.efficiency import FINISHED_RUNS, WITHIN_RUNS
 from pretrain.analysis.intervals import half_width, mean_of
@@ -22,6 +23,7 @@ from pretrain.analysis.results import (
 )
 from pretrain.analysis.table import Table
 from pretrain.errors import UserError
+from pretrain.provenance import differences
 from pretrain.study.gather import Group, Study
 from pretrain.study.grid import describe
 from pretrain.study.tuning import Search
@@ -60,19 +62,21 @@ def _loss_difference(group: Group, baseline: Group | None) -> str:
     return f"{difference:.3f}{interval}".replace("-", "−")
 
 
-def runs_table(study: Study) -> Table:
-    rows, metric = [], study.groups[0].curves[0].metric
-    for group in study.groups:
+def runs_table(study: Study, groups: Sequence[Group]) -> Table:
+    rows, metric = [], groups[0].curves[0].metric
+    for group in groups:
         count = count_parameters(group.config.model.architecture)
         sizes = [
             f"{n:,.0f}" for n in (len(group.curves), count.total, count.tables, min(c.tokens[-1] for c in group.curves))
         ]
         loss = _over_seeds([curve.loss[-1] for curve in group.curves], 3)
         bits = _over_seeds([value for curve in group.curves if (value := curve.final_metric("bits_per_byte"))], 3)
-        name = group.name + " (unfinished)" * (not group.finished)
+        dead = any(curve.status.get("state") == "dead" for curve in group.curves)
+        name = group.name + f" (unfinished{', dead' * dead})" * (not group.finished)
         rows.append([name, *sizes, loss, bits, _loss_difference(group, study.baseline_of(group))])
     notes = [f"{SPREAD} The last column has Welch's 95% interval, where both sides have several seeds."]
     notes += ["The test text is held out from training, and no rate was chosen on it."] * (metric == "test")
+    notes += scale_notes([group.curves[0] for group in groups])
     header = ["variant", "seeds", "parameters", "in tables", "tokens", f"final {metric} loss", "bits per byte"]
     return Table([*header, "loss − baseline's"], rows, notes)
 
@@ -129,6 +133,7 @@ def ladder_table(study: Study, pairs: Sequence[tuple[str, str]]) -> Table:
     rows, problems = [], []
     for variant, baseline in pairs:
         loss, cells = None, []
+        problems += [f"{variant}: {note}" for note in scale_notes(study.curves_of(baseline) + study.curves_of(variant))]
         for cost in ladder.COSTS:
             first, second = (ladder.outcomes(study.curves_of(side), cost) for side in (baseline, variant))
             try:
@@ -145,6 +150,16 @@ def ladder_table(study: Study, pairs: Sequence[tuple[str, str]]) -> Table:
         "from a power law fitted to each variant's finished runs."
     )
     return Table(["variant", "baseline", "at loss", *header], rows, [method, SHARED_HARDWARE, *problems])
+
+
+def _unlike_scoring(results: Sequence[dict[str, Any]]) -> list[str]:
+    settings = [
+        {key: value for key, value in result.get("settings", {}).items() if key not in ("tasks", "lengths")}
+        | {key: value for key, value in result.get("made_from", {}).items() if key == "text"}
+        for result in results
+    ]
+    keys = dict.fromkeys(line.partition(":")[0] for other in settings[1:] for line in differences(settings[0], other))
+    return [f"These scores do not compare exactly, because they differ in: {', '.join(keys)}."] * bool(keys)
 
 
 def tasks_table(groups: Sequence[Group]) -> Table | None:
@@ -174,6 +189,7 @@ def tasks_table(groups: Sequence[Group]) -> Table | None:
             rows.append([f"the paper's {preset}", *cells, *[_figure(reported.average)] * has_average])
     partial = dict.fromkeys(why for group in scored for result in group.evals for why in result["partial"])
     notes = [f"Accuracies are percentages. {SPREAD}", *(f"Partial: {why}" for why in partial)]
+    notes += _unlike_scoring([result for group in scored for result in group.evals])
     return Table(
         ["variant", *(f"{task} {metric_label(*metric)}" for task, *metric in columns), *["average"] * has_average],
         rows,
@@ -196,6 +212,7 @@ def needles_table(groups: Sequence[Group]) -> Table | None:
         f"Each cell is the percentage of needles found. Lengths marked * are beyond the training context. {SPREAD}"
     ]
     notes += dict.fromkeys(note for group in scored for result in group.niahs for note in niah_caveats(result))
+    notes += _unlike_scoring([result for group in scored for result in group.niahs])
     if any(paper.matching_preset(group.config) for group in scored):
         for name, by_length in paper.NIAH.items():
             rows += [[f"the paper's {name}", str(n), *(f"{x:.1f}" for x in found)] for n, found in by_length.items()]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.curves import last_record
+from pretrain.runs.records import last_record
 from pretrain.runs.status import read_status
 from pretrain.study.grid import Point, axis_name
 
@@ -18,12 +18,14 @@ class Score(NamedTuple):
 
 def validation_loss(run: Path) -> float | None:
     status = read_status(run)
-    if status.get("diverged"):
+    if status.get("state") == "diverged":
         return math.inf
     if status.get("state") != "finished":
         return None
-    loss = last_record(run).get("val_loss")
-    return math.inf if loss is None else float(loss)
+    last = last_record(run)
+    if "val_loss" not in last or last.get("step", 0) < status.get("step", 0):  # its metrics are cut off
+        return None
+    return math.inf if last["val_loss"] is None else float(last["val_loss"])
 
 
 @dataclass(frozen=True)

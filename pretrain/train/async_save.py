@@ -13,7 +13,9 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.slices import TensorSlice
 from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.checkpoint.tensors import write_slices
+from pretrain.data import tokenizer
 from pretrain.errors import UserError
+from pretrain.provenance import checksum
 from pretrain.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -21,10 +23,12 @@ log = logging.getLogger(__name__)
 
 class AsyncSaver:
     def __init__(
-        self, run: Path, directory: RunDirectory | None, tokenizer: Path | None, group: dist.ProcessGroup
+        self, run: Path, directory: RunDirectory | None, tokenizer_folder: Path | None, group: dist.ProcessGroup
     ) -> None:
         """`directory` is None except on rank 0."""
-        self._run, self._directory, self._tokenizer, self._group = run, directory, tokenizer, group
+        self._run, self._directory, self._group = run, directory, group
+        # Read now, when it has just been verified, since it may be edited while the run goes on.
+        self._tokenizer = tokenizer.read_files(tokenizer_folder) if tokenizer_folder and directory else None
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
@@ -47,7 +51,7 @@ class AsyncSaver:
         try:
             write_slices(slices, staging, self._group)
             slices.clear()
-            own = {file.name: store.checksum(file) for file in staging.glob(f"__{self._group.rank()}_*")}
+            own = {file.name: checksum(file) for file in staging.glob(f"__{self._group.rank()}_*")}
             gathered: list[dict[str, str]] = [{}] * self._group.size()
             dist.all_gather_object(gathered, own, group=self._group)
             if self._directory:
@@ -63,11 +67,9 @@ class AsyncSaver:
     ) -> None:
         directory.lock.require_held()
         if self._tokenizer:
-            (staging / "tokenizer").mkdir()
-            for file in self._tokenizer.iterdir():
-                shutil.copyfile(file, staging / "tokenizer" / file.name)
+            tokenizer.write_files(self._tokenizer, staging / "tokenizer")
         folder = store.publish(staging, self._run, metadata, checksums)
-        directory.update_status(checkpoint_step=metadata.train_state.step)
+        directory.note_checkpoint(metadata.train_state.step)
         log.info("Saved %s", folder)
         # A run whose last gradients were not finite may have diverged, so no older checkpoint is deleted.
         if not metadata.train_state.skipped_in_a_row:

@@ -1,11 +1,36 @@
 """`train.init_from`: a run's first weights from a model directory."""
 
 import json
+import logging
+import shlex
 
+from pretrain.checkpoint.model_code import model_code
 from pretrain.config.schema import RunConfig
-from pretrain.data import hub
+from pretrain.data import hub, tokenizer
+from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.export.model_folder import ModelFolder
+from pretrain.export.origin import recorded_model_code, verified_origin
+from pretrain.provenance import MODEL_CODE, differences
+
+log = logging.getLogger(__name__)
+
+
+def check_initial_model(config: RunConfig, run_data: RunData) -> None:
+    """One rank does this, since it reads all of the model's files."""
+    if (folder := initial_model(config)) is None:
+        return
+    verified_origin(folder.path)
+    if differences(recorded_model_code(folder.settings), {MODEL_CODE: model_code(folder.arch)}):
+        log.warning("%s was trained with other model code, so its weights will compute something else.", folder.path)
+    if run_data.tokenizer_folder and (folder.path / tokenizer.DEFINITION).is_file():
+        both = (tokenizer.read_files(path) for path in (folder.path, run_data.tokenizer_folder))
+        if clash := tokenizer.disagreement(*both):
+            raise UserError(
+                f"The model in train.init_from has another tokenizer than the data: {clash}. Prepare the data in a new "
+                f"directory with --tokenizer {shlex.quote(str(folder.path))}. To train it on another tokenizer "
+                f"deliberately, start from a copy of the model without its {tokenizer.DEFINITION}."
+            )
 
 
 def initial_model(config: RunConfig) -> ModelFolder | None:

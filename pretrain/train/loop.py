@@ -3,15 +3,15 @@
 import logging
 import math
 import signal
+import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import peak_flops
@@ -20,12 +20,12 @@ from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
-from pretrain.runs.directory import RunDirectory
+from pretrain.runs.directory import RunDirectory, Start
 from pretrain.runs.metrics import Metrics
 from pretrain.runs.schedule import Schedule
+from pretrain.runs.wandb_log import WandbLog
 from pretrain.runtime.signals import StopRequest
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
@@ -55,7 +55,7 @@ class Job:
     stop: StopRequest
     # None except on rank 0.
     directory: RunDirectory | None
-    checkpoint: Path | None
+    start: Start
     train_state: TrainState
 
 
@@ -74,17 +74,22 @@ class Loop:
         self._schedule = Schedule(job.config, job.train_state)
         self._groups = ProcessGroups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
-        if job.checkpoint:
-            state.load_checkpoint(self._trainer.model, job.checkpoint, job.train_state.updates)
+        if job.start.checkpoint:
+            state.load_checkpoint(self._trainer.model, Path(job.start.checkpoint), job.train_state.updates)
         elif folder := initial_model(job.config):
             state.import_weights(self._trainer.model, folder)
         else:
             state.initialize_weights(self._trainer.model, job.config.seed)
         self._saver = AsyncSaver(job.config.run_path, job.directory, job.run_data.tokenizer_folder, self._groups.saving)
         self._saved_at, self._save_owed = time.monotonic(), False
-        self._metrics = None
+        self._metrics, self._validation_put_off = None, False
+        scores = self._validate() if job.start.validates_first else None
         if job.directory:
-            self._metrics = Metrics(job.config, job.directory.id, job.train_state.step + 1, self._schedule.stop_step)
+            if scores:
+                job.directory.add_validation(job.train_state, scores)
+                log.info("Step %d has the validation loss %.4f.", job.train_state.step, scores["val_loss"])
+            wandb = WandbLog(job.config, job.directory.id, job.directory.records())
+            self._metrics = Metrics(job.config, wandb, job.train_state.step + 1, self._schedule.stop_step)
 
         self._step_started = time.perf_counter()
 
@@ -152,6 +157,7 @@ class Loop:
             updates=before.updates + (not result.skipped),
             skipped_in_a_row=before.skipped_in_a_row + 1 if result.skipped else 0,
             train_seconds=before.train_seconds + wall_seconds * (before != self._job.train_state),
+            schedule_tokens_per_step=self._schedule.tokens_per_step,
         )
         speed = config.tokens_per_step / wall_seconds
         peak = peak_flops(config, self._job.device.name)
@@ -170,13 +176,17 @@ class Loop:
             "seconds": {name: round(value, 5) for name, value in seconds.items()},
             "train_seconds": round(now.train_seconds, 3),
         }
-        every = config.validation.every_steps
-        if every and (now.step % every == 0 or now.step == self._schedule.last_step):
-            record |= validate(self._trainer, self._job.run_data, self._job.layout, self._job.watchdog.heartbeat)
+        if self._schedule.validates(now.step):
+            # After a stop signal there may be time only for the save, so the next launch validates this step.
+            self._validation_put_off = bool(summary.signal_number and config.checkpoint.keep)
+            record |= {} if self._validation_put_off else self._validate()
             self._restart_clocks()
         if self._metrics and self._job.directory:
             self._job.directory.lock.require_held()
-            self._metrics.add(record)
+            self._metrics.add(record, is_complete=not self._validation_put_off)
+
+    def _validate(self) -> dict[str, Any]:
+        return validate(self._trainer, self._job.run_data, self._job.layout, self._job.watchdog.heartbeat)
 
     def _handle_skip(self, result: StepResult) -> None:
         step, streak = self._train_state.step, self._train_state.skipped_in_a_row
@@ -185,13 +195,12 @@ class Loop:
             log.warning("Step %d was skipped: its %s is not finite.", step, cause)
         if streak >= self._config.train.max_skipped_steps:
             self._saver.wait()
-            if self._job.directory:
-                self._job.directory.update_status(diverged=True)
-            dist.barrier(self._groups.host)  # rank 0 has finished publishing
-            raise UserError(
-                f"{streak} steps in a row had a gradient that is not finite, so the run stops at step {step} without "
-                "saving. To resume from the last checkpoint, lower optimizer.lr and add --allow-changes."
-            )
+            if not (self._job.directory and self._metrics):
+                threading.Event().wait()  # rank 0 ends the job
+                return
+            self._metrics.close()
+            symptom = f"{streak} steps in a row had a gradient that is not finite, so it stops without saving"
+            raise self._job.directory.diverged(step, symptom)
 
     def _save_if_due(self, summary: RankSummary) -> None:
         self._saver.raise_if_failed()
@@ -205,7 +214,7 @@ class Loop:
         if routine or stopping or settings.is_milestone(train_state.step):
             if self._metrics:
                 self._metrics.sync()
-            metadata = CheckpointMetadata(train_state, self._config, self._job.run_data.fingerprint)
+            metadata = CheckpointMetadata(train_state, self._config, self._job.start.origin, self._job.start.changes)
             self._saver.start(lambda: state.host_copy(self._trainer.model), metadata)
             self._saved_at, self._save_owed = time.monotonic(), False
 
@@ -223,13 +232,13 @@ class Loop:
         if not (self._metrics and self._job.directory):
             return
         step = self._train_state.step
-        if step == self._schedule.last_step:
-            outcome, message = "finished", f"Finished {step} steps in {self._config.run_path}."
-        elif step == self._schedule.stop_step:
-            outcome, message = "stopped", f"Stopped at step {step}, as set by train.stop_at_step."
+        self._metrics.close()
+        is_cut_short = step < self._schedule.stop_step or self._validation_put_off
+        outcome = self._job.directory.conclude(self._train_state, was_interrupted=is_cut_short)
+        if outcome == "finished":
+            log.info("Finished %d steps in %s.", step, self._config.run_path)
+        elif outcome == "stopped":
+            log.info("Stopped at step %d, as set by train.stop_at_step.", step)
         else:
             name = signal.Signals(stop_signal).name
-            outcome, message = "interrupted", f"Stopped at step {step} on {name}. Run the same command again to resume."
-        self._job.directory.update_status(state=outcome)
-        self._metrics.close()
-        log.info(message)
+            log.info("Stopped at step %d on %s. Run the same command again to resume.", step, name)

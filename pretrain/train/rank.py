@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,9 +19,10 @@ from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
-from pretrain.runs.directory import RunDirectory
-from pretrain.runs.resume import with_saved_table_update
+from pretrain.runs.directory import RunDirectory, Start
+from pretrain.runs.resume import ResumeOptions, continued_state, with_saved_table_update
 from pretrain.runs.schedule import Schedule
+from pretrain.runs.wandb_log import catch_up
 from pretrain.runtime import toolchain
 from pretrain.runtime.rank_info import RankInfo, rank_environment
 from pretrain.runtime.rendezvous import connect
@@ -33,19 +35,24 @@ log = logging.getLogger(__name__)
 START_UP_MINUTES = 30
 
 
-def run_rank(name: str, overrides: Sequence[str], allow_changes: bool, stop: StopRequest) -> NoReturn:
+def run_rank(name: str, overrides: Sequence[str], options: ResumeOptions, stop: StopRequest) -> NoReturn:
     info = RankInfo.from_environment()
     info.export()
     show_messages(info.rank == 0)
     job = hashlib.sha256(repr((name, list(overrides), info.ranks)).encode()).hexdigest()
     watchdog = Watchdog(info, connect(info, job, lambda: bool(stop.signal_number)))
     if exit_file := os.environ.get("PRETRAIN_EXIT_FILE"):
-        watchdog.on_exit.append(lambda code: write_text(Path(exit_file), str(code)))
-    watchdog.run(lambda: _train(name, overrides, allow_changes, info, watchdog, stop))
+        watchdog.on_exit.append(lambda code: _leave_exit_code(Path(exit_file), code))
+    watchdog.run(lambda: _train(name, overrides, options, info, watchdog, stop))
+
+
+def _leave_exit_code(path: Path, code: int) -> None:
+    with suppress(UserError):  # the disk may be full, and the run's lock must still be released
+        write_text(path, str(code))
 
 
 def _train(
-    name: str, overrides: Sequence[str], allow_changes: bool, info: RankInfo, watchdog: Watchdog, stop: StopRequest
+    name: str, overrides: Sequence[str], options: ResumeOptions, info: RankInfo, watchdog: Watchdog, stop: StopRequest
 ) -> None:
     config = load_config(name, overrides)
     watchdog.heartbeat(max(config.train.stall_minutes, START_UP_MINUTES))
@@ -59,7 +66,8 @@ def _train(
     os.environ.update(rank_environment(ranks_on_host) | dict(os.environ))
 
     from pretrain.parallel.device import Device
-    from pretrain.train.init_from import initial_model
+    from pretrain.train.init_from import check_initial_model
+    from pretrain.train.origin import model_origin
     from pretrain.train.preflight import check_machine
 
     device = Device(info.local_rank)
@@ -67,28 +75,26 @@ def _train(
     check_machine(config, layout, device, ranks_on_host)
     if watchdog.broadcast(device.is_cuda) != device.is_cuda:
         raise UserError(f"Only one of {hosts[0]} and {hosts[info.rank]} has GPUs. Run `pretrain doctor` on both.")
-    if info.rank == 0 and not store.checkpoints_in(config.run_path):
-        initial_model(config)
-    directory = None
+    directory, start = None, None
     if info.rank == 0:
+        if options.from_step == 0 or not store.checkpoints_in(config.run_path):
+            check_initial_model(config, run_data)
+        origin = run_data.origin | model_origin(config)
         directory = RunDirectory(config)
         watchdog.on_exit.append(directory.close)
-    found = directory.open(run_data, layout, allow_changes) if directory else None
-    shared = watchdog.broadcast(found and str(found))
-    checkpoint = Path(shared) if shared else None
-    train_state = TrainState()
-    if checkpoint:
-        saved = store.read_metadata(checkpoint)
-        train_state, config = saved.train_state, with_saved_table_update(config, saved.config)
+        start = directory.open(run_data, origin, layout, options)
+    start, train_state = Start(*watchdog.broadcast(start)), TrainState()
+    if start.checkpoint:
+        saved = store.read_metadata(Path(start.checkpoint))
+        train_state, config = continued_state(saved, config), with_saved_table_update(config, saved.config)
     schedule = Schedule(config, train_state)
-    if train_state.step >= schedule.stop_step:
+    if train_state.step >= schedule.stop_step and not start.validates_first:
         if directory:
-            directory.update_status(state="finished" if train_state.step == schedule.last_step else "stopped")
+            catch_up(config, directory.id, directory.records())
+            directory.conclude(saved.train_state)
         log.info(
             "%s is already at step %d of %d. There is nothing to do.",
-            config.run_path,
-            train_state.step,
-            schedule.last_step,
+            *(config.run_path, train_state.step, schedule.last_step),
         )
         return
     _announce(config, layout, run_data, train_state, f"{layout.ranks} × {device.name}")
@@ -102,7 +108,7 @@ def _train(
         device.make_deterministic()
     watchdog.heartbeat()
     join_through(watchdog, info, device)
-    Loop(Job(config, layout, run_data, device, watchdog, stop, directory, checkpoint, train_state)).run()
+    Loop(Job(config, layout, run_data, device, watchdog, stop, directory, start, train_state)).run()
 
 
 def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state: TrainState, devices: str) -> None:

@@ -21,7 +21,7 @@ def validate(trainer: Trainer, run_data: RunData, layout: Layout, heartbeat: Cal
     metrics: dict[str, Any] = {}
     for split in run_data.held_out:
         metrics = _score(trainer, run_data, layout, split, heartbeat) | metrics
-    return metrics
+    return metrics | {"val_text": run_data.validation_text}
 
 
 def _score(

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 
@@ -40,7 +41,8 @@ def test_a_noisy_training_loss_is_smoothed(efficiency, tmp_path):
 def test_seeds_give_welchs_interval(efficiency, tmp_path):
     spread = [math.exp(offset) for offset in (-0.02, 0, 0.02)]
     sides = [
-        [write_run(tmp_path / f"{speed}-{n}", speed * factor) for n, factor in enumerate(spread)] for speed in (1, 1.42)
+        [write_run(tmp_path / f"{speed}-{n}", speed * factor, f"seed={n}") for n, factor in enumerate(spread)]
+        for speed in (1, 1.42)
     ]
     _, result = efficiency(*sides, "--loss", 3.1)
     reach = math.exp(2.776 * 0.02 * math.sqrt(2 / 3))
@@ -95,8 +97,70 @@ def test_another_trainers_csv(efficiency, tmp_path, form):
         ("tokens;loss\n1;2,5\n", "line 2"),
         ("tokens,loss\n1,000,2.5\n", "comma inside"),
         ("", "column"),
+        ("tokens;loss\n500;3\n32.000;2.5\n", "line 3: 32.000 is ambiguous"),
+        ("tokens,a - loss,b - loss\n1,2,3\n", "several losses"),
     ],
 )
 def test_a_bad_csv(efficiency, tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     efficiency([tmp_path / "a.csv"], [tmp_path / "a.csv"])[0].refused(message)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "difference"),
+    [
+        (["model.hidden_size=64"], {}, "model.hidden_size: 128 in b1, 64 in b2"),
+        (["optimizer.beta2=0.9"], {}, "optimizer.beta2"),
+        (["data.mask_documents=true"], {}, "data.mask_documents"),
+        (["train.steps=77"], {}, "train.tokens"),
+        (["validation.tokens=999"], {}, "validation.tokens"),
+        ([], {"data": "b"}, "data fingerprint"),
+    ],
+)
+def test_only_seeds_are_pooled(efficiency, tmp_path, settings, options, difference):
+    pair = [write_run(tmp_path / "b1", 1.4), write_run(tmp_path / "b2", 1.5, "seed=2", *settings, **options)]
+    efficiency([write_run(tmp_path / "a")], pair)[0].refused("not seeds of one experiment", difference)
+
+
+def test_settings_without_effect_do_not_keep_seeds_apart_and_a_copy_is_no_seed(efficiency, tmp_path):
+    neutral = ["seed=2", "train.micro_batch_size=1", "optimizer.muon_lr=1", "data.path=moved", "model.head_dim=32"]
+    base, first = write_run(tmp_path / "a"), write_run(tmp_path / "b1", 1.4)
+    assert efficiency([base], [first, write_run(tmp_path / "b2", 1.5, *neutral)])[1]["warnings"] == []
+    efficiency([base], [first, shutil.copytree(first, tmp_path / "copy")])[0].refused("one is a copy")
+
+
+def test_an_earlier_releases_finished_run_that_had_diverged(efficiency, tmp_path):
+    run = write_run(tmp_path / "b", 1.4)
+    records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    records[389:] = [record | {"loss": None, "skipped": True} for record in records[389:]]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    efficiency([write_run(tmp_path / "a")], [run])[0].refused("diverged at step 390")
+
+
+def test_a_finished_runs_cut_metrics_do_not_pass_for_its_end(efficiency, tmp_path):
+    run = write_run(tmp_path / "b", 1.4)
+    (run / "metrics.jsonl").write_text("".join((run / "metrics.jsonl").read_text().splitlines(True)[:300]))
+    efficiency([write_run(tmp_path / "a")], [run])[0].refused("ends at step 300, but the run finished at step 400")
+
+
+CHARTS = {
+    "wandb": (
+        '"Step","val_loss 2 - val_loss","val_loss 2 - val_loss__MIN","val_loss 2 - _step"',
+        '"{0}","{1}","9","7"',
+    ),
+    "wandb, training": ('"train/global_step","my eval - train/loss","my eval - train/loss__MAX"', '"{0}","{1}","9"'),
+    "tensorboard": ("Wall time,Step,Value", "1700000000.5,{0},{1}"),
+}
+
+
+@pytest.mark.parametrize("chart", CHARTS)
+def test_an_exported_chart_is_read_given_the_tokens_in_a_step(efficiency, tmp_path, chart):
+    header, row = CHARTS[chart]
+    for name, size, speed in (("a", 2048, 1), ("b", 4096, 1.42)):
+        rows = [row.format(step, law(step * size, speed)) for step in range(1, 819_200 // size + 1)]
+        (tmp_path / f"{name}.csv").write_text("\n".join([header, *rows]))
+    sides = [tmp_path / "a.csv"], [tmp_path / "b.csv"]
+    efficiency(*sides)[0].refused("add --tokens-per-step N")
+    _, result = efficiency(*sides, "--tokens-per-step", 2048, "--tokens-per-step", 4096)
+    assert result["ratio"] == pytest.approx(1.42, rel=2e-3)
+    assert result["metric"] == ("training" if "training" in chart else "validation")

@@ -1,12 +1,14 @@
 import json
 import re
+import shutil
+import sys
 
 import pytest
 
 from pretrain.config.load import load_config
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.pipeline import prepare
-from tests.support.commands import Job, fingerprint_of, wait_for
+from tests.support.commands import PRETRAIN, Job, fingerprint_of, wait_for
 from tests.support.slurm import slurm_cluster
 from tests.support.tasks import write_tasks
 from tests.support.texts import json_lines, paragraphs
@@ -150,3 +152,57 @@ def test_tuning_as_a_job(slurm, tmp_path, corpus):
     slurm.drain()
     assert "Wrote" in next(tmp_path.glob("slurm/*/log-*.txt")).read_text()
     assert load_config(out).run_path == job.path
+
+
+def test_a_job_saves_and_requeues_before_a_real_time_limit(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus, *LONG, "train.steps=1000000")
+    number = submit(slurm, job, "--time", "1")
+    wait_for(lambda: "Resuming from" in log_of(job), pause=0.2)
+    slurm.run("scancel", number).ok()
+    slurm.drain()
+    log = log_of(job)
+    stopped, resumed = (
+        re.search(pattern, log)[1] for pattern in (r"step (\d+) on SIGUSR1", r"Resuming from step (\d+)")
+    )
+    assert (stopped, "were not saved" in log) == (resumed, False), log
+
+
+def test_a_job_that_is_submitted_inside_an_allocation(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus)
+    words = [*PRETRAIN, "submit", *job.arguments(), "--nodes", 2, "--site", "site.json"]
+    inside = ["srun", "--ntasks=1", "--mem-per-cpu=100", "--cpu-bind=mask_cpu:1", "env", "RANK=0", "WORLD_SIZE=1"]
+    number = re.search(r"job (\d+)", slurm.run(*inside, *words).ok().out)[1]
+    slurm.drain()
+    assert (slurm.field(number, "JobState"), "TP1 × DP2" in log_of(job)) == ("COMPLETED", True), log_of(job)
+
+
+def test_a_dry_run_asks_slurm(slurm, tmp_path, corpus):
+    words = ["submit", *Job(tmp_path, corpus).arguments(), "--nodes", 2, "--site", "site.json", "--dry-run"]
+    assert slurm.pretrain(*words).ok().err == ""
+    assert "invalid partition" in slurm.pretrain(*words, "--partition", "none").ok().err.lower()
+    assert slurm.run("squeue", "--noheader").ok().out == ""
+
+
+def test_a_failed_squeue_is_no_empty_queue_and_a_copy_has_no_jobs(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus)
+    (tmp_path / "sweep.json").write_text(json.dumps({"variants": [{"name": "a", "config": job.config.name}]}))
+    held = json.loads((slurm.folder / "site.json").read_text()) | {"sbatch": {"hold": True}}
+    (tmp_path / "held.json").write_text(json.dumps(held))
+    sweep = [*PRETRAIN, "sweep", tmp_path / "sweep.json", "--nodes", 1, "--site", tmp_path / "held.json", "--out"]
+    slurm.run(*sweep, tmp_path / "out").ok()
+    queue = slurm.run("squeue", "--noheader", "--format=%i").ok().out
+    try:
+        # It makes the real squeue fail, and leaves sbatch working.
+        broken = ["env", "SQUEUE_STATES=nonsense"]
+        slurm.run(*broken, *sweep, tmp_path / "out").refused("squeue failed 3 times", "Nothing was submitted")
+        (folder,) = tmp_path.glob("out/a-seed3/slurm/*-train-*")
+        number = (folder / "job-id").read_text()
+        after = [sys.executable, "-m", "pretrain.cli.requeue", "after", folder, 3]
+        ending = slurm.run(*broken, f"SLURM_JOB_ID={number}", *after)
+        assert "not requeued, because squeue failed" in ending.err
+        assert slurm.run("squeue", "--noheader", "--format=%i").ok().out == queue
+        shutil.copytree(tmp_path / "out", tmp_path / "copy")
+        assert "\nsrun " in slurm.run(*sweep, tmp_path / "copy", "--dry-run").ok().out
+    finally:
+        slurm.run("scancel", "--user=root").ok()
+        slurm.drain()

@@ -73,3 +73,24 @@ def test_the_doctor_names_what_is_missing():
 @pytest.mark.slow
 def test_the_doctor_passes_this_machine():
     assert "TP2 × DP1 gives the same losses as one rank\nThis node is ready." in run([*PRETRAIN, "doctor"]).ok().out
+
+
+def test_a_dry_run_warns_of_what_a_submission_would_refuse(cli, tmp_path, monkeypatch, corpus):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "site.json").write_text('{"gpu": "H800"}')
+    huge = ["--set", "train.micro_batch_size=256", "--set", "train.global_batch_size=4096", "--site", "site.json"]
+    warnings = cli(*SUBMIT, *huge).ok().err
+    assert "pretrain prepare --config ma_2048_20B" in warnings
+    assert "GiB per GPU" in warnings
+    assert "GiB per GPU" in cli(*SUBMIT, *huge[:-2]).ok().err
+    assert "pretrain prepare" in cli("sweep", "cpu", "--out", "out", "--dry-run").ok().err
+    cli(
+        *SUBMIT[:-1], *huge, "--set", f"data.path={corpus}", "--set", "data.seq_len=1", "--set", "model.num_layers=999"
+    ).refused("GiB per GPU")
+
+
+def test_a_run_that_cannot_resume_is_refused_before_the_queue(cli, undisturbed):
+    submit = ["submit", *undisturbed.arguments("optimizer.lr=0.5"), "--nodes", 1, "--gpus-per-node", 0]
+    cli(*submit).refused("optimizer.lr: 0.01 in the checkpoint")
+    outcome = cli(*submit, "--allow-changes", "--from-step", 25, "--dry-run").ok()
+    assert 'config.json" --allow-changes --from-step=25\n' in outcome.out

@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from pretrain.data.tokenizer import tokenizer_files, write_files
-from pretrain.evaluation.needles import TASKS, Needles, find_splitter, haystack_words, prompts
+from pretrain.evaluation.needles import TASKS, Needles, haystack_words, prompts
+from pretrain.evaluation.splitter import find_splitter
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,8 @@
 """What a release has stored must open in every later one. The samples are never rewritten.
 
-Each is a run at DP2 that stopped at step 2 of 4, with its data and export. expected.json has what it went on to do.
+Each is a run at DP2 that stopped at step 2, with its data and export. expected.json has what it went on to do.
 v2's checkpoint has idle table rows. v3's has Muon's state, tied embeddings and a head_dim of its own.
+v4's records what it was made from, and a change of batch after step 1.
 """
 
 import json
@@ -12,11 +13,13 @@ import pytest
 import torch
 
 from pretrain.analysis.curves import read_curve
+from pretrain.checkpoint import store
+from pretrain.export.origin import origin_and_changes
 from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 
 
-@pytest.fixture(params=["v1", "v2", "v3"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4"])
 def sample(request, tmp_path):
     folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")
     return folder, json.loads((folder / "expected.json").read_text())
@@ -36,3 +39,15 @@ def test_a_stored_export_and_checkpoint_give_their_logits(cli, sample):
     for export in ("export", "again"):
         logits = load(folder / export)(torch.tensor([[1, 280, 290, 280]])).logits[0, -1, :8]
         assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)
+
+
+def test_stored_data_and_runs_pass_the_full_check(cli, sample, monkeypatch):
+    monkeypatch.chdir(sample[0])
+    cli("verify", "data", "run").ok()
+
+
+def test_a_stored_export_is_tied_to_its_checkpoint():
+    folder = Path(__file__).parent / "v4"
+    origin, changes = origin_and_changes(folder / "export")
+    assert origin["checkpoint"] == store.digest_of(store.step_folder(folder / "run", 2))
+    assert all(name.endswith(".py") for name in changes), "the samples leave out an export's copy of the code"

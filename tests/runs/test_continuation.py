@@ -7,8 +7,8 @@ from tests.support.small import small_config
 
 
 def resume(step, before, after):
-    saved = CheckpointMetadata(TrainState(step, step * 112, step), small_config(*before), "data")
-    check_continuation(saved, small_config(*before, *after), "data", allow_changes=True)
+    saved = CheckpointMetadata(TrainState(step, step * 112, step), small_config(*before), {})
+    check_continuation(saved, small_config(*before, *after), {}, allow_changes=True)
 
 
 def test_the_optimizer_cannot_change_within_a_run():

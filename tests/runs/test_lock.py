@@ -1,10 +1,11 @@
 import os
+import shutil
 import signal
 
 import pytest
 
 from pretrain.errors import UserError
-from pretrain.runs.lock import LEASE_SECONDS, RunLock
+from pretrain.runs.lock import LEASE_SECONDS, RunLock, is_locked
 
 
 def test_a_second_job_in_a_live_run_is_refused(job):
@@ -35,3 +36,12 @@ def test_a_lock_that_is_not_renewed_lapses(tmp_path):
     first.release()
     second.require_held()
     second.release()
+
+
+def test_a_copy_of_a_live_run_is_free(tmp_path):
+    first = RunLock(tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert (is_locked(tmp_path / "a"), is_locked(tmp_path / "b")) == (True, False)
+    RunLock(tmp_path / "b").release()
+    first.require_held()
+    first.release()

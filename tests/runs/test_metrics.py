@@ -58,3 +58,15 @@ def test_a_wandb_failure_does_not_stop_training(job):
     outcome = job.run("train.steps=3", "wandb.mode=offline", "wandb.project=not/a#name").ok()
     assert "W&B failed" in outcome.err
     assert job.step() == 3
+
+
+def test_a_killed_run_is_dead_and_wandb_gets_the_steps_that_it_lost(job, cli):
+    settings = ["train.steps=9000", "wandb.mode=offline"]
+    job.run(*settings, "train.stop_at_step=3").ok()
+    with job.start_ranks(*settings, ranks=1) as running:
+        running.until(lambda: job.step() > 12 and len(list(job.path.glob("wandb/offline-run-*"))) == 2)
+        assert json.loads(cli("status", job.path, "--json").ok().out)[0]["state"] == "running"
+    assert "dead" in cli("status", job.folder).ok().out
+    job.run(*settings, f"train.stop_at_step={max(job.checkpoints()) + 2}").ok()
+    logged = [row for file in sorted(job.path.glob("wandb/offline-run-*/*.wandb")) for row in wandb_steps(file)]
+    assert [(row["_step"], row["loss"]) for row in logged] == [(line["step"], line["loss"]) for line in job.metrics()]

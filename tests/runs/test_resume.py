@@ -53,7 +53,7 @@ def test_a_run_from_a_copied_checkpoint_logs_each_step_once(job, undisturbed):
     shutil.copytree(undisturbed.checkpoints()[55], store.step_folder(job.path, 55))
     lines = (undisturbed.path / "metrics.jsonl").read_text().splitlines(keepends=True)
     (job.path / "metrics.jsonl").write_text("".join(lines[50:58]) + lines[58][:20])
-    assert "Steps 56 to 59 were not saved" in job.run().ok().err
+    assert "Steps 56 to 58 were not saved" in job.run().ok().err
     assert [record["step"] for record in job.metrics()] == list(range(51, 61))
 
 
@@ -105,13 +105,16 @@ def test_a_changed_run_is_refused_once_and_left_alone(job, undisturbed):
 def test_what_no_flag_allows(overrides, fingerprint, message):
     with pytest.raises(UserError, match=message):
         check_continuation(
-            CheckpointMetadata(TrainState(3, 336), small_config(), "a"), small_config(*overrides), fingerprint, True
+            CheckpointMetadata(TrainState(3, 336), small_config(), {"data fingerprint": "a"}),
+            small_config(*overrides),
+            {"data fingerprint": fingerprint},
+            True,
         )
 
 
 @pytest.mark.parametrize("override", ["optimizer.eps=1", "train.global_batch_size=8", "data.seq_len=8"])
 def test_what_needs_the_flag(override):
-    saved = CheckpointMetadata(TrainState(3, 336), small_config(), "a")
-    check_continuation(saved, small_config(override), "a", True)
+    saved = CheckpointMetadata(TrainState(3, 336), small_config(), {"data fingerprint": "a"})
+    check_continuation(saved, small_config(override), {}, True)
     with pytest.raises(UserError, match="--allow-changes"):
-        check_continuation(saved, small_config(override), "a", False)
+        check_continuation(saved, small_config(override), {}, False)

@@ -26,3 +26,19 @@ def test_a_budget_in_tokens_survives_a_change_of_batch():
 def test_warmup_stable_decay(fraction, rates):
     config = small_config("train.steps=12", "optimizer.schedule=wsd", f"optimizer.decay_fraction={fraction}")
     assert [1000 * Schedule(config, TrainState()).lr(step) for step in (1, 2, 9, 10, 11, 12)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 28])
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+@pytest.mark.parametrize("stop", [8, 20])
+def test_the_rate_depends_on_the_tokens_whatever_the_batch(batch, schedule, stop):
+    settings = ["train.tokens=4480", "optimizer.warmup_steps=16", f"optimizer.schedule={schedule}"]
+    # Steps of one sequence reach every count of tokens that the others can.
+    fine = Schedule(small_config(*settings, "train.global_batch_size=1", "optimizer.warmup_steps=112"), TrainState())
+    state = TrainState(stop, stop * 112, schedule_tokens_per_step=112)
+    changed = Schedule(small_config(*settings, f"train.global_batch_size={batch}"), state)
+    steps = range(stop + 1, changed.last_step + 1)
+    assert [changed.lr(step) for step in steps] == pytest.approx(
+        [fine.lr(stop * 7 + (step - stop) * batch) for step in steps]
+    )
+    assert changed.lr(changed.last_step) == pytest.approx(0.001)

@@ -2,32 +2,9 @@ import csv
 import json
 import re
 
-from pretrain.analysis.results import AVERAGED
-from tests.support.runs import write_run
+from tests.support.runs import add_results, write_run
 
 ODD = r"=1+1 <script>alert(1) $\frac{a_b}$ & 100%"
-
-
-def add_results(run):
-    results = {task: {f"{metric},none": 0.5} for task, metric in AVERAGED.items()} | {
-        "wikitext": {"word_perplexity,none": 30}
-    }
-    shared = {"format_version": 1, "training_state": {"step": 400}, "partial": []}
-    cell = {
-        "length": 1024,
-        "score": 0.5,
-        "mean_tokens": 900,
-        "beyond_context": False,
-        "by_depth": [{"score": 0.5, "samples": 2}],
-    }
-    needles = {
-        "settings": {"lengths": [1024]},
-        "depth_edges": [0, 1],
-        "tasks": {f"niah_single_{n}": [cell] for n in (1, 2, 3)},
-    }
-    (run / "eval.json").write_text(json.dumps(shared | {"results": results}))
-    (run / "niah.json").write_text(json.dumps(shared | needles))
-    return run
 
 
 def test_a_report_is_self_contained_and_names_stay_text(cli, tmp_path):
@@ -74,3 +51,42 @@ def test_each_sweep_keeps_its_own_baseline_and_every_metric_is_shown(cli, tmp_pa
     tables = {path.stem: path.read_text() for path in (tmp_path / "out" / "tables").glob("*.csv")}
     assert [row["tokens"] for row in csv.DictReader(tables["efficiency"].splitlines())] == ["1.20×", "1.50×"]
     assert re.search(r"gsm8k exact_match \(strict-match\)\n.*,25.00", tables["tasks"])
+
+
+def report(cli, tmp_path, *folders):
+    cli("report", *folders, "--out", tmp_path / "out").ok()
+    tables = {path.stem: path.read_text() for path in (tmp_path / "out" / "tables").glob("*.csv")}
+    return (tmp_path / "out" / "report.html").read_text(), tables
+
+
+def test_other_tokenizers_are_kept_apart_and_other_text_has_a_note(cli, tmp_path):
+    base, other_text = write_run(tmp_path / "base"), write_run(tmp_path / "text", 1.2, data="b")
+    page, tables = report(cli, tmp_path, base, other_text)
+    assert "differ in data, so their losses may not be comparable" in page
+    assert tables.keys() == {"runs", "efficiency"}
+
+    page, tables = report(cli, tmp_path, base, write_run(tmp_path / "words", 1.2, data="c", tokenizer="u"))
+    assert "different tokenizers" in page
+    assert [name for name, text in sorted(tables.items()) if "words" in text] == ["runs-2"]
+    assert "base," not in tables["runs-2"] and "efficiency" not in tables, "the first report's table must not stay"
+
+
+def test_a_sweeps_runs_are_pooled_only_if_they_are_finished_seeds(cli, tmp_path):
+    for seed, settings in enumerate([[], [], ["optimizer.lr=0.5"]]):
+        write_run(tmp_path / "sweep" / f"s{seed}", 1 + seed / 100, f"seed={seed}", *settings)
+    write_run(tmp_path / "sweep" / "s3", 9, "seed=3", state="running")
+    index = {"format_version": 1, "variants": {"a": {"baseline": None, "runs": ["s0", "s1", "s2", "s3"]}}}
+    (tmp_path / "sweep" / "sweep-index.json").write_text(json.dumps(index))
+    page, tables = report(cli, tmp_path, tmp_path / "sweep")
+    assert [row[:2] for row in csv.reader(tables["runs"].splitlines())][1:] == [["a (s0)", "2"], ["a (s2)", "1"]]
+    assert "0.5 in s2" in page
+    assert "s3 is dead" in page
+
+
+def test_verify_notices_that_a_report_is_out_of_date(cli, tmp_path):
+    run = write_run(tmp_path / "a")
+    report(cli, tmp_path, run)
+    cli("verify", tmp_path / "out").ok()
+    add_results(run)
+    outcome = cli("verify", tmp_path / "out")
+    assert (outcome.code, "Write the report again" in outcome.out) == (1, True)

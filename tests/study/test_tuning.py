@@ -6,7 +6,6 @@ import math
 
 import pytest
 
-from pretrain.errors import UserError
 from pretrain.study.rungs import rungs_of, trials_of
 from pretrain.study.spec import Spec, load_spec
 from pretrain.study.stages import EvaluationFiles
@@ -120,13 +119,14 @@ def test_a_run_that_diverged_is_not_trained_again(cli, tmp_path):
     finish(sweep_of(tmp_path, **keys).runs()[0])
     (tmp_path / "sweep.json").write_text(json.dumps(keys))
     outcome = cli("sweep", tmp_path / "sweep.json", "--out", tmp_path)
-    assert (outcome.code, outcome.err.split(". ")[0]) == (1, "These runs diverged: standard-seed42")
+    assert (outcome.code, outcome.err.split(". ")[0]) == (1, "standard-seed42 diverged")
 
 
-def test_finished_runs_are_not_passed_off_as_validated_on_other_text(tmp_path):
+def test_a_finished_run_is_scored_again_if_the_validation_text_changes(tmp_path):
     finish(sweep_of(tmp_path).runs()[0])
-    with pytest.raises(UserError, match="standard-seed42 was validated on other text"):
-        sweep_of(tmp_path, variants=[PAIR[0], PAIR[1] | {"grid": RATES}]).begin()
+    assert "train" not in sweep_of(tmp_path).outstanding()["standard-seed42"]
+    with_grid = sweep_of(tmp_path, variants=[PAIR[0], PAIR[1] | {"grid": RATES}])
+    assert "train" in with_grid.outstanding()["standard-seed42"]
 
 
 def test_a_directory_does_not_depend_on_where_an_axis_is_written(tmp_path):
@@ -140,14 +140,14 @@ def test_a_directory_does_not_depend_on_where_an_axis_is_written(tmp_path):
 def test_efficiency_does_not_join_a_losing_trial_to_the_winners_budgets(cli, tmp_path):
     report_of(cli, sweep_of(tmp_path, grid=RATES, ladder=[{"name": "tiny", "tokens": [204_800, 409_600]}]))
 
-    def result(pattern):
+    def efficiency(pattern):
         sides = [sorted(tmp_path.glob(f"{name}-{pattern}")) for name in ("standard", "ma")]
-        cli("efficiency", "--baseline", *sides[0], "--candidate", *sides[1], "--out", tmp_path / "e").ok()
-        return json.loads((tmp_path / "e" / "efficiency.json").read_text())
+        return cli("efficiency", "--baseline", *sides[0], "--candidate", *sides[1], "--out", tmp_path / "e")
 
-    winners, everything = result("*lr=0.003*"), result("*")
-    assert (winners["metric"], winners["warnings"], winners["ratio"]) == ("test", [], everything["ratio"])
-    assert "differ in their model or optimizer" in everything["warnings"][0]
+    efficiency("*lr=0.003*").ok()
+    winners = json.loads((tmp_path / "e" / "efficiency.json").read_text())
+    assert (winners["metric"], winners["warnings"]) == ("test", [])
+    efficiency("*").refused("not seeds of one experiment", "optimizer.lr: 0.001 in")
 
 
 def test_an_option_that_the_sweep_would_override_is_refused(cli, tmp_path):

@@ -6,7 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pretrain.checkpoint import store
+from pretrain.checkpoint.model_code import model_code
 from pretrain.export.writer import export
+from pretrain.provenance import MODEL_CODE
 from tests.support.small import random_weights, small_config
 
 
@@ -15,7 +17,8 @@ def write_checkpoint(folder, config, weights, tokenizer):
     state = {f"weights/{name}": values for name, values in weights.items()}
     torch.distributed.checkpoint.save(state, checkpoint_id=staging, no_dist=True)
     shutil.copytree(tokenizer, staging / "tokenizer")
-    return store.publish(staging, folder, store.CheckpointMetadata(store.TrainState(1, 112), config, "none"), {})
+    origin = {"data fingerprint": "none", MODEL_CODE: model_code(config.model.architecture)}
+    return store.publish(staging, folder, store.CheckpointMetadata(store.TrainState(1, 112), config, origin), {})
 
 
 def random_export(folder, prepared, *overrides, **options):

@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import time
 
 import pytest
@@ -76,17 +75,9 @@ def test_many_skipped_steps_stop_the_run_without_saving(job):
     assert list(job.checkpoints()) == [5]
 
 
-@pytest.fixture
-def small_disk(job):
-    job.path.mkdir()
-    if not shutil.which("mount") or run(["mount", "-t", "tmpfs", "-o", "size=1500k", "tmpfs", job.path]).code:
-        pytest.skip("mounting a small disk needs root")
-    yield job.path
-    run(["umount", job.path])
-
-
 @pytest.mark.slow
 def test_a_full_disk_leaves_earlier_checkpoints_whole(job, undisturbed, small_disk):
+    job.path.symlink_to(small_disk)
     job.run("checkpoint.keep=9", ranks=2).refused("Could not write", "free some")
     assert job.checkpoints()
     assert [store.damage(folder) for folder in job.checkpoints().values()] == [None] * len(job.checkpoints())

@@ -41,7 +41,9 @@ def main() -> None:
         dcp.save(
             {f"weights/{name}": values[shape] for name, shape in shapes.items()}, checkpoint_id=staging, no_dist=True
         )
-        store.publish(staging, run, store.CheckpointMetadata(store.TrainState(1), config, "none"), {})
+        store.publish(
+            staging, run, store.CheckpointMetadata(store.TrainState(1), config, {"data fingerprint": "none"}), {}
+        )
         start = time.perf_counter()
         command = [sys.executable, "-c", EXPORT, run, "--out", out, "--tokenizer", options.tokenizer]
         peak_kib = int(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])

@@ -1,0 +1,69 @@
+"""What is checked before a job is submitted, so that a mistake does not first wait a day in the queue."""
+
+import logging
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pretrain.analysis.hardware import GPUS
+from pretrain.analysis.memory import GIB, Machine, memory_advice
+from pretrain.checkpoint import store
+from pretrain.cluster.queue import Queue
+from pretrain.cluster.site import Site
+from pretrain.config.layout import layout_for
+from pretrain.config.load import config_arguments
+from pretrain.config.schema import RunConfig
+from pretrain.data.run_data import RunData
+from pretrain.errors import UserError
+from pretrain.runs.resume import ResumeOptions, check_continuation
+from pretrain.runs.starting_point import chosen_checkpoint
+
+log = logging.getLogger(__name__)
+
+ASSUMED_GPU = "H800"
+
+
+@contextmanager
+def warning_if(dry_run: bool) -> Iterator[None]:
+    """A dry run makes the same checks as a submission, and goes on to show the job."""
+    try:
+        yield
+    except UserError as error:
+        if not dry_run:
+            raise
+        log.warning("Without --dry-run, this would be refused. %s", error)
+
+
+def check_training(config: RunConfig, name: str, site: Site, nodes: int, options: ResumeOptions, dry_run: bool) -> None:
+    origin = {}
+    with warning_if(dry_run):
+        run_data = RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
+        run_data.verify()
+        origin = run_data.origin
+    with warning_if(dry_run):
+        check_memory(config, site, nodes)
+    with warning_if(dry_run):
+        run, step = config.run_path, options.from_step
+        found = next(iter(store.checkpoints_in(run).values()), None) if step is None else chosen_checkpoint(run, step)
+        # The job itself passes over a damaged checkpoint, and checks the model's code.
+        if found and store.has_sound_description(found):
+            check_continuation(store.read_metadata(found), config, origin, options.allow_changes)
+
+
+def check_memory(config: RunConfig, site: Site, nodes: int) -> None:
+    """Only the GPUs' memory. The job checks the host's when it starts."""
+    if not (site.gpus_per_node and config.train.check_memory):
+        return
+    machine = Machine(int(GPUS[site.gpu or ASSUMED_GPU].memory_gib * GIB), 2**62, site.tasks)
+    if (problem := memory_advice(config, layout_for(config, nodes * site.tasks), machine)) is None:
+        return
+    if site.gpu:
+        raise UserError(f"{problem}\nThese figures are estimates. To try anyway, add --set train.check_memory=false")
+    log.warning(
+        "On an %s, the job would not fit. %s\nIf you have other GPUs, set gpu in the site file.", ASSUMED_GPU, problem
+    )
+
+
+def warn_if_queued(config: RunConfig) -> None:
+    if numbers := Queue().jobs_of(config.run_path):
+        log.warning("Job %s is already queued for %s. Two jobs cannot run there at once.", numbers[0], config.run_path)

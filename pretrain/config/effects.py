@@ -1,0 +1,46 @@
+"""Which settings affect a run's result. Resuming, sweeps and comparisons all decide by this."""
+
+from collections.abc import Container
+from typing import Any
+
+from pretrain.config.schema import RunConfig
+
+TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
+
+
+def fixed_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that can never change within a run. Neither optimizer can continue from the other's state."""
+    model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
+    return {"seed": config.seed, **model, "optimizer.name": config.optimizer.name}
+
+
+def recipe_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that can change with --allow-changes."""
+    idle = idle_keys(config)
+    optimizer = {f"optimizer.{key}": value for key, value in config.optimizer.model_dump().items()}
+    return {key: value for key, value in optimizer.items() if key not in idle} | {
+        "train.global_batch_size": config.train.global_batch_size,
+        "train.precision": config.train.precision,
+        "data.seq_len": config.data.seq_len,
+        "data.mask_documents": config.data.mask_documents,
+    }
+
+
+def training_settings(config: RunConfig) -> dict[str, Any]:
+    """All that decide the final weights, apart from the paths of files."""
+    budget = {"train.tokens": config.total_steps * config.tokens_per_step}
+    return fixed_settings(config) | recipe_settings(config) | budget
+
+
+def validation_settings(config: RunConfig) -> dict[str, Any]:
+    return {"validation.tokens": config.validation.tokens, "validation.test_split": config.validation.test_split}
+
+
+def idle_keys(config: RunConfig, varied: Container[str] = ()) -> list[str]:
+    """Keys that do nothing in this config, unless the choice that they depend on is among the `varied`."""
+    choices = {
+        "model.attention": (config.model.attention == "standard", TABLE_KEYS),
+        "optimizer.name": (config.optimizer.name != "muon", ("optimizer.muon_lr",)),
+        "optimizer.schedule": (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
+    }
+    return [key for choice, (unused, keys) in choices.items() if unused and choice not in varied for key in keys]

@@ -1,0 +1,33 @@
+"""Takes a run back to an earlier step without deleting what came after it."""
+
+import datetime
+import itertools
+import logging
+from pathlib import Path
+
+from pretrain.checkpoint import store
+from pretrain.files import write_bytes, writing
+from pretrain.runs.records import METRICS
+from pretrain.runs.status import STATUS
+
+log = logging.getLogger(__name__)
+
+
+def set_aside(run: Path, step: int) -> None:
+    """The new directory is laid out as a run, so it can be exported, compared or resumed."""
+    later = [folder for own, folder in store.checkpoints_in(run).items() if own > step]
+    name = f"{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    aside = next(path for name in names if not (path := run / "set-aside" / name).exists())
+    with writing(aside):
+        (aside / "checkpoints").mkdir(parents=True)
+        for file in (run / name for name in (METRICS, "config.json", "starts.jsonl", STATUS)):
+            if file.is_file():
+                write_bytes(aside / file.name, file.read_bytes())
+        for folder in later:
+            if folder.parent.resolve().is_relative_to(run.resolve()):
+                folder.rename(aside / "checkpoints" / folder.name)
+            else:  # the checkpoints are linked from another disk, where they must stay
+                kept = folder.rename(folder.with_name(f"set-aside-{aside.name}-{folder.name}"))
+                (aside / "checkpoints" / folder.name).symlink_to(kept.resolve())
+    log.warning("The metrics and %d checkpoints after step %d are set aside in %s.", len(later), step, aside)
