@@ -5,6 +5,7 @@ python tools/benchmarks/data.py --text books.jsonl.gz --tokenizer mistral.model
 
 import argparse
 import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -18,7 +19,11 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 
+from pretrain.data.block_sums import block_sums, sums_path
 from pretrain.data.indexed import index_bytes
+from pretrain.data.manifest import MANIFEST, fingerprint_of
+from pretrain.data.tokenizer import Encoder, tokenizer_files, write_files
+from pretrain.files import write_json
 
 CORES = len(os.sched_getaffinity(0))
 # Not ru_maxrss, which a child inherits from the process that forked it.
@@ -37,6 +42,7 @@ from pretrain.config.load import load_config
 from pretrain.data.run_data import RunData
 config = load_config("ma_2048_20B", ["data.path=" + sys.argv[1]])
 run_data, layout = RunData(config), layout_for(config, 2)
+run_data.verify()
 run_data.train.batch(30_000 * 256, 256, layout, 0)
 ready, peak = time.perf_counter(), {PEAK}
 for step in range(30_001, 30_051):
@@ -71,14 +77,25 @@ def bare(texts: list[str], tokenizer: Path) -> float:
     return time.perf_counter() - start
 
 
-def sparse_corpus(folder: Path, tokens: int = 20 * 10**9, shards: int = 320) -> None:
+def sparse_corpus(folder: Path, tokenizer: Path, tokens: int = 20 * 10**9, shards: int = 320) -> None:
+    """A prepared directory of equal shards. The manifest is true, so training verifies it as it would a real one."""
+    files, lengths = tokenizer_files(str(tokenizer)), np.full(tokens // shards // 625, 625, np.int32)
+    write_files(files, folder / "tokenizer")
+    entry, sums = {"documents": len(lengths), "tokens": int(lengths.sum())}, b""
+    entry["sha256"] = hashlib.sha256(bytes(2 * entry["tokens"])).hexdigest()
+    splits = {}
     for split, count in (("train", shards), ("validation", 1)):
-        (folder / split).mkdir(parents=True)
-        lengths = np.full(tokens // shards // 625, 625, np.int32)
-        for shard in range(count):
-            (folder / split / f"{shard:05d}.idx").write_bytes(index_bytes(lengths, np.dtype(np.uint16)))
-            with (folder / split / f"{shard:05d}.bin").open("wb") as file:
-                file.truncate(2 * int(lengths.sum()))
+        (folder / split).mkdir()
+        splits[split] = {key: count * entry[key] for key in ("documents", "tokens")}
+        splits[split]["shards"] = [entry | {"name": f"{shard:05d}"} for shard in range(count)]
+        for prefix in (folder / split / shard["name"] for shard in splits[split]["shards"]):
+            prefix.with_suffix(".idx").write_bytes(index_bytes(lengths, np.dtype(np.uint16)))
+            with prefix.with_suffix(".bin").open("wb") as file:
+                file.truncate(2 * entry["tokens"])
+            sums = sums or block_sums([prefix.with_suffix(".bin"), prefix.with_suffix(".idx")], entry["sha256"])
+            sums_path(prefix).write_bytes(sums)
+    manifest = {"format_version": 1, "fingerprint": fingerprint_of(splits), "text_sha256": "0" * 64, "settings": {}}
+    write_json(folder / MANIFEST, manifest | {"tokenizer": Encoder(files).description, "skipped_empty": 0, **splits})
 
 
 def main() -> None:
@@ -99,7 +116,7 @@ def main() -> None:
         with source.open("ab") as file:
             file.writelines([lines] * 9 * copies)
         large_seconds, large_peak = prepare(source, options.tokenizer)
-        sparse_corpus(Path(scratch, "sparse"))
+        sparse_corpus(Path(scratch, "sparse"), options.tokenizer)
         result = {
             "cores": CORES,
             "megabytes": len(lines) * copies / 1e6,
