@@ -6,6 +6,7 @@ The result is stored in checkpoints and exports, so the tiny model and its weigh
 import dataclasses
 import functools
 import zlib
+from typing import Any
 
 import torch
 
@@ -27,7 +28,13 @@ SWITCHES = (
 def model_code(arch: Architecture) -> list[float]:
     """A few outputs of a model with two layers and fixed weights that has the same switches."""
     switches = {name: value for name, value in dataclasses.asdict(arch).items() if name in SWITCHES}
-    shape = {"num_layers": 2, "num_heads": 2, "num_kv_heads": 1, "intermediate_size": 8, "vocab_size": VOCABULARY}
+    shape: dict[str, Any] = {
+        "num_layers": 2,
+        "num_heads": 2,
+        "num_kv_heads": 1,
+        "intermediate_size": 8,
+        "vocab_size": VOCABULARY,
+    }
     return list(_outputs(Architecture(hidden_size=2 * arch.head_dim, **switches | shape), MIXES[arch.memory_mix]))
 
 
