@@ -25,6 +25,10 @@ MAX_TOKENIZER_BYTES = 256 * 2**20
 USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]")
 USUAL_EOS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]")
 
+# An export's differ from these. Typed special tokens become their IDs, and transformers 4 knows the class too.
+TRAINING_SETTINGS = {"tokenizer_class": "TokenizersBackend", "split_special_tokens": True}
+EXPORT_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": False}
+
 # A tokenizer directory's files by name.
 TokenizerFiles = dict[str, bytes]
 
@@ -67,12 +71,22 @@ def _own_files(folder: Path) -> TokenizerFiles | None:
     tokenizer = _parsed(folder / DEFINITION)
     if not (isinstance(settings.get("eos_token"), str) and "bos_token" in settings):
         return None
+    if EXPORT_SETTINGS.items() <= settings.items():
+        files = _with_settings(files, TRAINING_SETTINGS)
     if _drop_sampling(tokenizer):
         files[DEFINITION] = tokenizer.to_str().encode()
     # `prepare` encodes with the SentencePiece model, which would ignore an edit to tokenizer.json.
     if SENTENCEPIECE in files and sentencepiece_models.vocabulary(files[SENTENCEPIECE]) != tokenizer.get_vocab():
         del files[SENTENCEPIECE]
     return files
+
+
+def for_export(files: TokenizerFiles) -> TokenizerFiles:
+    return _with_settings(files, EXPORT_SETTINGS)
+
+
+def _with_settings(files: TokenizerFiles, changes: dict[str, Any]) -> TokenizerFiles:
+    return files | {SETTINGS: json.dumps(json.loads(files[SETTINGS]) | changes, indent=2).encode()}
 
 
 def _from_folder(folder: Path) -> TokenizerFiles:
@@ -128,12 +142,12 @@ def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) 
     )
     settings = {
         "format_version": TOKENIZER_FORMAT_VERSION,
-        "tokenizer_class": "TokenizersBackend",
+        "tokenizer_class": TRAINING_SETTINGS["tokenizer_class"],
         "bos_token": bos,
         "eos_token": eos,
         "pad_token": eos,
         "padding_side": "left",
-        "split_special_tokens": True,
+        "split_special_tokens": TRAINING_SETTINGS["split_special_tokens"],
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }

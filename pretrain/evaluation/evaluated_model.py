@@ -27,7 +27,10 @@ def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
         log.info("Exporting %s to %s.", name, out / OWN_EXPORT)
         export(name, out / OWN_EXPORT, overwrite=True)
         name = str(out / OWN_EXPORT)
-    return load_model(name, dtype=dtype)
+    loaded = load_model(name, dtype=dtype)
+    if hasattr(loaded.model.config, "pretrain_version"):  # a benchmark's text is text, as a training document's is
+        loaded.tokenizer.split_special_tokens = True
+    return loaded
 
 
 def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any], text: str | None) -> dict[str, Any]:

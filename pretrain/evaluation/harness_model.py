@@ -25,8 +25,10 @@ class HarnessModel(HFLM):
     def __init__(self, loaded: Loaded, batch_size: int, length: int) -> None:
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         self._loaded, self._length = loaded, length
-        # The tokenizer adds the special tokens that training saw.
-        super().__init__(loaded.model, tokenizer=loaded.tokenizer, backend="causal", batch_size=batch_size)
+        # The tokenizer adds the special tokens that training saw. Summed in bf16, log-likelihoods would be far off.
+        super().__init__(
+            loaded.model, tokenizer=loaded.tokenizer, backend="causal", batch_size=batch_size, softmax_dtype="float32"
+        )
 
     @property
     def max_length(self) -> int:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from pretrain.data.tokenizer import Encoder, tokenizer_files
+from pretrain.data.tokenizer import Encoder, tokenizer_files, write_files
 from pretrain.export.writer import export
 from tests.support.models import write_checkpoint
 from tests.support.small import random_weights, small_config
@@ -48,11 +48,13 @@ def source(request, prepared, tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["memory", "standard"])
-def both(request, source, prepared, tmp_path_factory):
+def both(request, source, tmp_path_factory):
     folder, encoder = tmp_path_factory.mktemp("export"), Encoder(tokenizer_files(str(source)))
     config = small_config(f"model.attention={request.param}", f"model.vocab_size={encoder.vocab_size}")
-    write_checkpoint(folder, config, random_weights(config.model.architecture), prepared / "tokenizer")
-    export(str(folder), folder / "export", tokenizer=str(source))
+    write_files(tokenizer_files(str(source)), folder / "tokenizer")
+    write_checkpoint(folder / "run", config, random_weights(config.model.architecture), folder / "tokenizer")
+    export(str(folder / "run"), folder / "export")
+    assert Encoder(tokenizer_files(str(folder / "export"))).description == encoder.description
     return encoder, AutoTokenizer.from_pretrained(folder / "export")
 
 
@@ -61,9 +63,12 @@ def both(request, source, prepared, tmp_path_factory):
 def test_the_exported_tokenizer_gives_the_ids_of_training(both, text):
     encoder, reloaded = both
     *body, last = encoder.documents([text.encode()])[0].tolist()
-    assert reloaded(text).input_ids == body
+    assert reloaded(text, split_special_tokens=True).input_ids == body
     assert last == reloaded.eos_token_id
     assert last not in body
+    typed = [token for token in reloaded.added_tokens_encoder if token in text]
+    assert typed or reloaded(text).input_ids == body
+    assert reloaded(text + reloaded.eos_token).input_ids[-1] == last
 
 
 @pytest.fixture(scope="module")

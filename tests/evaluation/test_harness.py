@@ -5,7 +5,9 @@ import torch
 from transformers import AutoTokenizer
 
 from pretrain.analysis.results import AVERAGED
+from pretrain.evaluation.evaluated_model import load_for_evaluation
 from pretrain.evaluation.fetch import fetch_split
+from pretrain.evaluation.harness_model import HarnessModel
 from tests.support.commands import BIN, PRETRAIN, fingerprint_of, run
 from tests.support.models import load
 from tests.support.tasks import write_tasks
@@ -31,6 +33,16 @@ def test_the_papers_suite_on_a_run(cli, trained, tmp_path):
     by_hand = torch.nn.functional.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="sum").exp().item()
     assert ids[0] == tokenizer.bos_token_id
     assert result["results"]["lambada_openai"]["perplexity,none"] == pytest.approx(by_hand, rel=1e-4)
+
+
+def test_log_likelihoods_are_summed_in_fp32_and_text_stays_text(exports, tmp_path):
+    loaded = load_for_evaluation(str(exports()), tmp_path, "bf16")
+    harness = HarnessModel(loaded, 1, 64)
+    ids = harness.tok_encode("The state of the Union </s> is strong, and so are we.")
+    assert loaded.tokenizer.eos_token_id not in ids
+    ((found, _),) = harness._loglikelihood_tokens([(None, ids[:1], ids[1:])], disable_tqdm=True)
+    logits = loaded.model(torch.tensor([ids[:-1]])).logits[0].double()
+    assert found == pytest.approx(logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].sum().item(), abs=1e-3)
 
 
 def test_answers_longer_than_the_context_are_scored(cli, trained, tmp_path):
