@@ -86,6 +86,18 @@ def trained(tmp_path_factory, prepared):
     return job.path
 
 
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory, prepared):
+    from tests.support.models import Exports
+
+    return Exports(tmp_path_factory, prepared)
+
+
+@pytest.fixture(params=["llama", "ma"])
+def either(request, exports):
+    return exports("model.attention=standard") if request.param == "llama" else exports()
+
+
 # With the presets' epsilon, these runs update only the rows that they touch.
 LONG = ["train.steps=60", "checkpoint.every_steps=5", "validation.every_steps=20", "optimizer.eps=1e-15"]
 

@@ -17,16 +17,26 @@ dtype_option = click.option(
 @options.out
 @click.option("--dtype", type=DTYPES, help="The dtype of the exported weights.  [default: the training precision]")
 @click.option("--unfolded", is_flag=True, help="Do not fold the norm into the tables. train.init_from needs this.")
+@click.option("--table-bits", type=click.Choice([8, 4]), help="Quantise the folded tables to this many bits.")
 @click.option("--tokenizer", metavar="TOKENIZER", help="The tokenizer to include, if the source has none.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in the output directory.")
-def export(source: str, out: Path, dtype: str | None, unfolded: bool, tokenizer: str | None, overwrite: bool) -> None:
+def export(
+    source: str,
+    out: Path,
+    dtype: str | None,
+    unfolded: bool,
+    table_bits: int | None,
+    tokenizer: str | None,
+    overwrite: bool,
+) -> None:
     """Export a model in Hugging Face format.
 
-    The source is a run, one of its checkpoints, an unfolded export, or a model in the paper author's format.
+    The source is a run, one of its checkpoints, a model in the paper author's format, or an earlier export, which
+    this brings up to date.
     """
     from pretrain.export.writer import export
 
-    export(source, out, dtype=dtype, fold=not unfolded, tokenizer=tokenizer, overwrite=overwrite)
+    export(source, out, dtype=dtype, fold=not unfolded, table_bits=table_bits, tokenizer=tokenizer, overwrite=overwrite)
     click.echo(out)
 
 

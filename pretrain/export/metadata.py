@@ -1,14 +1,14 @@
-"""An export's config.json, generation config and model card."""
+"""An export's config.json and generation config."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import pretrain
-from pretrain.analysis.counts import count_parameters
 from pretrain.checkpoint.model_code import model_code
 from pretrain.data.tokenizer import Encoder
+from pretrain.export.model_card import model_card
 from pretrain.export.origin import MODEL_CODE_KEY
 from pretrain.export.remote_code import AUTO_MAP
 from pretrain.export.sources import Source
@@ -16,7 +16,8 @@ from pretrain.files import write_json
 from pretrain.model.architecture import Architecture
 from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, config_keys
 
-REQUIREMENTS = "torch>=2.11,<2.14 transformers>=5.27,<5.28"
+REQUIREMENTS = "torch>=2.11,<2.14 transformers>=5.17,<5.28"
+LLAMA_REQUIREMENTS = "torch transformers>=4.57"
 
 
 def is_llama(arch: Architecture) -> bool:
@@ -25,26 +26,40 @@ def is_llama(arch: Architecture) -> bool:
     return not unlike and arch.residual == "sum"
 
 
-def write(folder: Path, source: Source, encoder: Encoder, folded: bool, dtype: torch.dtype) -> None:
-    special = {"bos_token_id": encoder.bos_id, "eos_token_id": encoder.eos_id}
+class Storage(NamedTuple):
+    """How an export holds its tensors."""
+
+    dtype: torch.dtype
+    folded: bool
+    table_bits: int | None = None
+
+
+def write(folder: Path, source: Source, encoder: Encoder, storage: Storage) -> None:
+    llama = is_llama(source.arch)
     shared = {
         "format_version": EXPORT_FORMAT_VERSION,
         "pretrain_version": pretrain.__version__,
-        "requirements": REQUIREMENTS,
+        "requirements": LLAMA_REQUIREMENTS if llama else REQUIREMENTS,
         "training_state": source.training,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": str(storage.dtype).removeprefix("torch."),
         "max_position_embeddings": source.context,
         "tie_word_embeddings": source.arch.tie_embeddings,
+        "tokenizer_size": encoder.vocab_size,
+        "bos_token_id": encoder.bos_id,
+        "eos_token_id": encoder.eos_id,
     }
-    shape = _llama_keys(source.arch) if is_llama(source.arch) else _own_keys(source.arch, folded)
-    write_json(folder / "config.json", shape | shared | special)
-    write_json(folder / "generation_config.json", special | {"pad_token_id": encoder.eos_id})
-    (folder / "README.md").write_text(_card(source, folded, shared["dtype"]), encoding="utf-8")
+    config = (_llama_keys(source.arch) if llama else _own_keys(source.arch, storage)) | source.settings | shared
+    if llama and "rope_parameters" in source.settings:  # transformers 4 and other tools read only this name
+        config["rope_scaling"] = config["rope_parameters"]
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", _generation_config(source, encoder))
+    (folder / "README.md").write_text(model_card(source.arch, config), encoding="utf-8")
 
 
-def _own_keys(arch: Architecture, folded: bool) -> dict[str, Any]:
+def _own_keys(arch: Architecture, storage: Storage) -> dict[str, Any]:
     names = {"model_type": MODEL_TYPE, "architectures": ["MemoryAttentionForCausalLM"], "auto_map": AUTO_MAP}
-    return names | config_keys(arch) | {"folded": folded, MODEL_CODE_KEY: model_code(arch)}
+    tables = {"folded": storage.folded, "table_bits": storage.table_bits}
+    return names | config_keys(arch) | tables | {MODEL_CODE_KEY: model_code(arch)}
 
 
 def _llama_keys(arch: Architecture) -> dict[str, Any]:
@@ -66,33 +81,10 @@ def _llama_keys(arch: Architecture) -> dict[str, Any]:
     }
 
 
-def _card(source: Source, folded: bool, dtype: object) -> str:
-    arch, count = source.arch, count_parameters(source.arch)
-    trained = f" after {source.training['tokens']:,} tokens of training" if "tokens" in source.training else ""
-    trust = "" if is_llama(arch) else ", trust_remote_code=True"
-    tables = (
-        f"\n{count.tables:,} of the parameters are per-layer token tables ([Memory Attention]"
-        f"(https://arxiv.org/abs/2609.28399)), stored {'with their norm folded in' if folded else 'unfolded'}.\n"
-        '`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU, and `recall=True` for a\n'
-        "cache that holds no values.\n"
-    )
-    return f"""---
-library_name: transformers
-pipeline_tag: text-generation
----
-
-# {arch.attention.capitalize()} attention language model
-
-A base model of {count.total:,} parameters in {dtype}{trained}: {arch.num_layers} layers, hidden size \
-{arch.hidden_size}, context {source.context}. It has had no instruction or safety tuning.
-{tables * arch.has_tables}
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
-tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})
-print(tokenizer.decode(model.generate(**tokenizer("Once", return_tensors="pt"), max_new_tokens=30)[0]))
-```
-
-Supported versions: `{REQUIREMENTS}`. Written by pretrain {pretrain.__version__}.
-"""
+def _generation_config(source: Source, encoder: Encoder) -> dict[str, Any]:
+    special = {"bos_token_id": encoder.bos_id, "eos_token_id": encoder.eos_id, "pad_token_id": encoder.eos_id}
+    settings: dict[str, Any] = special | source.generation
+    known = source.settings.get("tokenizer_size", encoder.vocab_size)
+    suppressed = [id_ for id_ in settings.pop("suppress_tokens", None) or () if id_ < known]
+    suppressed += range(encoder.vocab_size, source.arch.vocab_size)
+    return settings | ({"suppress_tokens": suppressed} if suppressed else {})

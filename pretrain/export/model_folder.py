@@ -17,8 +17,10 @@ from pretrain.config.schema import ModelConfig
 from pretrain.errors import UserError
 from pretrain.json_files import check_format_version, read_json
 from pretrain.model.architecture import Architecture
-from pretrain.model.decoder import tensor_shapes
-from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields
+from pretrain.model.decoder import meta_model, tensor_shapes
+from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields, rope_parameters, why_unsupported
+from pretrain.model.quantization import quantized_shapes
+from pretrain.model.roles import declared_weights
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -33,6 +35,25 @@ LLAMA_PARTS = {
 
 def llama_name(name: str) -> str:
     return ".".join(LLAMA_PARTS.get(part, part) for part in name.split("."))
+
+
+def table_names(arch: Architecture) -> list[str]:
+    return [name for name, _, role in declared_weights(meta_model(arch)) if role.is_table]
+
+
+def stored_shapes(arch: Architecture, folded: bool, table_bits: int | None) -> dict[str, tuple[int, ...]]:
+    """A quantised table is stored as two tensors."""
+    quantized = table_names(arch) if table_bits else []
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, shape in tensor_shapes(arch, folded).items():
+        is_split = table_bits and name in quantized
+        parts = quantized_shapes(shape[0], shape[1], arch.head_dim, table_bits or 0) if is_split else {"weight": shape}
+        shapes |= {part_name(name, part): size for part, size in parts.items()}
+    return shapes
+
+
+def part_name(weight: str, part: str) -> str:
+    return weight.removesuffix("weight") + part
 
 
 def model_settings(folder: Path) -> dict[str, Any]:
@@ -72,10 +93,13 @@ class ModelFolder:
         self.path, self.settings = path, model_settings(path)
         self.arch = _architecture(self.settings, path / "config.json")
         self.folded = bool(self.settings.get("folded"))
+        self.table_bits: int | None = self.settings.get("table_bits")
+        if self.table_bits not in (None, 8, 4):
+            raise UserError(f"{path / 'config.json'} has table_bits {self.table_bits}, but it can only be 8 or 4.")
         self._files = tensor_files(path)
         tied = bool(self.settings.get("tie_word_embeddings")) and "lm_head.weight" not in self._files
         self.arch = dataclasses.replace(self.arch, tie_embeddings=tied)
-        shapes = tensor_shapes(self.arch, self.folded)
+        shapes = stored_shapes(self.arch, self.folded, self.table_bits)
         self._stored_as = {
             name: llama_name(name) if self.settings["model_type"] == "llama" else name for name in shapes
         }
@@ -90,6 +114,17 @@ class ModelFolder:
             raise UserError(f"{path} has the tensor {extra[0]}, which is not part of this architecture.")
         if tied:  # for a run that starts from this model and unties the two
             self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
+
+    @property
+    def settings_beyond_training(self) -> dict[str, Any]:
+        """What the transformers model acts on, and our training does not."""
+        rope = rope_parameters(self.settings)
+        found = {
+            "rope_parameters": rope if rope["rope_type"] != "default" else None,
+            "attention_dropout": self.settings.get("attention_dropout") or None,
+            "is_causal": False if self.settings.get("is_causal") is False else None,
+        }
+        return {key: value for key, value in found.items() if value is not None}
 
     def tensor(self, name: str) -> Tensor:
         return self._slice(name)[:]
@@ -110,6 +145,9 @@ def _architecture(settings: dict[str, Any], path: Path) -> Architecture:
         raise UserError(
             f"{path} has model_type {settings['model_type']}. The supported types are {', '.join(readers)}."
         )
+    reason = "its weights are quantised" if settings.get("quantization_config") else why_unsupported(settings)
+    if reason:
+        raise UserError(f"{path} cannot be used: {reason}.")
     try:
         return validate_section(ModelConfig, readers[settings["model_type"]](settings), str(path)).architecture
     except KeyError as error:
@@ -117,7 +155,6 @@ def _architecture(settings: dict[str, Any], path: Path) -> Architecture:
 
 
 def _authors_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    _require_defaults(settings, hidden_act=("swish", "silu"))
     fields = architecture_fields(settings) | {"attention": "memory"}
     if fields.get("intermediate_size") is None:
         width = int(settings["hidden_size"] * (settings.get("hidden_ratio") or 4) * 2 / 3)
@@ -126,24 +163,14 @@ def _authors_fields(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _llama_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    _require_defaults(
-        settings | {"rope_type": rope.get("rope_type", rope.get("type"))},
-        hidden_act=("silu",),
-        rope_type=("default",),
-    )
+    if settings.get("sliding_window"):
+        raise UserError("The model has a sliding_window, which transformers' Llama applies only to its cache.")
     return {key: settings[key] for key in ("hidden_size", "intermediate_size", "vocab_size")} | {
         "attention": "standard",
         "num_layers": settings["num_hidden_layers"],
         "num_heads": settings["num_attention_heads"],
         "num_kv_heads": settings.get("num_key_value_heads"),
         "head_dim": settings.get("head_dim"),
-        "rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0)),
+        "rope_theta": rope_parameters(settings)["rope_theta"],
         "norm_eps": settings.get("rms_norm_eps", 1e-6),
     }
-
-
-def _require_defaults(settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
-    for key, values in allowed.items():
-        if settings.get(key) not in (None, *values):
-            raise UserError(f"The model has {key} {settings[key]}, but only {values[0]} is supported.")

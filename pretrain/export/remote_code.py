@@ -4,15 +4,25 @@ import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-INFERENCE_FILES = ("configuration_memory_attention", "modeling_memory_attention", "host_tables", "recall")
-AUTO_MAP = {
-    "AutoConfig": "configuration_memory_attention.MemoryAttentionConfig",
-    "AutoModelForCausalLM": "modeling_memory_attention.MemoryAttentionForCausalLM",
+INFERENCE_FILES = (
+    *("configuration_memory_attention", "modeling_memory_attention", "base_model", "decoder_layer"),
+    *("host_tables", "recall", "transformers_versions"),
+)
+MODULE_IMPORT = re.compile(r"from (?:pretrain\.(?:model|inference))?\.(\w+) import")
+HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+MODEL_CLASSES = {"AutoModel": "MemoryAttentionModel"} | {f"AutoModel{head}": f"MemoryAttention{head}" for head in HEADS}
+AUTO_MAP = {"AutoConfig": "configuration_memory_attention.MemoryAttentionConfig"} | {
+    auto_class: f"modeling_memory_attention.{name}" for auto_class, name in MODEL_CLASSES.items()
 }
 
 
 def write_code(folder: Path) -> None:
     files = [*(PACKAGE / "model").glob("[!_]*.py"), *(PACKAGE / "inference" / f"{name}.py" for name in INFERENCE_FILES)]
     for file in files:
-        source = re.sub(r"^from pretrain\.(model|inference)\.", "from .", file.read_text(encoding="utf-8"), flags=re.M)
-        (folder / file.name).write_text(source, encoding="utf-8")
+        source = MODULE_IMPORT.sub(lambda match: f"from .{_flat_name(match[1])} import", file.read_text("utf-8"))
+        (folder / f"{_flat_name(file.stem)}.py").write_text(source, encoding="utf-8")
+
+
+def _flat_name(module: str) -> str:
+    """Inside the export's directory, a plain kernels.py would hide the package of that name from Python."""
+    return f"{module.removesuffix('_memory_attention')}_memory_attention"

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +14,18 @@ from pretrain.checkpoint.model_code import require_same_model_code
 from pretrain.checkpoint.reader import StateReader
 from pretrain.data import hub
 from pretrain.errors import UserError
+from pretrain.export.model_card import data_of, recipe_of
 from pretrain.export.model_folder import ModelFolder
 from pretrain.export.origin import recorded_model_code, verified_origin
+from pretrain.json_files import read_json
 from pretrain.model.architecture import Architecture
 from pretrain.provenance import Origin
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.status import read_status, state_phrase
 
 log = logging.getLogger(__name__)
+
+KEPT_SETTINGS = ("recipe", "training_data", "tokenizer_size", "pad_token_id", "initializer_range", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,11 @@ class Source:
     # Where the weights come from, for config.json and the model card.
     training: dict[str, int | str]
     origin: Origin
+    # Further keys of config.json.
+    settings: dict[str, Any]
+    # What fine-tuning may have left beside a model: its generation config, and chat templates by file name.
+    generation: dict[str, Any] = field(default_factory=dict)
+    chat_templates: dict[str, bytes] = field(default_factory=dict)
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
@@ -84,13 +94,18 @@ def _checkpoint(path: Path) -> Source:
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
+        settings={"recipe": recipe_of(config), "training_data": data_of(config, data)},
     )
 
 
 def _folder(folder: ModelFolder) -> Source:
     require_same_model_code(recorded_model_code(folder.settings), folder.arch, folder.path)
+    if folder.table_bits:
+        raise UserError(f"{folder.path} has quantised tables. Export the run or the export that it was made from.")
     checkpoint = verified_origin(folder.path).get("checkpoint")
     has_tokenizer = any(folder.path.glob("tokenizer*"))
+    generation, templates = folder.path / "generation_config.json", folder.path.glob("chat_template.*")
+    kept = {key: folder.settings[key] for key in KEPT_SETTINGS if folder.settings.get(key) is not None}
     return Source(
         path=folder.path,
         arch=folder.arch,
@@ -101,4 +116,7 @@ def _folder(folder: ModelFolder) -> Source:
         tokenizer=folder.path if has_tokenizer else None,
         training=folder.settings.get("training_state") or {},
         origin={"checkpoint": checkpoint},
+        settings=kept | folder.settings_beyond_training,
+        generation=read_json(generation) if generation.is_file() else {},
+        chat_templates={path.name: path.read_bytes() for path in templates},
     )

@@ -13,13 +13,16 @@ from torch import Tensor
 from pretrain.data import tokenizer as tokenizers
 from pretrain.errors import UserError
 from pretrain.export import metadata
-from pretrain.export.folding import ROWS_AT_A_TIME, foldable_tables, folded_table, looked_up_rows
-from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name
+from pretrain.export.folding import ROWS_AT_A_TIME, foldable_tables, folded_table
+from pretrain.export.metadata import Storage
+from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name, part_name, stored_shapes, table_names
 from pretrain.export.origin import record_export
+from pretrain.export.read_back import check_export
 from pretrain.export.remote_code import write_code
 from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
 from pretrain.files import published_folder, user_path, write_json
 from pretrain.model.decoder import tensor_shapes
+from pretrain.model.quantization import quantize
 from pretrain.progress import Progress
 
 SHARD_BYTES = 2**30
@@ -31,6 +34,7 @@ def export(
     *,
     dtype: str | None = None,
     fold: bool = True,
+    table_bits: int | None = None,
     tokenizer: str | None = None,
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
@@ -41,20 +45,23 @@ def export(
         raise UserError(
             f"{source.path} is folded, and folding cannot be undone. Export the original checkpoint with --unfolded."
         )
+    if table_bits and not (fold and source.arch.has_tables):
+        reason = "--unfolded keeps them for training" if source.arch.has_tables else f"{source.path} has none"
+        raise UserError(f"--table-bits quantises folded tables, but {reason}. Remove that option.")
     files = _tokenizer_files(source, tokenizer)
     encoder = tokenizers.Encoder(files)
     if encoder.vocab_size > source.arch.vocab_size:
         raise UserError(
             f"The tokenizer has a vocabulary of {encoder.vocab_size:,}, but the model's is {source.arch.vocab_size:,}."
         )
-    fold, stored = fold and source.arch.has_tables, DTYPES[dtype or source.dtype]
+    storage = Storage(DTYPES[dtype or source.dtype], fold and source.arch.has_tables, table_bits)
     with published_folder(out) as folder:
-        tokenizers.write_files(files, folder)
-        metadata.write(folder, source, encoder, fold, stored)
+        tokenizers.write_files(tokenizers.for_export(files) | source.chat_templates, folder)
+        metadata.write(folder, source, encoder, storage)
         if not metadata.is_llama(source.arch):
             write_code(folder)
-        _write_tensors(folder, source, fold, stored, shard_bytes)
-        check_export(ModelFolder(folder), source, stored)
+        _write_tensors(folder, source, storage, shard_bytes)
+        check_export(ModelFolder(folder), source, storage.dtype)
         record_export(folder, source.origin)
 
 
@@ -82,8 +89,13 @@ def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerF
     return files
 
 
-def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype, shard_bytes: int) -> None:
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(source.arch, fold).items()}
+def _write_tensors(folder: Path, source: Source, storage: Storage, shard_bytes: int) -> None:
+    arch, (dtype, fold, bits) = source.arch, storage
+    quantized = table_names(arch) if bits else []
+    sizes = dict.fromkeys(tensor_shapes(arch, fold), 0)
+    for name, shape in stored_shapes(arch, fold, bits).items():
+        module, _, part = name.rpartition(".")
+        sizes[f"{module}.weight"] += math.prod(shape) * (1 if part == "codes" else dtype.itemsize)
     shards: list[list[str]] = [[]]
     for name, size in sizes.items():
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
@@ -92,16 +104,25 @@ def _write_tensors(folder: Path, source: Source, fold: bool, dtype: torch.dtype,
     stored_as = llama_name if metadata.is_llama(source.arch) else str
     to_fold = foldable_tables(source) if fold else {}
 
-    def exported(name: str) -> Tensor:
-        if name in to_fold:
-            return folded_table(source, to_fold[name], dtype)
-        return source.tensor(name).to(dtype, copy=True)
+    def exported(name: str) -> dict[str, Tensor]:
+        wanted = torch.float32 if name in quantized else dtype
+        values = (
+            folded_table(source, to_fold[name], wanted)
+            if name in to_fold
+            else source.tensor(name).to(wanted, copy=True)
+        )
+        if not (bits and name in quantized):
+            return {stored_as(name): values}
+        codes, scales = zip(
+            *(quantize(rows, arch.head_dim, bits, dtype) for rows in values.split(ROWS_AT_A_TIME)), strict=True
+        )
+        return {part_name(name, "codes"): torch.cat(codes), part_name(name, "scales"): torch.cat(scales)}
 
     weight_map: dict[str, str] = {}
     with Progress("exporting", sum(sizes.values()), "B") as progress:
         for number, names in enumerate(shards, start=1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-            tensors = {stored_as(name): exported(name) for name in names}
+            tensors = {key: values for name in names for key, values in exported(name).items()}
             _save(tensors, folder / file)
             # safetensors makes its files private, whatever the umask.
             (folder / file).chmod((folder / "config.json").stat().st_mode)
@@ -119,21 +140,3 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
         if not (match := re.search(r"os error (\d+)", str(error))):
             raise
         raise OSError(int(match[1]), os.strerror(int(match[1]))) from error
-
-
-@torch.no_grad()
-def check_export(written: ModelFolder, source: Source, dtype: torch.dtype) -> None:
-    """Reads the directory back. Each folded table must give, for every token, what the unfolded layer looks up."""
-    if written.arch != source.arch:
-        raise RuntimeError(f"The export describes {written.arch}, not {source.arch}")
-    folded = foldable_tables(source) if written.folded else {}
-    for name in tensor_shapes(written.arch, written.folded):
-        found = written.tensor(name)
-        wanted = looked_up_rows(source, folded[name]) if name in folded else source.tensor(name)
-        for found_rows, wanted_rows in zip(found.split(ROWS_AT_A_TIME), wanted.split(ROWS_AT_A_TIME), strict=True):
-            if not found_rows.isfinite().all():
-                raise UserError(f"{name} in {source.path} is not finite. Export an earlier checkpoint.")
-            if not torch.equal(found_rows, wanted_rows.to(dtype)):
-                raise UserError(
-                    f"{name} did not read back with the expected values, so no export was saved. Check the disk."
-                )

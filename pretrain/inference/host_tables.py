@@ -6,15 +6,23 @@ import math
 import mmap
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from pretrain.model.quantization import dequantize, quantized_shapes
+
+STORED_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U8": torch.uint8,
+}
 
 
 class Prefetch(NamedTuple):
@@ -23,8 +31,9 @@ class Prefetch(NamedTuple):
     depth: int
 
 
-def table_name(layer: int) -> str:
-    return f"model.layers.{layer}.attn.m_proj.weight"
+def table_name(layer: int, part: str = "weight") -> str:
+    """In the base model. A model with a head stores it after `model.`."""
+    return f"layers.{layer}.attn.m_proj.{part}"
 
 
 def mapped_tensors(path: Path, names: Sequence[str], *, sparse_reads: bool) -> dict[str, Tensor]:
@@ -34,16 +43,16 @@ def mapped_tensors(path: Path, names: Sequence[str], *, sparse_reads: bool) -> d
     if sparse_reads:
         mapping.madvise(mmap.MADV_RANDOM)
     start = 8 + int.from_bytes(mapping[:8], "little")
-    header, tensors = json.loads(mapping[8:start]), {}
+    header = {name.removeprefix("model."): entry for name, entry in json.loads(mapping[8:start]).items()}
+    tensors = {}
     for name in header.keys() & set(names):
         dtype, shape, offset = (
             STORED_DTYPES[header[name]["dtype"]],
             header[name]["shape"],
             header[name]["data_offsets"][0],
         )
-        tensors[name] = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=start + offset).view(
-            shape
-        )
+        flat = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=start + offset)
+        tensors[name] = flat.view(shape)
     return tensors
 
 
@@ -61,53 +70,104 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+class Shipment(NamedTuple):
+    """Some layers' rows, as one tensor [layers, rows, width] for each part of a table."""
+
+    parts: list[Tensor]
+    copied: torch.cuda.Event | None
+
+
 class HostTables:
     """Not parameters, so that nothing that moves or casts a model touches them."""
 
-    def __init__(self, layers: Sequence[int], shape: tuple[int, int], mapped: bool) -> None:
-        self._names, self._shape, self.mapped = [table_name(layer) for layer in layers], shape, mapped
+    def __init__(
+        self, layers: Sequence[int], shape: tuple[int, int], mapped: bool, head_dim: int = 0, bits: int | None = None
+    ) -> None:
+        self.layers, self.mapped, self.bits = list(layers), mapped, bits
+        self._shapes = quantized_shapes(*shape, head_dim, bits) if bits else {"weight": shape}
         self.tensors: dict[str, Tensor] = {}
 
     def load(self, files: Sequence[str], dtype: torch.dtype) -> None:
+        shapes = {table_name(layer, part): shape for layer in self.layers for part, shape in self._shapes.items()}
         for file in files:
-            for name, table in mapped_tensors(Path(file), self._names, sparse_reads=self.mapped).items():
-                self.tensors[name] = table if self.mapped else table.to(dtype, copy=True)
-        for name in self._names:
-            if name not in self.tensors or self.tensors[name].shape != self._shape:
-                raise ValueError(f"The model's files have no {name} of shape {self._shape}.")
+            for name, table in mapped_tensors(Path(file), list(shapes), sparse_reads=self.mapped).items():
+                self.tensors[name] = table if self.mapped else _cast(table, dtype, copy=True)
+        for name, shape in shapes.items():
+            if name not in self.tensors or self.tensors[name].shape != shape:
+                raise ValueError(f"The model's files have no {name} of shape {shape}.")
 
-    def rows(self, row_ids: Tensor, device: torch.device, prefetch: Prefetch) -> Iterator[Tensor]:
-        """Each table's rows on `device`, in order. The worker never waits for the reader, so neither can hang."""
+    def request(self, row_ids: Tensor, dtype: torch.dtype, prefetch: Prefetch) -> "Arrivals":
+        """Starts to bring these rows of every table to the IDs' device."""
+        return Arrivals(self, self.layers, row_ids, dtype, prefetch)
+
+    def ship(self, layers: Sequence[int], row_ids: Tensor, device: torch.device) -> Future[Shipment]:
         if not self.tensors:
             raise ValueError("Host tables are read from a model's files. Load the model with from_pretrained.")
-        groups = deque(self._names[i : i + prefetch.group] for i in range(0, len(self._names), prefetch.group))
-        pending: deque[Future[tuple[Tensor, torch.cuda.Event | None]]] = deque()
+        return _worker().submit(self._bring, layers, row_ids, device)
 
-        def top_up() -> None:
-            while groups and len(pending) < prefetch.depth:
-                pending.append(_worker().submit(self._bring, groups.popleft(), row_ids, device))
-
-        def arrivals() -> Iterator[Tensor]:
-            while pending:
-                rows, copied = pending.popleft().result()
-                top_up()
-                if copied is not None:
-                    torch.cuda.current_stream(device).wait_event(copied)
-                    # It was allocated on the copy stream, which could reuse it while the layers still read.
-                    rows.record_stream(torch.cuda.current_stream(device))
-                yield from rows
-
-        top_up()
-        return arrivals()
-
-    def _bring(self, names: list[str], row_ids: Tensor, device: torch.device) -> tuple[Tensor, torch.cuda.Event | None]:
-        is_cuda, tables = device.type == "cuda", [self.tensors[name] for name in names]
+    def _bring(self, layers: Sequence[int], row_ids: Tensor, device: torch.device) -> Shipment:
+        is_cuda, parts = device.type == "cuda", []
         if is_cuda:
             torch.cuda.set_device(device)  # both are for this thread alone
             torch.cuda.set_stream(_copy_stream(device))
-        # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.
-        staging = torch.empty(len(names), len(row_ids), self._shape[1], dtype=tables[0].dtype, pin_memory=is_cuda)
-        for table, out in zip(tables, staging, strict=True):
-            torch.index_select(table, 0, row_ids, out=out)
-        rows = staging.to(device, non_blocking=is_cuda)
-        return rows, _copy_stream(device).record_event() if is_cuda else None
+        for part, (_, width) in self._shapes.items():
+            tables = [self.tensors[table_name(layer, part)] for layer in layers]
+            # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.
+            staging = torch.empty(len(layers), len(row_ids), width, dtype=tables[0].dtype, pin_memory=is_cuda)
+            for table, out in zip(tables, staging, strict=True):
+                torch.index_select(table, 0, row_ids, out=out)
+            parts.append(staging.to(device, non_blocking=is_cuda))
+        return Shipment(parts, _copy_stream(device).record_event() if is_cuda else None)
+
+
+class Arrivals:
+    """One forward pass's rows. The worker never waits for the reader, so neither can hang."""
+
+    def __init__(
+        self, tables: HostTables, layers: Sequence[int], row_ids: Tensor, dtype: torch.dtype | None, prefetch: Prefetch
+    ) -> None:
+        self._tables, self._dtype, self._depth = tables, dtype, prefetch.depth
+        self._row_ids, self._device = row_ids.cpu(), row_ids.device
+        self._waiting = deque(layers[i : i + prefetch.group] for i in range(0, len(layers), prefetch.group))
+        self._in_flight: deque[tuple[Sequence[int], Future[Shipment]]] = deque()
+        self._arrived: dict[int, list[Tensor]] = {}
+        self._top_up()
+
+    def rows(self, layer: int) -> Tensor:
+        if self._in_flight and layer in self._in_flight[0][0]:
+            self._receive(*self._in_flight.popleft())
+            self._top_up()
+        if layer not in self._arrived:  # out of turn, as when gradient checkpointing runs a layer again
+            self._receive([layer], self._tables.ship([layer], self._row_ids, self._device))
+        parts, bits = [_cast(part, self._dtype) for part in self._arrived.pop(layer)], self._tables.bits
+        return dequantize(parts[0], parts[1], bits) if bits else parts[0]
+
+    def _top_up(self) -> None:
+        while self._waiting and len(self._in_flight) < self._depth:
+            layers = self._waiting.popleft()
+            self._in_flight.append((layers, self._tables.ship(layers, self._row_ids, self._device)))
+
+    def _receive(self, layers: Sequence[int], shipment: Future[Shipment]) -> None:
+        parts, copied = shipment.result()
+        if copied is not None:
+            torch.cuda.current_stream(self._device).wait_event(copied)
+            for part in parts:  # allocated on the copy stream, which could reuse them while the layers still read
+                part.record_stream(torch.cuda.current_stream(self._device))
+        self._arrived |= {layer: [part[number] for part in parts] for number, layer in enumerate(layers)}
+
+
+class HostTable(nn.Module):
+    """Stands where the table would, so that hooks are called, and PEFT refuses it and does not skip it."""
+
+    def __init__(self, tables: HostTables, layer: int) -> None:
+        super().__init__()
+        self._tables, self._layer = tables, layer
+
+    @torch.compiler.disable(reason="tables on the host are read by another thread")
+    def forward(self, row_ids: Tensor, arrivals: Arrivals | None = None) -> Tensor:
+        arrivals = arrivals or Arrivals(self._tables, [self._layer], row_ids.flatten(), None, Prefetch(1, 1))
+        return arrivals.rows(self._layer).to(row_ids.device).unflatten(0, row_ids.shape)
+
+
+def _cast(part: Tensor, dtype: torch.dtype | None, copy: bool = False) -> Tensor:
+    return part.to(dtype if dtype and part.is_floating_point() else part.dtype, copy=copy)

@@ -9,20 +9,23 @@ from pretrain.inference import configuration_memory_attention as exported
 
 
 class MemoryAttentionConfig(exported.MemoryAttentionConfig):
-    def __post_init__(self, **kwargs: Any) -> None:
-        _register_model()
-        super().__post_init__(**kwargs)
+    def publish_models(self) -> None:
+        exported.publish(_register_models())
 
 
 @functools.cache
-def _register_model() -> None:
+def _register_models() -> Any:
     """Runs when the first config is made, so a program that never loads our models never imports their code."""
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    from pretrain.inference.installed_model import MemoryAttentionForCausalLM
+    from pretrain.export.remote_code import MODEL_CLASSES
+    from pretrain.inference import installed_model
 
-    MemoryAttentionForCausalLM.config_class = MemoryAttentionConfig
-    AutoModelForCausalLM.register(MemoryAttentionConfig, MemoryAttentionForCausalLM, exist_ok=True)
+    for auto_class, name in MODEL_CLASSES.items():
+        model = getattr(installed_model, name)
+        model.config_class = MemoryAttentionConfig
+        getattr(transformers, auto_class).register(MemoryAttentionConfig, model, exist_ok=True)
+    return installed_model.MemoryAttentionForCausalLM
 
 
 AutoConfig.register(MemoryAttentionConfig.model_type, MemoryAttentionConfig, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The model class that `AutoModelForCausalLM` finds once `pretrain` is imported."""
+"""The model classes that transformers' Auto classes find once `pretrain` is imported."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,10 @@ from pretrain.checkpoint.model_code import require_same_model_code
 from pretrain.export.origin import recorded_model_code
 from pretrain.export.remote_code import AUTO_MAP, write_code
 from pretrain.inference import modeling_memory_attention as exported
+from pretrain.inference.base_model import MemoryAttentionPreTrainedModel
 
 
-class MemoryAttentionForCausalLM(exported.MemoryAttentionForCausalLM):
+class Installed(MemoryAttentionPreTrainedModel):
     @classmethod
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
         """The installed code runs in place of the export's own, so it must compute the same."""
@@ -24,3 +25,23 @@ class MemoryAttentionForCausalLM(exported.MemoryAttentionForCausalLM):
         write_code(Path(save_directory))
         self.config.auto_map = dict(AUTO_MAP)
         super().save_pretrained(save_directory, *args, **kwargs)
+
+
+class MemoryAttentionModel(exported.MemoryAttentionModel, Installed):
+    pass
+
+
+class MemoryAttentionForCausalLM(exported.MemoryAttentionForCausalLM, Installed):
+    pass
+
+
+class MemoryAttentionForSequenceClassification(exported.MemoryAttentionForSequenceClassification, Installed):
+    pass
+
+
+class MemoryAttentionForTokenClassification(exported.MemoryAttentionForTokenClassification, Installed):
+    pass
+
+
+class MemoryAttentionForQuestionAnswering(exported.MemoryAttentionForQuestionAnswering, Installed):
+    pass

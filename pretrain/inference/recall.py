@@ -1,23 +1,19 @@
 """MA-Recall: a cache of keys and token IDs, from which values are rebuilt."""
 
 import copy
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, embedding_bag
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache, StaticCache
 
 from pretrain.model.architecture import Architecture
-from pretrain.model.attention import Attention, across_query_groups
-from pretrain.model.kernels import AttentionMask, attend
+from pretrain.model.attention import Attention
+from pretrain.model.keys import rope_parameters
 from pretrain.model.rope import Rotation
 
 # A decode step works in chunks of about this many key elements, which fit in a CPU's cache.
 CPU_BLOCK = 2**19
-# Rows are summed in bags of this many tokens, so that a long history gives a GPU many short sums and not a few long.
-BAG_TOKENS = 128
 
 
 def why_no_recall(arch: Architecture) -> str | None:
@@ -28,15 +24,23 @@ def why_no_recall(arch: Architecture) -> str | None:
     return None
 
 
-class RecallCache(DynamicCache):
+def require_recall(config: Any) -> None:
+    reason, rope_type = why_no_recall(config.architecture()), rope_parameters(vars(config))["rope_type"]
+    if rope_type in ("dynamic", "longrope"):
+        reason = f"{rope_type} RoPE turns a key by the length at which it was cached, which the cache does not store"
+    if reason:
+        raise ValueError(f"The recall cache cannot be used: {reason}.")
+
+
+class RecallCache(Cache):
     """Keys are kept before QK-norm and RoPE, as values take them. Layers whose values are projected keep both."""
 
-    def __init__(self, config: Any) -> None:
-        if reason := why_no_recall(config.architecture()):
-            raise ValueError(f"The recall cache cannot be used: {reason}.")
-        super().__init__(config=config)
+    def __init__(self, config: Any, max_cache_len: int | None = None) -> None:
+        """With a length it is a static cache."""
+        require_recall(config)
+        layers = (StaticCache(config, max_cache_len) if max_cache_len else DynamicCache(config=config)).layers
         # IDs and positions are one more layer, so that beams, cropping and the window treat them as they do keys.
-        self.layers.append(copy.deepcopy(self.layers[0]))
+        super().__init__(layers=[*layers, copy.deepcopy(layers[0])])
 
     def append_tokens(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Add the new tokens. Returns the IDs and positions of all that the layers will see."""
@@ -46,61 +50,52 @@ class RecallCache(DynamicCache):
 
 
 class TableRows(NamedTuple):
-    """A layer's memory before it is gathered: normalised rows [rows, kv_size], and each token's place among them."""
+    """A layer's memory: [batch, tokens, kv_heads, head_dim]; or the distinct rows, and each token's place there."""
 
     rows: Tensor
-    indices: Tensor
+    places: Tensor | None
 
-    def gather(self, head_dim: int) -> Tensor:
-        return embedding(self.indices, self.rows).unflatten(-1, (-1, head_dim))
+    def at(self, tokens: slice) -> Tensor:
+        return self.rows[:, tokens] if self.places is None else self.rows[self.places[:, tokens]]
 
 
-def attend_recalled(
-    attention: Attention, q: Tensor, keys: Tensor, memory: TableRows, rotation: Rotation, mask: AttentionMask
-) -> Tensor:
-    """`keys` [batch, kv_heads, tokens, head_dim], `memory` and `rotation` cover the whole history."""
+def needs_no_values(attention: Attention, q: Tensor, memory: TableRows, mask: Any) -> bool:
+    """Whether `attend_without_values` can take this step."""
     weighted_sum = attention.memory_target == "value" and attention.m_mix.rule.linear
-    if q.shape[1] == 1 and weighted_sum and attention.value_source != "rotated_key":
-        return _decode(attention, q, keys, memory, rotation, mask)
-    rows = memory.gather(attention.head_dim) if attention.memory_target in ("key", "value") else None
-    return attend(q, *attention.keys_and_values(keys.transpose(1, 2), None, rows, rotation), mask)
+    is_readable = mask is None or (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
+    is_decoding = q.shape[1] == 1 and memory.places is not None
+    return is_decoding and is_readable and weighted_sum and attention.value_source != "rotated_key"
 
 
-def _decode(
-    attention: Attention, q: Tensor, keys: Tensor, memory: TableRows, rotation: Rotation, mask: AttentionMask
+def attend_without_values(
+    attention: Attention, q: Tensor, keys: Tensor, memory: TableRows, rotation: Rotation, mask: Tensor | None
 ) -> Tensor:
-    """O = A·K + A·Ē[ids], with no values built."""
+    """O = A·K + A·Ē[ids]. `keys` [batch, kv_heads, tokens, head_dim] and `rotation` cover the whole history."""
     batch, kv_heads, _, head_dim = keys.shape
-    queries = q.view(batch, kv_heads, -1, head_dim) * head_dim**-0.5
-    scores = _scores(attention, queries, keys, rotation).float()
-    if mask.dense is not None:
-        scores = scores.masked_fill(~mask.dense, -torch.inf)
-    probabilities = scores.softmax(-1).to(keys.dtype)
-    recalled = _weighted_rows(memory, probabilities, head_dim).view(q.shape)
-    context = (probabilities @ keys).view(q.shape) if attention.value_source == "key" else torch.zeros_like(q)
-    return attention.m_mix(context, across_query_groups(recalled, q.shape[2]))
+    scores = _scores(attention, q.view(batch, kv_heads, -1, head_dim), keys, rotation) * head_dim**-0.5
+    weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
+    recalled = _weighted_rows(memory, weights).reshape(q.shape)
+    if attention.value_source != "key":
+        return attention.m_mix(torch.zeros_like(q), recalled).to(q.dtype)
+    return attention.m_mix((weights.to(keys.dtype) @ keys).view(q.shape), recalled).to(q.dtype)
 
 
-def _weighted_rows(memory: TableRows, probabilities: Tensor, head_dim: int) -> Tensor:
-    """A·Ē[ids] for `shares` [batch, kv_heads, group, tokens], read straight from the table."""
-    _, kv_heads, _, tokens = probabilities.shape
-    arange = functools.partial(torch.arange, device=probabilities.device, dtype=memory.indices.dtype)
-    slots = (
-        (memory.indices[:, None, None, :] * kv_heads + arange(kv_heads)[:, None, None])
-        .expand_as(probabilities)
-        .flatten()
-    )
-    starts = arange(0, len(slots), tokens)[:, None] + arange(0, tokens, BAG_TOKENS)
-    table = memory.rows.reshape(-1, head_dim)
-    sums = embedding_bag(slots, table, starts.flatten(), per_sample_weights=probabilities.flatten(), mode="sum")
-    return sums.view(*starts.shape, head_dim).sum(1)
+def _weighted_rows(memory: TableRows, weights: Tensor) -> Tensor:
+    """A·Ē[ids] for `weights` [batch, kv_heads, group, tokens]. Positions that hold the same token share one row."""
+    (rows, places), (batch, kv_heads, group, tokens) = memory, weights.shape
+    assert places is not None
+    by_head = weights.transpose(0, 1)
+    shares = weights.new_zeros(kv_heads, batch, group, len(rows))
+    shares.scatter_add_(3, places[:, None, :tokens].expand_as(by_head), by_head)
+    return (shares.flatten(1, 2).to(rows.dtype) @ rows.transpose(0, 1)).unflatten(1, (batch, group)).transpose(0, 1)
 
 
 def _scores(attention: Attention, queries: Tensor, keys: Tensor, rotation: Rotation) -> Tensor:
     """q·RoPE(k) = q·(k cos) + q'·(k sin), where q' is q turned back a quarter, so the keys are never rotated."""
+    queries = queries.to(rotation.cos.dtype)
     first, second = queries.chunk(2, dim=-1)
     turned = torch.cat([second, -first], dim=-1)
-    cos, sin = (x.transpose(1, 2).tile(2).to(keys.dtype).expand(len(keys), -1, -1, -1) for x in rotation)
+    cos, sin = (x.transpose(1, 2).tile(2).expand(len(keys), -1, -1, -1) for x in rotation)
 
     def part(rows: slice, heads: slice) -> Tensor:
         normed = attention.k_norm(keys[rows, heads])

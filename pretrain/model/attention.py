@@ -23,8 +23,9 @@ class Context(NamedTuple):
     mask: AttentionMask
 
 
-# Attends through a cache. It takes the finished queries, and what `keys_and_values` takes for the new tokens.
-History = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Context], Tensor]
+# Attends in our kernel's place, as through a cache. It takes the finished queries, and the keys, values and memory
+# that `keys_and_values` takes.
+Attend = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 class Attention(nn.Module):
@@ -59,9 +60,9 @@ class Attention(nn.Module):
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
 
-    def look_up(self, row_ids: Tensor) -> Tensor:
-        """Norm(E[token]) from this layer's own table."""
-        return self.m_norm(self.split_heads(self.m_proj(row_ids)))
+    def look_up(self, row_ids: Tensor, *options: object) -> Tensor:
+        """Norm(E[token]) from this layer's own table. The options are for a table that is kept elsewhere."""
+        return self.m_norm(self.split_heads(self.m_proj(row_ids, *options)))
 
     def add_memory(self, memory: Tensor | None, target: str, x: Tensor) -> Tensor:
         """x + memory if `target` is where this layer's memory enters, which by default is the value."""
@@ -76,18 +77,18 @@ class Attention(nn.Module):
             v = k if self.value_source == "key" else keys if self.value_source == "rotated_key" else torch.zeros_like(k)
         return keys, self.add_memory(memory, "value", v)
 
-    def forward(self, x: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
-        return self.o_proj(self.mix(self.layers.project(x, self.input_projections()), memory, context, history))
+    def forward(self, x: Tensor, memory: Tensor | None, context: Context, through: Attend | None) -> Tensor:
+        return self.o_proj(self.mix(self.layers.project(x, self.input_projections()), memory, context, through))
 
-    def mix(self, inputs: Iterable[Tensor], memory: Tensor | None, context: Context, history: History | None) -> Tensor:
+    def mix(self, inputs: Iterable[Tensor], memory: Tensor | None, context: Context, through: Attend | None) -> Tensor:
         """All between the projections. It never communicates, so it compiles whole under tensor parallelism."""
         q, k, *others = [self.split_heads(x) for x in inputs]
         k, v = self.observe_keys(k), None if self.v_proj is None else others[0]
         q = rotate(self.q_norm(self.add_memory(memory, "query", q)), context.rotation)
-        if history is None:
+        if through is None:
             mixed = attend(q, *self.keys_and_values(k, v, memory, context.rotation), context.mask)
         else:
-            mixed = history(q, k, v, memory, context)
+            mixed = through(q, k, v, memory)
         mixed = self.add_memory(memory, "output", mixed)
         return (mixed if self.gate is None else mixed * others[-1].sigmoid()).flatten(-2)
 

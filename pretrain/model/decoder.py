@@ -1,14 +1,14 @@
 """The Llama-style decoder around the attention. Attribute names are the tensor names of checkpoints and exports."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .architecture import Architecture
-from .attention import Attention, Context, History, across_query_groups
+from .attention import Attend, Attention, Context, across_query_groups
 from .kernels import AttentionMask
 from .layers import Layers
 from .norm import RMSNorm
@@ -48,27 +48,30 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.mlp = MLP(arch, layers)
 
-    def forward(self, stream: Stream, memory: Tensor | None, context: Context, history: History | None) -> Stream:
-        stream = self.attn_res.add(stream, self._attention(self.attn_res(stream), memory, context, history))
+    def forward(self, stream: Stream, memory: Tensor | None, context: Context, through: Attend | None) -> Stream:
+        stream = self.attn_res.add(stream, self._attention(self.attn_res(stream), memory, context, through))
         return self.mlp_res.add(stream, self.mlp(self.mlp_norm(self.mlp_res(stream))))
 
-    def _attention(self, hidden: Tensor, memory: Tensor | None, context: Context, history: History | None) -> Tensor:
+    def _attention(self, hidden: Tensor, memory: Tensor | None, context: Context, through: Attend | None) -> Tensor:
         if memory is None or self.attn.memory_target != "hidden":
-            return self.attn(self.attn_norm(hidden), memory, context, history)
+            return self.attn(self.attn_norm(hidden), memory, context, through)
         added = across_query_groups(memory, hidden.shape[-1] // self.attn.head_dim).flatten(-2)
         added = self.attn.layers.scatter_tokens(added)
-        return added + self.attn(self.attn_norm(hidden + added), None, context, history)
+        return added + self.attn(self.attn_norm(hidden + added), None, context, through)
 
 
 class Decoder(nn.Module):
-    def __init__(self, arch: Architecture, layers: Layers, folded: bool = False) -> None:
-        super().__init__()
+    def __init__(self, arch: Architecture, layers: Layers, folded: bool = False, **for_other_bases: Any) -> None:
+        super().__init__(**for_other_bases)
         self.arch, self.table_index, self._sharding = arch, table_index(arch), layers
         embedding = layers.tied_embedding if arch.tie_embeddings else layers.embedding
         self.embeddings = declare(embedding(arch.vocab_size, arch.hidden_size), INPUT_EMBEDDING)
-        self.layers = nn.ModuleList(Block(arch, layers, layer, folded) for layer in range(arch.num_layers))
+        self.layers = nn.ModuleList(self.new_block(layer, folded) for layer in range(arch.num_layers))
         self.final_res = residual_for(arch, 2 * arch.num_layers)
         self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
+
+    def new_block(self, layer: int, folded: bool) -> Block:
+        return Block(self.arch, self._sharding, layer, folded)
 
     @property
     def blocks(self) -> Sequence[Block]:
@@ -84,7 +87,6 @@ class Decoder(nn.Module):
         memory: Memory,
         positions: Tensor,
         mask: AttentionMask,
-        histories: Sequence[History] | None = None,
         recompute: bool = False,
     ) -> Tensor:
         """Final hidden states. With `recompute`, the backward pass reruns each block instead of storing its insides."""
@@ -94,7 +96,7 @@ class Decoder(nn.Module):
         def run(layer: int, *stream: Tensor) -> Stream:
             block = self.blocks[layer]
             rows = memory(layer) if block.attn.memory_target else None
-            return block(stream, rows, context, histories[layer] if histories else None)
+            return block(stream, rows, context, None)
 
         stream: Stream = (self._sharding.scatter_tokens(embedded),)
         for layer in range(arch.num_layers):

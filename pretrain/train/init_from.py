@@ -41,6 +41,11 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
         raise UserError(
             f"{folder.path} is folded, but training needs the tables and their norm separately. Export with --unfolded."
         )
+    for key, value in folder.settings_beyond_training.items():
+        raise UserError(
+            f"The model in train.init_from has {key} {value}, which training cannot apply. To go on without it, remove "
+            "it from the config.json of a copy of the model."
+        )
     ours = vars(config.model.architecture)
     differing = {key: value for key, value in vars(folder.arch).items() if ours[key] != value}
     if folder.arch.tie_embeddings:  # an untied run starts with two copies of the matrix

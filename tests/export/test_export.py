@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaForCausalLM
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.reader import StateReader
@@ -16,7 +16,7 @@ from pretrain.export.model_folder import ModelFolder
 from pretrain.model.norm import rms_norm
 from tests.support import reference
 from tests.support.commands import Job, fingerprint_of, run
-from tests.support.models import load, random_export, relative_error
+from tests.support.models import edit_config, load, random_export, relative_error
 from tests.support.small import LLAMAS, VARIANTS
 
 IDS = torch.tensor([[1, 50, 60, 50, 399, 7, 8, 9, 400]])
@@ -25,8 +25,9 @@ WITHOUT_US = """
 import sys
 for name in ("pretrain", "deepspeed", "megatron", "pydantic", "sentencepiece", "accelerate", "scipy"):
     sys.modules[name] = None
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 folder = sys.argv[1]
+AutoModel.from_pretrained(folder, trust_remote_code=True)
 for options in ({}, {"tables": "mapped", "recall": True}):
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
     prompt = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("The state", return_tensors="pt")
@@ -50,7 +51,7 @@ def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
 
 def test_a_llama_export_ignores_the_tables_epsilon_and_has_a_format_version(cli, tmp_path, prepared):
     folder = random_export(tmp_path, prepared, "model.attention=standard", "model.memory_norm_eps=1e-6")[0]
-    edit_config(folder, format_version=2)
+    edit_config(folder, format_version=99)
     cli("generate", folder, "--prompt", "The").refused("Upgrade pretrain")
 
 
@@ -71,8 +72,6 @@ def test_a_tp2_run_exports_and_generates(cli, trained, tmp_path):
 
 def test_an_export_runs_without_this_package(tmp_path, prepared):
     folder, _, _ = random_export(tmp_path, prepared)
-    from transformers import AutoTokenizer
-
     model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
     model.save_pretrained(tmp_path / "saved")
     tokenizer.save_pretrained(tmp_path / "saved")
@@ -146,10 +145,6 @@ def test_a_wrong_fold_is_never_published(trained, tmp_path, monkeypatch):
     assert not any(tmp_path.iterdir())
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 def first_shard(folder):
     return min(folder.glob("*.safetensors"))
 
@@ -162,7 +157,7 @@ def first_shard(folder):
         (lambda folder: first_shard(folder).unlink(), "safetensors is missing"),
         (lambda folder: first_shard(folder).write_bytes(first_shard(folder).read_bytes()[:-9]), "truncated"),
         (lambda folder: save_file({}, first_shard(folder)), "lacks the tensor"),
-        (lambda folder: edit_config(folder, format_version=2), "Upgrade pretrain"),
+        (lambda folder: edit_config(folder, format_version=99), "Upgrade pretrain"),
         (lambda folder: edit_config(folder, memory_mix="of_a_fork"), "of_a_fork"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer"),
     ],
@@ -196,3 +191,22 @@ def test_heads_that_do_not_divide_the_hidden_size_export(tmp_path, prepared):
     settings = ["model.attention=standard", "model.num_heads=6", "model.head_dim=4"]
     folder, arch, weights = random_export(tmp_path, prepared, *settings)
     assert relative_error(load(folder)(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
+
+
+def test_exporting_a_fine_tuned_model_keeps_what_was_added(cli, tmp_path, prepared):
+    folder, scaled = random_export(tmp_path, prepared, fold=False)[0], {"rope_type": "linear", "factor": 2.0}
+    model, tokenizer = load(folder, rope_parameters=scaled), AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.chat_template = "{{ messages[0].content }}<|end|>"
+    model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=4)
+    model.generation_config.repetition_penalty = 1.5
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "tuned")
+    cli("export", tmp_path / "tuned", "--out", tmp_path / "out").ok()
+    again, chat = load(tmp_path / "out"), [{"role": "user", "content": "hi"}]
+    assert relative_error(again(IDS).logits, model(IDS).logits) < 1e-5
+    assert again.generation_config.repetition_penalty == 1.5
+    assert again.generation_config.suppress_tokens == [401, 402, 403]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat).input_ids[-1] == 400
+    job = Job(tmp_path / "job", prepared, f"train.init_from={tmp_path / 'tuned'}", "model.vocab_size=404")
+    job.run().refused("rope_parameters")

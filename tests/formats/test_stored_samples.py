@@ -3,6 +3,7 @@
 Each is a run at DP2 that stopped at step 2, with its data and export. expected.json has what it went on to do.
 v2's checkpoint has idle table rows. v3's has Muon's state, tied embeddings and a head_dim of its own.
 v4's records what it was made from, and a change of batch after step 1.
+v5 is an export alone: v4's, with 4-bit tables.
 """
 
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from pretrain.analysis.curves import read_curve
 from pretrain.checkpoint import store
@@ -51,3 +53,19 @@ def test_a_stored_export_is_tied_to_its_checkpoint():
     origin, changes = origin_and_changes(folder / "export")
     assert origin["checkpoint"] == store.digest_of(store.step_folder(folder / "run", 2))
     assert all(name.endswith(".py") for name in changes), "the samples leave out an export's copy of the code"
+
+
+def test_one_command_brings_a_first_release_export_up_to_date(cli, tmp_path):
+    old, ids = Path(__file__).parent / "v1" / "export", torch.tensor([[1, 280, 290, 280]])
+    cli("export", old, "--out", tmp_path / "new").ok()
+    assert torch.equal(load(tmp_path / "new")(ids).logits, load(old)(ids).logits)
+    assert "AutoModel" in json.loads((tmp_path / "new" / "config.json").read_text())["auto_map"]
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "new")
+    assert tokenizer("hi" + tokenizer.eos_token).input_ids[-1] == tokenizer.eos_token_id
+
+
+@pytest.mark.parametrize("tables", ["device", "mapped"])
+def test_a_stored_quantised_export_gives_its_logits(tables):
+    folder = Path(__file__).parent / "v5"
+    logits = load(folder / "export", tables=tables)(torch.tensor([[1, 280, 290, 280]])).logits[0, -1, :8]
+    assert logits.tolist() == pytest.approx(json.loads((folder / "expected.json").read_text())["logits"], abs=1e-5)

@@ -41,7 +41,6 @@ def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, 
 
 def test_recall_in_pieces_and_in_several_prefills(folder, monkeypatch):
     monkeypatch.setattr(recall, "CPU_BLOCK", 1)
-    monkeypatch.setattr(recall, "BAG_TOKENS", 3)
     model, ids = load(folder, recall=True), padded_prompts()["input_ids"]
     cache = recall.RecallCache(model.config)
     parts = [model(part, cache=cache).logits for part in ids.split([4, 3, 1, 1], dim=1)]
@@ -104,7 +103,7 @@ def test_host_tables_are_no_parameters_and_are_saved(folder, tmp_path, place):
 
 
 def test_an_error_in_the_worker_reaches_the_caller(folder):
-    model, name = load(folder, tables="host"), "model.layers.3.attn.m_proj.weight"
+    model, name = load(folder, tables="host"), "layers.3.attn.m_proj.weight"
     table = model.host_tables.tensors[name]
     model.host_tables.tensors[name] = table[:1]
     with pytest.raises((IndexError, RuntimeError), match="out of"):

@@ -27,7 +27,7 @@ def mapped(file):
 
 
 def first_column(tables):
-    return next(tables.rows(IDS, torch.device("cpu"), Prefetch(1, 1)))[:, 0].tolist()
+    return tables.request(IDS, torch.float32, Prefetch(1, 1)).rows(0)[:, 0].tolist()
 
 
 def test_mapped_tables_bring_in_little_but_the_touched_rows(file):

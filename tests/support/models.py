@@ -1,12 +1,16 @@
 """Checkpoints and exports with lively weights, made without training."""
 
+import functools
+import json
 import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.model_code import model_code
+from pretrain.export.model_folder import llama_name
 from pretrain.export.writer import export
 from pretrain.provenance import MODEL_CODE
 from tests.support.small import random_weights, small_config
@@ -28,6 +32,10 @@ def random_export(folder, prepared, *overrides, **options):
     checkpoint = write_checkpoint(folder / "run", config, weights, prepared / "tokenizer")
     export(str(checkpoint), folder / "export", **options)
     return folder / "export", config.model.architecture, {name: values.double() for name, values in weights.items()}
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def load(folder, **options):
@@ -53,3 +61,25 @@ def generated(model, **options):
 
 def relative_error(found, wanted):
     return ((found - wanted).abs().max() / wanted.abs().max()).item()
+
+
+class Exports:
+    """Each is made once, so no test may change one."""
+
+    def __init__(self, folders, prepared):
+        self._folders, self._prepared, self._made = folders, prepared, {}
+
+    def __call__(self, *overrides, **options):
+        if (key := (*overrides, *options.items())) not in self._made:
+            self._made[key] = random_export(self._folders.mktemp("export"), self._prepared, *overrides, **options)[0]
+        return self._made[key]
+
+    @functools.cached_property
+    def twins(self):
+        """A Llama, and a model of our class that computes the same."""
+        llama = self("model.attention=standard")
+        twin = shutil.copytree(self("model.value_source=projection"), self._folders.mktemp("twin") / "export")
+        ours, theirs = (load_file(folder / "model.safetensors") for folder in (twin, llama))
+        weights = {name: theirs.get(llama_name(name), 0 * values) for name, values in ours.items()}
+        save_file(weights, twin / "model.safetensors", {"format": "pt"})
+        return llama, twin

@@ -1,0 +1,244 @@
+"""The decoder as a transformers base model, which every head, TRL and vLLM build on."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.utils import logging
+from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+
+from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
+from pretrain.inference.decoder_layer import (
+    AttentionInterface,
+    Lookup,
+    MemoryAttentionDecoderLayer,
+    Pass,
+    tensor_parallel_plan,
+)
+from pretrain.inference.host_tables import HostTable, HostTables, Prefetch
+from pretrain.inference.recall import RecallCache, require_recall
+from pretrain.inference.transformers_versions import CACHE, given_cache
+from pretrain.model.attention import Context
+from pretrain.model.decoder import Block, Decoder
+from pretrain.model.kernels import AttentionMask
+from pretrain.model.keys import rope_parameters
+from pretrain.model.layers import Layers
+from pretrain.model.quantization import QuantizedTable
+from pretrain.model.residual import Residual
+from pretrain.model.roles import role_of
+from pretrain.model.rope import Rotation, rotation_at
+from pretrain.model.table_index import table_index
+
+logger = logging.get_logger("transformers")
+
+TABLE_LOCATIONS = ("device", "host", "mapped")
+
+
+class MemoryAttentionPreTrainedModel(PreTrainedModel):
+    config_class = MemoryAttentionConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _input_embed_layer = "embeddings"
+    _no_split_modules = ["MemoryAttentionDecoderLayer"]
+    _skip_keys_device_placement = ["cache", "past_key_values"]
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+    _can_compile_fullgraph = True
+    _can_record_outputs = {
+        # What each block reads, which under AttnRes is not the last block's output.
+        "hidden_states": [
+            OutputRecorder(Residual, layer_name=name, capture_initial_hidden_state=False)
+            for name in ("attn_res", "final_res")
+        ],
+        "attentions": OutputRecorder(AttentionInterface, index=1),
+    }
+
+    @property
+    def host_tables(self) -> HostTables | None:
+        return vars(self.base_model).get("_host_tables")
+
+    @property
+    def recall(self) -> bool:
+        return bool(vars(self.base_model).get("_recall"))
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Module:
+        """Every table is resized too."""
+        decoder = self.base_model
+        if new_num_tokens is None and pad_to_multiple_of is None:
+            return self.get_input_embeddings()
+        tables = [decoder.blocks[layer].attn.m_proj for layer in decoder.arch.table_layers]
+        if not all(isinstance(table, nn.Embedding) for table in tables):
+            raise ValueError(
+                "Tables that are on the host, quantised or wrapped by an adapter cannot be resized. Load an export "
+                'without --table-bits, with tables="device", and resize it before adding adapters.'
+            )
+        embeddings = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+        for table in tables:
+            before = table.num_embeddings
+            self._get_resized_embeddings(table, self.config.vocab_size, mean_resizing=False)
+            # Exactly the mean, because PEFT does not save these rows, and an adapter must meet the same ones again.
+            if mean_resizing:
+                table.weight.data[before:] = table.weight.data[:before].mean(0, dtype=torch.float32)
+        decoder.arch = dataclasses.replace(decoder.arch, vocab_size=self.config.vocab_size)
+        decoder.table_index = table_index(decoder.arch)
+        return embeddings
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        if self.host_tables:
+            prefix = "" if self.base_model is self else f"{self.base_model_prefix}."
+            tables = {prefix + name: tensor for name, tensor in self.host_tables.tensors.items()}
+            kwargs["state_dict"] = (kwargs.get("state_dict") or self.state_dict()) | tables
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        weight, role = getattr(module, "weight", None), role_of(module)
+        is_loaded = getattr(weight, "_is_hf_initialized", False)
+        if weight is not None and role and role.initial_value is not None and not is_loaded:
+            nn.init.constant_(weight, role.initial_value)
+        else:
+            super()._init_weights(module)
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *a: Any, **k: Any
+    ) -> Any:
+        if model.host_tables:
+            model.host_tables.load(checkpoint_files or [], load_config.dtype)
+        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, *a, **k)
+
+
+class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
+    config: MemoryAttentionConfig
+    post_init: Callable[[], None]
+
+    def __init__(
+        self,
+        config: MemoryAttentionConfig,
+        tables: str = "device",
+        recall: bool = False,
+        prefill_prefetch: Sequence[int] = (1, 2),
+        decode_prefetch: Sequence[int] = (4, 4),
+    ) -> None:
+        """`from_pretrained` passes these on. A prefetch is (layers per group, groups in flight)."""
+        arch = config.architecture()
+        if tables not in TABLE_LOCATIONS or min(*prefill_prefetch, *decode_prefetch) < 1:
+            raise ValueError(
+                f"tables must be one of {', '.join(TABLE_LOCATIONS)}, and each prefetch must be two positive integers."
+            )
+        if tables != "device" and not arch.has_tables:
+            raise ValueError("This model has no tables to keep on the host.")
+        if recall:
+            require_recall(config)
+        super().__init__(arch, Layers(), config.folded, config=config)
+        self._recall, self._prefetches = recall, (Prefetch(*prefill_prefetch), Prefetch(*decode_prefetch))
+        self.gradient_checkpointing = False
+        config.rope_parameters = rope_parameters(dict(vars(config)))
+        # Plain RoPE needs no buffer, which `model.bfloat16()` would round.
+        self.rotary_emb = None if config.rope_parameters["rope_type"] == "default" else LlamaRotaryEmbedding(config)
+        self._place_tables(tables)
+        self.post_init()
+        self._tp_plan = tensor_parallel_plan(arch)
+
+    def new_block(self, layer: int, folded: bool) -> Block:
+        return MemoryAttentionDecoderLayer(self.config, self.arch, layer, folded)
+
+    def _place_tables(self, location: str) -> None:
+        arch, bits, rows = self.arch, self.config.table_bits, self.table_index.num_rows
+        if location != "device":
+            shape = (rows, arch.kv_size)
+            self._host_tables = HostTables(arch.table_layers, shape, location == "mapped", arch.head_dim, bits)
+            self._keys_to_ignore_on_load_unexpected = [r"\.m_proj\."]
+        for layer in arch.table_layers:
+            if location != "device":
+                self.blocks[layer].attn.m_proj = HostTable(self._host_tables, layer)
+            elif bits:
+                self.blocks[layer].attn.m_proj = QuantizedTable(rows, arch.kv_size, arch.head_dim, bits)
+
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if input_ids is None and (self.arch.has_tables or inputs_embeds is None):
+            raise ValueError(
+                "Memory Attention looks up its values by token ID, so pass input_ids together with inputs_embeds."
+            )
+        embedded = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+        given, tokens = given_cache(cache, past_key_values, kwargs), embedded.shape[1]
+        if position_ids is None:
+            past = 0 if given is None else given.get_seq_length()
+            position_ids = (torch.arange(tokens, device=embedded.device) + past)[None]
+        # Without the new cache, beside which transformers would not look for packed samples.
+        mask = self._mask(embedded, attention_mask, position_ids, given)
+        cache, recalled_rotation = self._cache(given, use_cache), None
+        row_ids = self.table_index.row_ids(input_ids) if input_ids is not None and self.arch.has_tables else None
+        if isinstance(cache, RecallCache) and row_ids is not None:
+            all_rows, all_positions = cache.append_tokens(row_ids, position_ids)
+            recalled_rotation = self._rotation(all_positions, embedded)
+            if self.arch.memory_target in ("key", "value"):
+                # The new tokens once more, since in a static cache they are not the last.
+                row_ids = torch.cat([all_rows, row_ids], dim=1)
+        shared = Pass(
+            Context(self._rotation(position_ids, embedded), AttentionMask(flash=False, dense=mask)),
+            None if row_ids is None else self._lookup(row_ids, embedded),
+            cache,
+            recalled_rotation,
+            {"position_ids": position_ids, **kwargs},
+        )
+        stream = (embedded,)
+        for block in self.layers[: self.config.num_hidden_layers]:
+            stream = block(*stream, shared=shared)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(self.final_res(stream)), **{CACHE: cache})
+
+    def _cache(self, given: Any, use_cache: bool | None) -> Any:
+        if given is None:
+            return (RecallCache if self._recall else DynamicCache)(config=self.config) if use_cache else None
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            raise ValueError("A cache cannot be used with gradient checkpointing, which would add to it twice.")
+        if self._recall and not isinstance(given, RecallCache) and not torch.compiler.is_compiling():
+            logger.warning_once(f"recall=True has no effect here, because a {type(given).__name__} was passed in.")
+        return given
+
+    def _mask(self, embedded: Tensor, given: Tensor | None, positions: Tensor, cache: Any) -> Any:
+        if isinstance(cache, DynamicCache | None) and isinstance(given, Tensor) and given.dim() == 2:
+            seen = embedded.shape[1] + (0 if cache is None else cache.get_seq_length())
+            if given.shape[1] != seen:
+                raise ValueError(f"attention_mask must be [batch, {seen}]: the cached tokens and the new ones.")
+        create = create_causal_mask if self.arch.window is None else create_sliding_window_causal_mask
+        return create(self.config, embedded, given, position_ids=positions, **{CACHE: cache})
+
+    def _rotation(self, positions: Tensor, embedded: Tensor) -> Rotation:
+        if self.rotary_emb is None:
+            return rotation_at(positions, self.arch.head_dim, self.arch.rope_theta, embedded.dtype)
+        wide = embedded.new_empty(0, dtype=torch.promote_types(embedded.dtype, torch.float32))
+        return Rotation(*(x[:, :, None, : self.arch.head_dim // 2] for x in self.rotary_emb(wide, positions)))
+
+    def _lookup(self, row_ids: Tensor, embedded: Tensor) -> Lookup:
+        if self.host_tables:
+            return self._prefetched(row_ids, embedded)
+        # How many rows are distinct depends on the data, which a compiled graph cannot follow.
+        if row_ids.shape[1] > embedded.shape[1] and not torch.compiler.is_compiling():
+            return Lookup(*row_ids.unique(return_inverse=True))
+        return Lookup(row_ids)
+
+    @torch.compiler.disable(reason="tables on the host are read by another thread")
+    def _prefetched(self, row_ids: Tensor, embedded: Tensor) -> Lookup:
+        distinct, places = row_ids.unique(return_inverse=True)
+        prefetch = self._prefetches[embedded.shape[1] == 1]
+        return Lookup(distinct, places, self._host_tables.request(distinct, embedded.dtype, prefetch))
