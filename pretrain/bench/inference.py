@@ -7,59 +7,103 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache, LlamaForCausalLM
+from torch.nn.attention import sdpa_kernel
+from transformers import DynamicCache, LlamaForCausalLM, StaticCache
 
 from pretrain.bench.llama import llama_config
 from pretrain.bench.timing import machine, summary
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
+from pretrain.inference.decoder_layer import CUDA_ATTENTION
 from pretrain.inference.modeling_memory_attention import MemoryAttentionForCausalLM
 from pretrain.inference.recall import RecallCache
-from pretrain.model.decoder import meta_model
 from pretrain.model.keys import config_keys
-from pretrain.model.roles import declared_weights
 from pretrain.parallel.device import Device
 
 log = logging.getLogger(__name__)
 
 
+class Line(NamedTuple):
+    """One line of the table, whose times are given relative to those of the line `against`."""
+
+    against: str
+    attention: str = "memory"
+    tables: str = "device"
+    recall: bool = False
+    bits: int | None = None
+    # A cache of fixed size, which is written in place. transformers' default one copies itself to grow.
+    static: bool = False
+
+
+LINES = {
+    "Llama": Line("Llama", "llama"),
+    "Standard": Line("Llama", "standard"),
+    "MA": Line("Llama"),
+    "MA-Offload": Line("MA", tables="host"),
+    "MA-Recall": Line("MA", recall=True),
+    "MA 8-bit": Line("MA", bits=8),
+    "MA 4-bit": Line("MA", bits=4),
+    "MA-Offload 4-bit": Line("MA", tables="host", bits=4),
+    "MA-Recall 8-bit": Line("MA", recall=True, bits=8),
+    "MA-Recall 4-bit": Line("MA", recall=True, bits=4),
+    "Llama static": Line("Llama", "llama", static=True),
+    "MA static": Line("Llama static", static=True),
+    "MA-Recall static": Line("MA static", recall=True, static=True),
+}
+# Of each round's decode steps, the first ones pay for the allocator's growth and are not counted.
+DECODE_STEPS, UNTIMED_STEPS = 6, 2
+
+
 def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The three MA models share their tensors, so that no weight is initialised twice."""
-    standard, memory = (
-        with_overrides(config, [f"model.attention={kind}"]).model.architecture for kind in ("standard", "memory")
-    )
-    settings = MemoryAttentionConfig(**config_keys(memory), folded=True)
-    with torch.device("meta"):
-        models = {
-            "Llama": LlamaForCausalLM(llama_config(standard, config.data.seq_len)),
-            "Standard": MemoryAttentionForCausalLM(MemoryAttentionConfig(**config_keys(standard))),
-            "MA": MemoryAttentionForCausalLM(settings),
-            "MA-Offload": MemoryAttentionForCausalLM(settings, tables="host"),
-            "MA-Recall": MemoryAttentionForCausalLM(settings, recall=True),
-        }
-    weights: dict[str, torch.Tensor] = {}
-    for model in models.values():
-        for name, blank in model.state_dict().items():
-            if name not in weights:
-                weights[name] = torch.empty(blank.shape, device=device, dtype=dtype).normal_(blank.dim() == 1, 0.02)
-        model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
-        model.eval()
-    llama = models["Llama"].model
-    llama.rotary_emb = type(llama.rotary_emb)(llama.config).to(device)
-    tables = [name for name, _, role in declared_weights(meta_model(memory)) if role.is_table]
-    models["MA-Offload"].host_tables.tensors = {name: weights[name].cpu() for name in tables}
+    """The models share their tensors, so that no weight is initialised twice."""
+    weights: dict[tuple[str, torch.Size], torch.Tensor] = {}
+
+    def random_like(name: str, shape: torch.Size) -> torch.Tensor:
+        if (name, shape) not in weights:
+            blank = torch.empty(shape, device=device, dtype=torch.uint8 if name.endswith("codes") else dtype)
+            weights[name, shape] = (
+                blank.normal_(len(shape) == 1, 0.02) if blank.is_floating_point() else blank.random_()
+            )
+        return weights[name, shape]
+
+    models = {}
+    for name, line in LINES.items():
+        model = models[name] = _empty_model(config, line).eval()
+        model.load_state_dict(
+            {key: random_like(key, blank.shape) for key, blank in model.state_dict().items()}, assign=True
+        )
+        if line.attention == "llama":
+            model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+        elif line.tables == "host":
+            resident = _empty_model(config, line._replace(tables="device")).model.state_dict()
+            model.host_tables.tensors = {
+                key: random_like(f"model.{key}", blank.shape).cpu()
+                for key, blank in resident.items()
+                if ".m_proj." in key
+            }
     return models
 
 
-def filled_cache(model: Any, batch: int, tokens: int) -> Any:
+def _empty_model(config: RunConfig, line: Line) -> Any:
+    arch = with_overrides(config, [f"model.attention={line.attention.replace('llama', 'standard')}"]).model.architecture
+    with torch.device("meta"):
+        if line.attention == "llama":
+            return LlamaForCausalLM(llama_config(arch, config.data.seq_len))
+        settings = MemoryAttentionConfig(**config_keys(arch), folded=arch.has_tables, table_bits=line.bits)
+        return MemoryAttentionForCausalLM(settings, tables=line.tables, recall=line.recall)
+
+
+def filled_cache(model: Any, batch: int, tokens: int, static: bool = False) -> Any:
     """Fills the cache with random values. A decode step costs the same as on real history, and no prefill is needed."""
     config, options = model.config, {"device": model.device, "dtype": model.dtype}
-    recall = getattr(model, "recall", False)
-    cache = RecallCache(config) if recall else DynamicCache(config=config)
+    recall, size = getattr(model, "recall", False), tokens + DECODE_STEPS if static else None
+    cache = (
+        RecallCache(config, size) if recall else StaticCache(config, size) if static else DynamicCache(config=config)
+    )
     keys = torch.randn(batch, config.num_key_value_heads, tokens, config.head_dim, **options)
     for layer in range(config.num_hidden_layers):
         cache.update(keys, keys[..., :0] if recall else keys, layer)
@@ -103,33 +147,39 @@ def _point(
         ids = _random_ids(model, batch, tokens)
         device.synchronize()
         start = time.perf_counter()
-        model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        with sdpa_kernel(CUDA_ATTENTION):  # our models avoid cuDNN's plans, so Llama must be spared them too
+            model(ids, cache=cache, use_cache=True, logits_to_keep=1)
         device.synchronize()
         return time.perf_counter() - start
 
-    def decode_steps(model: Any, steps: int) -> list[float]:
-        cache = filled_cache(model, batch, context)
-        return [timed(model, 1, cache) for _ in range(steps)]
+    def decode_steps(name: str, history: int, steps: int) -> list[float]:
+        cache = filled_cache(models[name], batch, history, LINES[name].static)
+        return [timed(models[name], 1, cache) for _ in range(steps)]
 
     lines = {}
     for name, model in models.items():
-        weights = sum(weight.nbytes for weight in model.parameters())
+        weights = sum(
+            tensor.nbytes for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
+        )
         host = getattr(model, "host_tables", None)
         lines[name] = {
+            "against": LINES[name].against,
             "device_weight_bytes": weights,
             "host_weight_bytes": sum(table.nbytes for table in host.tensors.values()) if host else 0,
-            "cache_bytes": cache_bytes(filled_cache(model, batch, context)),
-            "peak_decode_bytes": weights + _extra_memory(device, functools.partial(decode_steps, model, 2)),
+            "cache_bytes": cache_bytes(filled_cache(model, batch, context, LINES[name].static)),
+            "peak_decode_bytes": weights + _extra_memory(device, functools.partial(decode_steps, name, context, 2)),
         }
         timed(model, context if device.is_cuda else min(context, 64), None)
     prefill, decode = ({name: list[float]() for name in models} for _ in range(2))
+    # As in serving, no length comes twice, so that nothing planned or allocated for a shape is used again.
     for turn in range(max(rounds, prefills)):
         for name, model in models.items():
-            prefill[name] += [timed(model, context, None)] if turn < prefills else []
-            # The first steps after a cache is filled pay for the allocator's growth.
-            decode[name] += decode_steps(model, 6)[2:] if turn < rounds else []
+            if turn < prefills and not LINES[name].static:
+                prefill[name].append(timed(model, context + 1 + turn, None))
+            if turn < rounds:
+                decode[name] += decode_steps(name, context + turn * DECODE_STEPS, DECODE_STEPS)[UNTIMED_STEPS:]
     return {
-        name: line | {"prefill": summary(prefill[name]) if prefills else None, "decode": summary(decode[name])}
+        name: line | {"prefill": summary(prefill[name]) if prefill[name] else None, "decode": summary(decode[name])}
         for name, line in lines.items()
     }
 

@@ -5,6 +5,8 @@ from typing import Any
 from pretrain.analysis.figures import Plot, panels
 from pretrain.analysis.table import Table
 
+# More lines would hide each other. The plot's CSV file has them all.
+PLOTTED = {"Llama": "o", "Standard": "s", "MA": "^", "MA-Offload": "v", "MA-Recall": "D", "MA-Recall 4-bit": "x"}
 SIZES = {
     "device_weight_bytes": "device MiB",
     "host_weight_bytes": "host MiB",
@@ -16,19 +18,17 @@ SIZES = {
 def inference_table(point: dict[str, Any]) -> Table:
     lines, rows = point["lines"], []
     for name, line in lines.items():
-        against, cells = lines["MA" if name.startswith("MA-") else "Llama"], []
+        against, cells = lines[line["against"]], []
         for phase in ("prefill", "decode"):
             found = line[phase]
             ratio = found and found["median"] / against[phase]["median"]
             cells += (
                 [f"{1e3 * found['median']:,.1f}", f"{found['spread']:.0%}", f"{ratio:.2f}×"] if found else ["–"] * 3
             )
-        rows.append([name, *cells, *(f"{line[key] / 2**20:,.1f}" for key in SIZES)])
+        rows.append([name, line["against"], *cells, *(f"{line[key] / 2**20:,.1f}" for key in SIZES)])
     timings = [title for phase in ("prefill", "decode") for title in (f"{phase} ms", "spread", "ratio")]
-    header = [f"batch {point['batch']}, context {point['context']}", *timings, *SIZES.values()]
-    return Table(
-        header, rows, ["Ratios are relative to Llama's time. For MA-Offload and MA-Recall they are relative to MA's."]
-    )
+    header = [f"batch {point['batch']}, context {point['context']}", "ratios to", *timings, *SIZES.values()]
+    return Table(header, rows, ["A static cache is written in place. The default one copies itself to grow."])
 
 
 def inference_plot(result: dict[str, Any]) -> Plot:
@@ -45,10 +45,11 @@ def inference_plot(result: dict[str, Any]) -> Plot:
     for axes, (batch, label) in zip(all_axes, [(batch, label) for batch in batches for label in measures], strict=True):
         own = sorted((point for point in points if point["batch"] == batch), key=lambda point: point["context"])
         contexts = [point["context"] for point in own]
-        for name, marker in zip(own[0]["lines"], "os^vD", strict=True):
+        for name in own[0]["lines"]:
             values = [measures[label](point["lines"][name]) for point in own]
-            axes.plot(contexts, values, marker=marker, markersize=4, linewidth=1, label=name)
+            if name in PLOTTED:
+                axes.plot(contexts, values, marker=PLOTTED[name], markersize=4, linewidth=1, label=name)
             rows += [(batch, label, name, *pair) for pair in zip(contexts, values, strict=True)]
         axes.set(xlabel="context", ylabel=label, title=f"batch {batch}", xticks=contexts, ylim=(0, None))
-    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return Plot(figure, rows)

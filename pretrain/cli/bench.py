@@ -100,7 +100,7 @@ def inference(
     dtype: str | None,
     out: Path,
 ) -> None:
-    """Compare prefill, decode and memory of Standard, MA, MA-Offload and MA-Recall with transformers' Llama."""
+    """Compare prefill, decode and memory with transformers' Llama, for each cache and each way to hold the tables."""
     from pretrain.bench.inference import bench_inference
     from pretrain.bench.inference_report import inference_plot, inference_table
     from pretrain.config.load import load_config

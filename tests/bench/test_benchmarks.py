@@ -33,7 +33,7 @@ def test_the_stock_baseline_computes_memory_attention():
 
 def test_bench_inference(cli, tmp_path):
     options = ["--config", "ma_tiny", "--batches", "1,2", "--contexts", "16,32", "--rounds", 1, "--prefills", 1]
-    assert cli("bench", "inference", *options, "--out", tmp_path).ok().out.count("\nMA-Recall") == 4
+    assert cli("bench", "inference", *options, "--out", tmp_path).ok().out.count("\nMA-Recall 4-bit") == 4
     lines = json.loads((tmp_path / "inference.json").read_text())["points"][-1]["lines"]
     assert lines["MA"]["cache_bytes"] == lines["Llama"]["cache_bytes"] == 4 * 2 * 2 * 32 * 128 * 4
     assert lines["MA-Recall"]["cache_bytes"] == lines["MA"]["cache_bytes"] / 2 + 2 * 32 * 8
@@ -42,6 +42,7 @@ def test_bench_inference(cli, tmp_path):
         lines["MA"]["device_weight_bytes"]
         == lines["MA-Offload"]["device_weight_bytes"] + lines["MA-Offload"]["host_weight_bytes"]
     )
+    assert lines["MA-Offload 4-bit"]["host_weight_bytes"] == 4 * 4096 * (128 // 2 + 4 * 4)
     assert (tmp_path / "inference.png").exists()
 
 

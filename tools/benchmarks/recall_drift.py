@@ -1,4 +1,4 @@
-"""How far the recall cache's logits drift from the KV cache's over a long decode, beside bf16's own error.
+"""How far the recall cache's logits drift from the KV cache's over a long decode, beside the rounding error of both.
 
 python tools/benchmarks/recall_drift.py EXPORT DATA
 """
@@ -24,6 +24,21 @@ def decoded(name: str, ids: torch.Tensor, dtype: str, recall: bool) -> torch.Ten
     return torch.stack(logits)
 
 
+@torch.inference_mode()
+def exact(name: str, ids: torch.Tensor) -> torch.Tensor:
+    """In fp64, but with RoPE's angles as fp32 rounds them, since both caches share that error."""
+    model = load_model(name, dtype="fp32").model.double()
+    rotation = model.model._rotation
+    model.model._rotation = lambda positions, embedded: rotation(positions, embedded.float())
+    return model(ids.to(model.device)).logits[0].cpu()
+
+
+@torch.inference_mode()
+def prefilled(name: str, ids: torch.Tensor) -> torch.Tensor:
+    model = load_model(name, dtype="fp32").model
+    return model(ids.to(model.device)).logits[0].cpu()
+
+
 def difference(found: torch.Tensor, wanted: torch.Tensor) -> dict[str, object]:
     return {
         "largest": (found - wanted).abs().max().item(),
@@ -43,9 +58,13 @@ def main() -> None:
     kv, recall, narrow_kv, narrow_recall = (
         decoded(options.export, ids, dtype, recall) for dtype in ("fp32", "bf16") for recall in (False, True)
     )
+    wide = exact(options.export, ids)
     result = {
         "largest_logit": kv.abs().max().item(),
         "fp32 recall against fp32 KV": difference(recall, kv),
+        "fp32 prefill against fp32 KV": difference(prefilled(options.export, ids), kv),
+        "fp32 recall against fp64": difference(recall, wide),
+        "fp32 KV against fp64": difference(kv, wide),
         "bf16 recall against bf16 KV": difference(narrow_recall, narrow_kv),
         "bf16 recall against fp32 KV": difference(narrow_recall, kv),
         "bf16 KV against fp32 KV": difference(narrow_kv, kv),
