@@ -12,7 +12,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from pretrain.inference.host_tables import Arrivals
-from pretrain.inference.recall import TableRows, attend_without_values, needs_no_values
+from pretrain.inference.recall import unpaired
+from pretrain.inference.recall_attention import TableRows, attend_without_values, bare_table, needs_no_values
 from pretrain.model.architecture import Architecture
 from pretrain.model.attention import Context
 from pretrain.model.decoder import Block
@@ -79,6 +80,8 @@ class MemoryAttentionDecoderLayer(Block, GradientCheckpointingLayer):
         return Block.forward(self, stream, memory, shared.context, functools.partial(self._attend, shared, rows))
 
     def _rows(self, lookup: Lookup) -> TableRows:
+        if lookup.places is not None and (table := bare_table(self.attn)) is not None:
+            return TableRows(table, lookup.row_ids[lookup.places])
         rows = self.attn.look_up(lookup.row_ids, *[lookup.arrivals] * (lookup.arrivals is not None))
         return TableRows(rows if self.attn.memory_target == "hidden" else self._own_heads(rows), lookup.places)
 
@@ -89,16 +92,13 @@ class MemoryAttentionDecoderLayer(Block, GradientCheckpointingLayer):
         self._require_known_split(q)
         k, v = self._own_heads(k), None if v is None else self._own_heads(v)
         if shared.recalled_rotation is not None and rows is not None and v is None:
-            k = k.transpose(1, 2)
-            history = cache.update(k, k.new_empty(*k.shape[:-1], 0), self.layer_idx)[0]
+            history = cache.append_keys(k, self.layer_idx)
             plain = self.kernel.config._attn_implementation != "eager" and not self.kernel.dropout
             if plain and needs_no_values(self.attn, q, rows, mask):
                 return attend_without_values(self.attn, q, history, rows, shared.recalled_rotation, mask)
             memory = rows.at(slice(history.shape[2])) if self.attn.memory_target in ("key", "value") else None
-            pair, cache = (
-                self.attn.keys_and_values(history.transpose(1, 2), None, memory, shared.recalled_rotation),
-                None,
-            )
+            k, cache = unpaired(history).transpose(1, 2), None
+            pair = self.attn.keys_and_values(k, None, memory, shared.recalled_rotation)
         else:
             pair = self.attn.keys_and_values(k, v, memory, shared.context.rotation)
         # Under autocast the memory is wider than the projections.

@@ -4,7 +4,7 @@ from transformers import AutoTokenizer, TextIteratorStreamer, pipeline
 
 from pretrain.bench.inference import cache_bytes
 from pretrain.config.load import load_config
-from pretrain.inference import recall
+from pretrain.inference import recall, recall_attention
 from pretrain.inference.installed_config import MemoryAttentionConfig
 from pretrain.inference.installed_model import MemoryAttentionForCausalLM
 from pretrain.model.keys import config_keys
@@ -40,13 +40,50 @@ def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, 
 
 
 def test_recall_in_pieces_and_in_several_prefills(folder, monkeypatch):
-    monkeypatch.setattr(recall, "CPU_BLOCK", 1)
+    monkeypatch.setattr(recall_attention, "CPU_BLOCK", 1)
     model, ids = load(folder, recall=True), padded_prompts()["input_ids"]
     cache = recall.RecallCache(model.config)
     parts = [model(part, cache=cache).logits for part in ids.split([4, 3, 1, 1], dim=1)]
     assert relative_error(torch.cat(parts, dim=1), load(folder)(ids).logits) < 1e-5
     cache.crop(-2)
     assert relative_error(model(ids[:, 7:8], cache=cache).logits, parts[2]) < 1e-5
+
+
+def test_the_recall_cache_grows_in_place_and_leaves_what_it_handed_out_alone():
+    layer, keys = recall.RoomyLayer(), torch.randn(2, 3, 200, 4)
+
+    def append(start, stop):
+        return layer.update(keys[:, :, start:stop], keys[:, :, start:stop, :0])[0]
+
+    with torch.inference_mode():
+        append(0, 190)
+        first, second = append(190, 191), append(191, 192)
+    assert first.data_ptr() == second.data_ptr() and second.untyped_storage().nbytes() < 1.02 * second.nbytes
+    with torch.no_grad():
+        seen = [append(token, token + 1) for token in range(192, 200)]
+        layer.crop(-2)
+        append(0, 1)
+        layer.reorder_cache(torch.tensor([1, 0]))
+        last = append(1, 2)
+    assert all(torch.equal(part, keys[:, :, : part.shape[2]]) for part in (first, second, *seen))
+    assert torch.equal(last[:, :, :199], keys[:, :, [*range(198), 0]].flip(0))
+
+
+def test_both_ways_to_sum_the_tables_rows_agree():
+    rows, places, weights = torch.randn(5, 2, 4), torch.randint(5, (3, 11)), torch.rand(3, 2, 3, 11)
+    expected = torch.einsum("bhgt,bthd->bhgd", weights, rows[places])
+    on_cpu = recall_attention._weighted_rows(recall_attention.TableRows(rows, places), weights)
+    torch.testing.assert_close(on_cpu.view_as(expected), expected)
+    torch.testing.assert_close(recall_attention._shared_rows(rows, places, weights), expected)
+
+
+def test_recall_honours_a_hook_on_a_table(folder):
+    logits = []
+    for options in ({}, {"recall": True}):
+        model = load(folder, **options)
+        model.model.layers[1].attn.m_proj.register_forward_hook(lambda module, inputs, rows: 2 * rows)
+        logits.append(generated(model)[1])
+    assert relative_error(*logits) < 1e-5 < relative_error(logits[0], generated(load(folder))[1])
 
 
 def test_padding_changes_nothing(folder):

@@ -85,3 +85,18 @@ def test_what_cannot_work_says_why(exports):
     for model in (load(exports(), tables="host"), load(exports(table_bits=8))):
         with pytest.raises(ValueError, match="cannot be resized"):
             model.resize_token_embeddings(410)
+
+
+def test_tables_on_the_host_cannot_be_compiled_as_one_graph(exports):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="tables on the host are read by another thread"):
+        torch.compile(load(exports(), tables="host"), fullgraph=True, backend="eager")(IDS)
+
+
+def test_projections_split_by_transformers_are_refused(exports):
+    """As `tp_plan` leaves them on each of two ranks: narrower, and with nothing to say which heads they are."""
+    model = load(exports())
+    queries = model.model.layers[0].attn.q_proj
+    queries.weight.data = queries.weight.data.chunk(2)[0]
+    with pytest.raises(ValueError, match="cannot split the tables by head"):
+        model(IDS)
