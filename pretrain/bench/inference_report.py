@@ -50,6 +50,7 @@ def inference_plot(result: dict[str, Any]) -> Plot:
             if name in PLOTTED:
                 axes.plot(contexts, values, marker=PLOTTED[name], markersize=4, linewidth=1, label=name)
             rows += [(batch, label, name, *pair) for pair in zip(contexts, values, strict=True)]
-        axes.set(xlabel="context", ylabel=label, title=f"batch {batch}", xticks=contexts, ylim=(0, None))
+        axes.set(xlabel="context", ylabel=label, title=f"batch {batch}", xticks=contexts)
+        axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return Plot(figure, rows)
