@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pretrain.config.schema import RunConfig
-from pretrain.model.architecture import Architecture
+from pretrain.model.architecture import ENGRAM_KERNEL, Architecture
 
 
 class ParameterCount(NamedTuple):
@@ -30,22 +30,41 @@ class ParameterCount(NamedTuple):
 
 
 def block_matrix_shapes(arch: Architecture) -> list[tuple[int, int]]:
-    """Of all layers, each as (hidden size, its other side)."""
-    projected_values = sum(arch.value_source_of(layer) == "projection" for layer in range(arch.num_layers))
-    block = [arch.query_size] * (2 + arch.gate) + [arch.kv_size] + [arch.intermediate_size] * 3
-    return [(arch.hidden_size, side) for side in block * arch.num_layers + [arch.kv_size] * projected_values]
+    """Of all layers, with the sides of each in either order."""
+    hidden, layers, tables = arch.hidden_size, arch.num_layers, len(arch.table_layers)
+    sides = [arch.num_heads * arch.score_size] + [arch.query_size] * (1 + arch.gate) + [arch.intermediate_size] * 3
+    sides = [*sides, *[arch.per_layer_size or 0] * 3] * layers
+    sides += [len(arch.engram_orders) * arch.engram_heads * arch.engram_head_dim] * 2 * len(arch.engram_layers or ())
+    sides += [arch.num_kv_heads] * tables * (arch.memory_gate == "hidden")
+    if arch.attention == "latent":
+        latent = [(hidden, arch.latent_size + arch.latent_rope_size), (arch.latent_size, 2 * arch.query_size)] * layers
+        return [(hidden, side) for side in sides if side] + latent
+    projected_values = sum(arch.value_source_of(layer) == "projection" for layer in range(layers))
+    return [(hidden, side) for side in sides + [arch.kv_size] * (layers + projected_values) if side]
+
+
+def _vector_values(arch: Architecture) -> int:
+    hidden, layers = arch.hidden_size, arch.num_layers
+    sublayers = (2 * layers + 1) * hidden * (2 if arch.residual == "attnres" else 1)
+    attention = layers * (2 * arch.head_dim * arch.qk_norm + arch.latent_size * (arch.attention == "latent"))
+    memory = len(arch.table_layers) * (arch.head_dim * (arch.memory_norm + (arch.memory_gate == "key")) + arch.mix_size)
+    engram = len(arch.engram_layers or ()) * (3 + ENGRAM_KERNEL) * hidden
+    return (
+        sublayers
+        + attention
+        + memory
+        + engram
+        + (layers * (arch.per_layer_size + hidden) if arch.per_layer_size else 0)
+    )
 
 
 def count_parameters(arch: Architecture) -> ParameterCount:
-    hidden, layers, tables = arch.hidden_size, arch.num_layers, len(arch.table_layers)
-    sublayer_vectors = (2 * layers + 1) * hidden * (2 if arch.residual == "attnres" else 1)
-    memory_vectors = tables * (arch.head_dim * arch.memory_norm + arch.mix_size)
     return ParameterCount(
-        embedding=0 if arch.tie_embeddings else arch.vocab_size * hidden,
-        head=arch.vocab_size * hidden,
+        embedding=0 if arch.tie_embeddings else arch.vocab_size * arch.hidden_size,
+        head=arch.vocab_size * arch.hidden_size,
         block_matrices=sum(rows * columns for rows, columns in block_matrix_shapes(arch)),
-        vectors=sublayer_vectors + layers * 2 * arch.head_dim * arch.qk_norm + memory_vectors,
-        tables=tables * arch.vocab_size * arch.kv_size,
+        vectors=_vector_values(arch),
+        tables=sum(tables.parameters for tables in arch.table_sets),
     )
 
 

@@ -11,7 +11,8 @@ def flops_per_token(config: RunConfig) -> int:
     """
     arch = config.model.architecture
     visible = min(config.data.seq_len, arch.window or config.data.seq_len)
-    return 6 * count_parameters(arch).matrices + 12 * arch.num_layers * arch.query_size * visible
+    channels = arch.num_heads * (arch.score_size + arch.head_dim)
+    return 6 * count_parameters(arch).matrices + 6 * arch.num_layers * channels * visible
 
 
 def muon_flops_per_step(config: RunConfig) -> int:

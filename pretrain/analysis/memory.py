@@ -1,10 +1,13 @@
 """How much memory a run needs, calculated from its config. docs/planning.md compares it with measured peaks."""
 
+import bisect
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pretrain.analysis.counts import count_parameters, muon_parameters
+from pretrain.analysis.table_reads import fetched_values, owned_values, step_rows, values_per_token
+from pretrain.checkpoint.blocks import BLOCK
 from pretrain.config.layout import Layout, layout_for, tensor_sizes
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
@@ -15,6 +18,8 @@ PROCESS_BYTES = 0.45 * GIB
 COMPILER_BYTES = 0.05 * GIB
 # The CUDA context and NCCL's buffers, on each side. An allowance: not measured.
 CUDA_BYTES = 3 * GIB
+# The touched update's own, for each row: the step of its last update, and the address of its pending gradient.
+ROW_BYTES = 12
 
 
 class Machine(NamedTuple):
@@ -31,38 +36,20 @@ class MemoryEstimate(NamedTuple):
     host: dict[str, int]
 
 
-def distinct_ids(config: RunConfig, tokens: int) -> int:
-    """Heaps' law, fitted to English books (3,100 IDs in 16K tokens, 6,900 in 64K), with a margin for web text."""
-    return min(round(1.5 * 3100 * (tokens / 16384) ** 0.58), tokens, config.model.vocab_size)
-
-
-def step_rows(config: RunConfig, layout: Layout) -> int:
-    return distinct_ids(config, layout.accumulation * layout.micro_batch_size * config.data.seq_len)
-
-
-def table_width(config: RunConfig, layout: Layout) -> int:
-    """Of the rows that one rank reads, over all tables."""
-    arch = config.model.architecture
-    return len(arch.table_layers) * arch.kv_size // arch.row_slices(layout.tensor)
-
-
-def owned_values(config: RunConfig, layout: Layout, tokens: int) -> float:
-    """How many of one rank's table values are read by that many tokens, over all ranks."""
-    arch = config.model.architecture
-    return distinct_ids(config, tokens) * len(arch.table_layers) * arch.kv_size / layout.ranks
-
-
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
     count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
     dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
     dense_share, table_share = dense / layout.data, count.tables / layout.ranks
     rows, muon_share = step_rows(config, layout), muon_parameters(config) / layout.ranks
+    sets, stays_on_host = config.model.architecture.table_sets, config.keeps_tables_on_host
+    # The rows and their fp32 gradient. Rows that are normalised one by one are also kept as they arrived.
+    buffers = sum(fetched_values(config, layout, own) * ((1 if own.is_hashed else 2) * size + 4) for own in sets)
     # Master weights, two moments and a gradient; DeepSpeed's own exchange stages the gradient in another buffer.
     table_states = table_share * (20 if whole and config.parallel.offload_tables else 16)
     touched, gradients_and_reads = config.updates_touched_rows, 0.0
     if touched:
         # It keeps no gradient but that of the touched rows, and no copy of the tables on the device.
-        table_states = table_share * 12
+        table_states = table_share * 12 + ROW_BYTES * sum(own.parameters / own.width for own in sets) / layout.ranks
         gradients_and_reads = owned_values(config, layout, config.tokens_per_step) * (4 + size)
     device = {
         "backbone weights and gradients": dense * (size + 4),
@@ -72,22 +59,24 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
         "gradients being reduced": dense * 4 * (layout.data > 1 and not on_gpu),
         "table shards": table_share * size * (not touched),
         "gathered tables": count.tables / layout.tensor * size * whole,
-        "row buffers": rows * (table_width(config, layout) * (2 * size + 4) + config.model.hidden_size * (size + 4)),
+        "row buffers": buffers + rows * config.model.hidden_size * (size + 4),
         "activations": _activations(config, layout, size),
         "table optimizer": 0 if config.parallel.offload_tables else table_states,
     }
     # Muon's updates, the whole matrices, and what is sent and received. The activations are gone by then.
     device["Muon's matrices"] = max(4 * muon_share * size - device["activations"] * on_gpu, 0)
-    if touched:
+    if touched and not stays_on_host:
         # ZeRO-3 shards the tables on the device, one after another, before their copies there are freed.
-        at_start = (table_share + count.tables / len(config.model.architecture.table_layers) / layout.tensor) * size
+        at_start = (table_share + max(math.prod(own.shape) for own in sets) / layout.tensor) * size
         device["tables at start-up"] = max(at_start - device["activations"] - device["row buffers"], 0) * on_gpu
     host = {
         "table optimizer": table_states if config.parallel.offload_tables else 0,
         "rows in transit": gradients_and_reads,
         # torch rounds each pinned buffer up to a power of two. This is the worst case.
         "pinned rounding": (gradients_and_reads or table_states / 2) * (on_gpu and config.parallel.offload_tables),
-        "checkpoint copy": 12 * (dense_share + table_share) - 4 * muon_share,
+        "checkpoint copy": 0 if stays_on_host else 12 * (dense_share + table_share) - 4 * muon_share,
+        # torch's writer keeps the last block of each tensor until its file is complete.
+        "blocks being saved": 12 * min(BLOCK * sum(len(own.module_names) for own in sets), table_share) * stays_on_host,
         "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
     }
     if on_gpu:
@@ -105,6 +94,9 @@ def _activations(config: RunConfig, layout: Layout, size: int) -> float:
         block += 16 * stream + size * arch.intermediate_size / layout.tensor
     sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * stream * size
     kept = stream * size if config.train.activation_checkpointing else block
+    # Each read of a hashed table is kept, or their sum with the norm's fp32 activations.
+    hashed = sum(values_per_token(config, layout, own) for own in arch.table_sets if own.is_hashed) * (size + 4)
+    sources += hashed * (not config.train.activation_checkpointing)
     logits = min(tokens, config.train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
     return tokens * (arch.num_layers * kept + block + sources) + logits * (
         2 * size if config.train.compile else 12 + size
@@ -138,17 +130,30 @@ def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | 
         if overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
             fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times as many nodes"]
             break
+    fixes = [*fixes[:3], *_fewer_rows(config, layout, machine)]
     if not fixes:
         return f"This run needs {excess}. No setting makes it fit. Use nodes with more memory, or a smaller model."
     return f"This run needs {excess}. It would fit with any one of these changes:" + "".join(
-        f"\n  {fix}" for fix in fixes[:3]
+        f"\n  {fix}" for fix in fixes
     )
+
+
+def _fewer_rows(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[str]:
+    """The most rows that the hashed tables can have. Unlike the other changes, this one alters the model."""
+    for key in ["ngram_rows"] * bool(config.model.ngram_orders) + ["engram_rows"] * bool(config.model.engram_layers):
+
+        def overflows(count: int, key: str = key) -> bool:
+            return overflow(with_changes(config, {f"model.{key}": count}), layout, machine) is not None
+
+        if most := bisect.bisect_left(range(1, getattr(config.model, key)), True, key=overflows):
+            yield f"--set model.{key}={most}, which makes the model smaller"
 
 
 def offload_change(config: RunConfig) -> dict[str, Any]:
     """Moves the tables' optimizer states to the other side. The touched update works only on the host."""
     update = {"parallel.table_update": "auto"} if config.parallel.table_update == "touched" else {}
-    return {"parallel.offload_tables": not config.parallel.offload_tables} | update
+    weights = {"parallel.table_weights": "auto"} if config.parallel.table_weights == "host" else {}
+    return {"parallel.offload_tables": not config.parallel.offload_tables} | update | weights
 
 
 def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:
@@ -157,6 +162,8 @@ def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator
     yield from ({"train.micro_batch_size": layout.micro_batch_size >> shift} for shift in halves)
     yield offload_change(config)
     yield {"parallel.table_exchange": "rows"}
+    if config.updates_touched_rows:
+        yield {"parallel.table_weights": "host"}
     yield {"train.activation_checkpointing": True}
     frugal = {"train.micro_batch_size": 1, "train.activation_checkpointing": True}
     yield frugal

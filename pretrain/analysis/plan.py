@@ -8,6 +8,7 @@ from pretrain.analysis.counts import count_parameters, muon_parameters
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import GPUS, Speeds
 from pretrain.analysis.step_time import StepModel
+from pretrain.analysis.table_reads import step_rows
 from pretrain.analysis.traffic import traffic_bytes
 from pretrain.config.layout import layout_for
 from pretrain.config.schema import RunConfig
@@ -51,7 +52,7 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
             "device": need.device,
             "host": need.host,
         },
-        "distinct_ids_per_rank": memory.step_rows(config, layout),
+        "distinct_ids_per_rank": step_rows(config, layout),
         "traffic_bytes_per_rank": traffic_bytes(config, layout, gpu is not None),
         "checkpoint_bytes": 12 * count.total - 4 * muon_parameters(config),
         "tokens_per_second": speed,

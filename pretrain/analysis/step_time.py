@@ -6,7 +6,7 @@ A phase counts only for as long as it holds up the step. On a CPU nothing overla
 from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.flops import muon_flops_per_step
 from pretrain.analysis.hardware import Speeds
-from pretrain.analysis.memory import owned_values
+from pretrain.analysis.table_reads import owned_values, values_per_token
 from pretrain.analysis.traffic import traffic_bytes
 from pretrain.config.layout import MATRIX_BUCKETS, TABLE_GROUPS, WAVE_STARTS, Layout
 from pretrain.config.schema import RunConfig
@@ -48,7 +48,14 @@ class StepModel:
         """Kernels skip what the causal mask hides. Their backward pass is five products, to the forward pass's two."""
         length = self._config.data.seq_len
         window = min(self._arch.window or length, length)
-        forward = 4 * self._arch.num_layers * self._arch.query_size * window * (1 - window / (2 * length))
+        forward = (
+            4
+            * self._arch.num_layers
+            * self._arch.num_heads
+            * self._arch.score_size
+            * window
+            * (1 - window / (2 * length))
+        )
         flops = forward * (3.5 + self._recomputes) * self._tokens / self._layout.tensor
         return flops / (self._speeds.attention_tflops * TERA)
 
@@ -61,7 +68,7 @@ class StepModel:
         blocks = arch.num_layers * (forward * (1 + self._recomputes) + backward)
         computed = (blocks + 3 * arch.vocab_size / tensor) * (1 if self._config.train.compile else EAGER_PASSES)
         # A table's rows are gathered, and their gradients are widened and added in fp32.
-        rows = len(arch.table_layers) * arch.kv_size / arch.row_slices(tensor) * (3 * self._size + 16)
+        rows = sum(values_per_token(self._config, self._layout, own) for own in arch.table_sets) * (3 * self._size + 16)
         accumulation = self._layout.accumulation * self._count.matrices / tensor * (self._size + 8)
         return (self._tokens * (computed * self._size + rows) + accumulation) / (self._speeds.memory_bandwidth * GIGA)
 
@@ -124,7 +131,7 @@ class StepModel:
         return wait + (exchange + copies) / groups
 
     def _table_groups(self) -> int:
-        return min(TABLE_GROUPS, len(self._arch.table_layers))
+        return min(TABLE_GROUPS, *(len(own.module_names) for own in self._arch.table_sets))
 
     def _bandwidth(self, spans_nodes: bool, rings: int = 1) -> float:
         """`rings` is the number of collectives that share a node's network."""

@@ -1,21 +1,21 @@
 """The bytes that one rank sends in a step, calculated for ring collectives."""
 
-from pretrain.analysis import memory
 from pretrain.analysis.counts import count_parameters, muon_parameters
+from pretrain.analysis.table_reads import fetched_values, owned_values
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 
 
 def traffic_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> dict[str, int]:
     arch, size = config.model.architecture, config.train.bytes_per_value
-    count, rows, width = count_parameters(arch), memory.step_rows(config, layout), memory.table_width(config, layout)
+    count, fetched = count_parameters(arch), {own: fetched_values(config, layout, own) for own in arch.table_sets}
     over_data, over_tensor, over_all = (1 - 1 / ranks for ranks in (layout.data, layout.tensor, layout.ranks))
     tokens, share = layout.accumulation * layout.micro_batch_size * config.data.seq_len, count.tables / layout.ranks
-    touched = memory.owned_values(config, layout, config.tokens_per_step)
+    touched = owned_values(config, layout, config.tokens_per_step)
     if config.parallel.table_exchange == "rows":
-        tables, to_host = over_all * rows * width * (size + 4), 4 * touched
+        tables, to_host = over_all * sum(fetched.values()) * (size + 4), 4 * touched
     else:
-        joined = 4 * over_tensor * rows * count.tables / arch.vocab_size * size
+        joined = 4 * over_tensor * size * sum(values * own.row_slices(layout.tensor) for own, values in fetched.items())
         tables, to_host = over_data * count.tables / layout.tensor * (size + 4) + joined, 12 * share
     to_device = size * (touched if config.updates_touched_rows else share)
     # Sequence parallelism gathers each sublayer's input once more, which is half of an all-reduce.

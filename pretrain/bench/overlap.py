@@ -45,6 +45,8 @@ def _on_gpus(config: RunConfig, ranks: int, steps: int, trace: Path) -> dict[str
 
 def _simulated(config: RunConfig, ranks: int, steps: int) -> dict[str, Any]:
     layout, speeds, threads = layout_for(config, ranks), speeds_of(GPU, None), len(os.sched_getaffinity(0))
+    if [tables.is_hashed for tables in config.model.architecture.table_sets] != [False]:
+        raise UserError("Without a GPU, only a model with one kind of table, indexed by token, can be simulated.")
     if not config.updates_touched_rows:
         raise UserError("Without a GPU, only the touched table update can be measured. This config's update is dense.")
     if (needed := BYTES_PER_VALUE * count_parameters(config.model.architecture).tables / ranks) > host_memory_bytes():

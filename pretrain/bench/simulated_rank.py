@@ -6,21 +6,19 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pretrain.bench.batches import random_batch
-from pretrain.checkpoint.slices import KINDS
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.prefetch import prefetch
 from pretrain.model.roles import TABLE
-from pretrain.model.table_index import table_index
 from pretrain.parallel.device import Device
 from pretrain.parallel.layers import Placement
-from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype
 from pretrain.train.tables.exchange import ExchangePlan
+from pretrain.train.tables.host_shards import HostShards
 from pretrain.train.tables.routing import Router, shard_shifts
 from pretrain.train.tables.selection import select_rows
 from pretrain.train.tables.touched_update import TouchedUpdate
@@ -29,34 +27,18 @@ from pretrain.train.tables.touched_update import TouchedUpdate
 GRADIENT_SIZE = 1e-5
 
 
-class HostShards(ShardedOptimizer):
-    """The state that ZeRO-3 would hold for one rank, without the other ranks."""
-
-    def __init__(self, tables: int, rows: int, width: int) -> None:
-        placement = Placement((rows, width), (rows, width), (0, 0))
-        self.weights = [Weight(str(table), nn.Parameter(), TABLE, placement) for table in range(tables)]
-        self._state = {kind: torch.zeros(tables, rows * width) for kind in KINDS}
-
-    def shard(self, weight: Weight, kind: str) -> tuple[Tensor, int]:
-        return self._state[kind][int(weight.name)], 0
-
-    def set_update_count(self, updates: int) -> None:
-        """The touched update keeps the count."""
-
-    def copy_master_weights(self) -> None:
-        """Nothing computes with these weights."""
-
-
 class SimulatedRank:
     def __init__(self, config: RunConfig, layout: Layout, device_seconds: float, threads: int) -> None:
         self._config, self._layout, self._arch = config, layout, config.model.architecture
-        tables, rows = len(self._arch.table_layers), -(-table_index(self._arch).num_rows // layout.ranks)
-        shifts, slices = shard_shifts(tables, layout.ranks), self._arch.row_slices(layout.tensor)
+        (own,) = self._arch.table_sets
+        tables, rows = len(own.layers), -(-own.index.num_rows // layout.ranks)
+        shifts, slices = shard_shifts(tables, layout.ranks), own.row_slices(layout.tensor)
         self._router = Router(0, layout.tensor, layout.data, rows, shifts, slices)
-        shards = HostShards(tables, rows, self._arch.kv_size)
+        placement = Placement((rows, own.width), (rows, own.width), (0, 0))
+        shards = HostShards([Weight(name, nn.Parameter(), TABLE, placement) for name in own.module_names], 0, 1)
         self._update = TouchedUpdate(shards, config.optimizer, compute_dtype(config), Device(0), threads)
         # On a GPU, gradients reach the host without the CPU's help.
-        self._gradients = torch.empty(tables * rows, self._arch.kv_size).normal_(0, GRADIENT_SIZE)
+        self._gradients = torch.empty(tables * rows, own.width).normal_(0, GRADIENT_SIZE)
         passes = 3 + config.train.activation_checkpointing
         self._forward = device_seconds / layout.accumulation / passes
         self._backward, self._tables, self._waited = self._forward * (passes - 1), tables, 0.0
@@ -79,10 +61,10 @@ class SimulatedRank:
     def _batches(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """This rank's token IDs, and the requests that it would receive from all data ranks."""
         ids = [random_batch(self._config, self._layout, [step, rank]).input_ids for rank in range(self._layout.data)]
-        return ids[0], np.stack([self._router.requests(select_rows(table_index(self._arch), own)) for own in ids])
+        return ids[0], np.stack([self._router.request(select_rows(own, self._arch.vocab_size)) for own in ids])
 
     def _plan(self, batches: tuple[np.ndarray, np.ndarray]) -> ExchangePlan:
-        return self._router.plan(select_rows(table_index(self._arch), batches[0]), batches[1])
+        return self._router.plan(select_rows(batches[0], self._arch.vocab_size), batches[1])
 
     def _step(self, plan: ExchangePlan) -> None:
         requests = list(zip(plan.reads, self._update.read([read.route.rows for read in plan.reads]), strict=True))

@@ -33,14 +33,13 @@ from pretrain.train.trainer import Trainer
 
 # The first step compiles, and the second is the first to follow an update.
 WARMUP_STEPS = 2
+# The lines that our own trainer runs, and what each changes in the config.
+OUR_LINES = {"ma": ["model.attention=memory"], "standard": ["model.attention=standard"], "as_configured": []}
 
 
 class Worker:
     def __init__(self, line: str, config: RunConfig, device: Device) -> None:
-        ours = line in ("ma", "standard")
-        changes = (
-            [f"model.attention={'standard' if line == 'standard' else 'memory'}"] if ours else ["parallel.tensor=1"]
-        )
+        ours, changes = line in OUR_LINES, OUR_LINES.get(line, ["parallel.tensor=1"])
         self._config, self._device, self._steps = with_overrides(config, changes), device, 0
         self._layout = layout_for(self._config, dist.get_world_size())
         self._trainer, self._traffic = None, Traffic()
@@ -115,7 +114,7 @@ class Worker:
         """Peak memory so far, then the traffic of one more step, as sums over the ranks."""
         peaks, traffic = self._device.peak_bytes(), self._traffic
         batch = random_batch(self._config, self._layout, [0, dist.get_rank() // self._layout.tensor])
-        if tables := self._trainer and self._trainer.model.tables:
+        for tables in self._trainer.model.tables if self._trainer else ():
             tables.update.worker.submit(traffic.__enter__).result()  # a dispatch mode sees only its own thread
         if self._device.is_cuda or dist.get_world_size() > 1:  # one CPU rank has nowhere to send anything
             with torch.compiler.set_stance("force_eager"), traffic:
@@ -150,7 +149,7 @@ def serve(line: str, folder: Path, answers: TextIO) -> None:
     config = load_config(folder / "config.json")
     if config.train.deterministic:
         device.make_deterministic()
-    if line == "stock_ma" or (line == "ma" and config.parallel.offload_tables):
+    if line == "stock_ma" or (line in OUR_LINES and toolchain.needs_host_adam(with_overrides(config, OUR_LINES[line]))):
         toolchain.build_host_adam()
     join(dist.FileStore(str(folder / f"{line}.store"), ranks), rank, ranks, device)
     worker = Worker(line, config, device)

@@ -85,10 +85,9 @@ def started(config: RunConfig, ranks: int) -> Iterator[WorkerGroup]:
     """Our trainer for `config`, in new processes."""
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
-    line = "ma" if config.model.architecture.has_tables else "standard"
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), config.model_dump())
-        with closing(WorkerGroup(line, ranks, Path(scratch))) as group:
+        with closing(WorkerGroup("as_configured", ranks, Path(scratch))) as group:
             yield group
 
 

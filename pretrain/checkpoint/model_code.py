@@ -21,7 +21,7 @@ TOKENS, VOCABULARY, OUTPUTS = (3, 1, 4, 1, 5, 0), 7, 8
 # The fields that choose which code runs. The others are numbers that users may edit in an export's config.json.
 SWITCHES = (
     *("attention", "qk_norm", "gate", "value_source", "memory_target", "memory_norm", "memory_mix", "residual"),
-    "head_dim",
+    *("head_dim", "memory_gate", "ngram_orders", "ngram_shared", "engram_orders"),
 )
 
 
@@ -34,6 +34,14 @@ def model_code(arch: Architecture) -> list[float]:
         "num_kv_heads": 1,
         "intermediate_size": 8,
         "vocab_size": VOCABULARY,
+        "ngram_rows": 5,
+        "engram_layers": arch.engram_layers and (1,),
+        "engram_heads": 2,
+        "engram_head_dim": 4,
+        "engram_rows": 5,
+        "per_layer_size": arch.per_layer_size and 4,
+        "latent_size": 6,
+        "latent_rope_size": 4,
     }
     return list(_outputs(Architecture(hidden_size=2 * arch.head_dim, **switches | shape), MIXES[arch.memory_mix]))
 
@@ -62,5 +70,5 @@ def _outputs(arch: Architecture, _rule: Mix) -> tuple[float, ...]:
             weight.copy_((role.initial_value or 0) + scale * angles.sin().view_as(weight))
         ids, decoder = torch.tensor([TOKENS]), model.model
         mask = causal_mask(len(TOKENS), len(TOKENS), ids.device, flash=False, window=None)
-        hidden = decoder(decoder.embeddings(ids), decoder.resident_memory(ids), torch.arange(len(TOKENS))[None], mask)
+        hidden = decoder.with_resident_tables(ids, mask)
         return tuple(round(value, 9) for value in hidden[0, -2:, : OUTPUTS // 2].nan_to_num().flatten().tolist())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain.checkpoint.idle_rows import AdamConstants, UpdateHistory
-from pretrain.checkpoint.slices import KINDS, TensorSlice
+from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
 from pretrain.checkpoint.tensors import TensorReader
 
 # A run that updates only touched rows stores these too.
@@ -38,16 +38,21 @@ class StateReader:
         return [key for key in self._shapes if key.partition("/")[0] in KINDS]
 
     def whole(self, key: str) -> Tensor:
+        return self.rows(key, slice(None))
+
+    def rows(self, key: str, rows: slice) -> Tensor:
         shape = self._shapes[key]
-        values = torch.empty(shape, dtype=torch.float32)
-        self.fill([TensorSlice(key, shape, (0,) * len(shape), values)])
+        start, stop, _ = rows.indices(shape[0])
+        values = torch.empty(stop - start, *shape[1:], dtype=torch.float32)
+        self.fill([TensorSlice(key, shape, (start, *(0 for _ in shape[1:])), values)])
         return values
 
     def fill(self, slices: Sequence[TensorSlice]) -> None:
         """A table's slices must consist of whole rows."""
         self.stored.fill([part for part in slices if not self._has_idle_rows(part)])
         for part in filter(self._has_idle_rows, slices):
-            self._fill_caught_up(part)
+            for block in in_blocks(part):
+                self._fill_caught_up(block)
 
     def _has_idle_rows(self, part: TensorSlice) -> bool:
         return f"{LAST_UPDATE}/{part.key.partition('/')[2]}" in self._shapes

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pretrain.checkpoint.blocks import row_blocks
+
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
 
@@ -14,6 +16,11 @@ class TensorSlice(NamedTuple):
     whole: tuple[int, ...]
     offset: tuple[int, ...]
     values: Tensor
+
+
+def in_blocks(part: TensorSlice) -> Iterator[TensorSlice]:
+    for rows in row_blocks(part.values.shape):
+        yield part._replace(offset=(part.offset[0] + rows.start, *part.offset[1:]), values=part.values[rows])
 
 
 def slices_of(

@@ -39,7 +39,7 @@ def validation_settings(config: RunConfig) -> dict[str, Any]:
 def idle_keys(config: RunConfig, varied: Container[str] = ()) -> list[str]:
     """Keys that do nothing in this config, unless the choice that they depend on is among the `varied`."""
     choices = {
-        "model.attention": (config.model.attention == "standard", TABLE_KEYS),
+        "model.attention": (not config.model.architecture.has_tables, TABLE_KEYS),
         "optimizer.name": (config.optimizer.name != "muon", ("optimizer.muon_lr",)),
         "optimizer.schedule": (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
     }

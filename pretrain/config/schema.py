@@ -1,6 +1,7 @@
 """Every setting of a run. docs/config.md describes them; the defaults are the paper presets' assumptions."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +14,18 @@ from pretrain.model.mixes import MIXES
 RUN_FORMAT_VERSION = 1
 # With a larger Adam epsilon, idle rows often have to be replayed update by update, which saves no time.
 TOUCHED_UPDATE_MAX_EPS = 1e-12
-MEMORY_OPTIONS = ("value_source", "memory_target", "memory_norm", "memory_mix", "memory_layers")
+MEMORY_OPTIONS = (
+    *("value_source", "memory_target", "memory_norm", "memory_mix", "memory_layers"),
+    *("memory_gate", "ngram_orders"),
+)
+# The options of each part of the model, after the key that turns the part on.
+PART_OPTIONS = {
+    "ngram_orders": ("ngram_rows", "ngram_layers", "ngram_shared"),
+    "engram_layers": ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows"),
+}
+LATENT_OPTIONS = ("latent_size", "latent_rope_size")
+# Row numbers travel between ranks as int32.
+MAX_TABLE_ROWS = 2**31 - 1
 
 
 def _whole(value: Any) -> Any:
@@ -35,6 +47,11 @@ CountOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Even = Annotated[Count, Field(multiple_of=2)]
+LayerList = Annotated[list[CountOrZero], Field(min_length=1)]
+Order = Annotated[Count, Field(ge=2, le=8)]
+# The hash has 32 bits, so with more rows some would be chosen noticeably more often than others.
+HashedRows = Annotated[Count, Field(le=2**28)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 
 
@@ -43,12 +60,12 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    attention: Literal["standard", "memory"]
+    attention: Literal["standard", "memory", "latent"]
     hidden_size: Count
     num_layers: Annotated[Count, Field(le=1024)]
     num_heads: Annotated[Count, Field(le=4096)]
     num_kv_heads: Count | None = None
-    head_dim: Annotated[Count, Field(multiple_of=2)] | None = None
+    head_dim: Even | None = None
     intermediate_size: Count
     vocab_size: Count
     tie_embeddings: bool = False
@@ -62,7 +79,20 @@ class ModelConfig(Section):
     memory_target: Literal["value", "query", "key", "output", "hidden"] = "value"
     memory_norm: bool = True
     memory_mix: Text = "add"
-    memory_layers: Annotated[list[CountOrZero], Field(min_length=1)] | None = None
+    memory_layers: LayerList | None = None
+    memory_gate: Literal["none", "hidden", "key"] = "none"
+    ngram_orders: list[Order] = []
+    ngram_rows: HashedRows = 2**20
+    ngram_layers: LayerList | None = None
+    ngram_shared: bool = False
+    engram_layers: LayerList | None = None
+    engram_orders: Annotated[list[Order], Field(min_length=1)] = [2, 3]
+    engram_heads: Annotated[Count, Field(le=64)] = 8
+    engram_head_dim: Even = 64
+    engram_rows: HashedRows = 2**20
+    per_layer_size: Even | None = None
+    latent_size: Count = 512
+    latent_rope_size: Even = 64
     residual: Literal["sum", "attnres"] = "sum"
     attnres_block_size: Count = 1
 
@@ -82,9 +112,8 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _variant_makes_sense(self) -> Self:
-        changed = [key for key in MEMORY_OPTIONS if getattr(self, key) != ModelConfig.model_fields[key].default]
-        if changed and self.attention == "standard":
-            raise ValueError(f"{changed[0]} needs attention 'memory', because standard attention has no tables")
+        if (changed := self._changed(MEMORY_OPTIONS)) and self.attention != "memory":
+            raise ValueError(f"{changed[0]} needs attention 'memory', because {self.attention} attention has no tables")
         if self.memory_mix not in MIXES:
             raise ValueError(f"memory_mix {self.memory_mix!r} is not one of {', '.join(MIXES)}")
         if self.value_source == "none" and self.memory_target != "value":
@@ -93,21 +122,54 @@ class ModelConfig(Section):
             raise ValueError("memory_target 'hidden' works only with memory_mix 'add'")
         if self.memory_target == "hidden" and self.architecture.query_size != self.hidden_size:
             raise ValueError("memory_target 'hidden' needs num_heads times head_dim to equal hidden_size")
-        layers = self.memory_layers or [0]
-        if max(layers) >= self.num_layers or len(set(layers)) < len(layers):
-            raise ValueError(
-                f"memory_layers must list distinct layers from 0 to {self.num_layers - 1}, but is {layers}"
-            )
+        if self.memory_gate != "none" and self.memory_target != "value":
+            raise ValueError("memory_gate works only with memory_target 'value'")
+        for key in ("memory_layers", "ngram_layers", "engram_layers"):
+            layers = getattr(self, key) or [0]
+            if max(layers) >= self.num_layers or len(set(layers)) < len(layers):
+                raise ValueError(f"{key} must list distinct layers from 0 to {self.num_layers - 1}, but is {layers}")
         if self.attnres_block_size != 1 and self.residual != "attnres":
             raise ValueError("attnres_block_size needs residual 'attnres'")
         return self
 
+    @model_validator(mode="after")
+    def _parts_make_sense(self) -> Self:
+        for switch, options in PART_OPTIONS.items():
+            if (changed := self._changed(options)) and not getattr(self, switch):
+                raise ValueError(f"{changed[0]} has no effect without {switch}")
+        for key in ("ngram_orders", "engram_orders"):
+            if len(set(orders := getattr(self, key))) < len(orders):
+                raise ValueError(f"{key} must list each order once, but is {orders}")
+        arch = self.architecture
+        if without_table := sorted(set(self.ngram_layers or ()) - set(arch.table_layers)):
+            raise ValueError(f"ngram_layers has layer {without_table[0]}, which is not among memory_layers")
+        if (self.engram_layers or self.per_layer_size) and self.residual != "sum":
+            raise ValueError("engram_layers and per_layer_size work only with residual 'sum'")
+        if self.window and self.window <= arch.reach:
+            raise ValueError(f"window must be above {arch.reach}, which is how many tokens back the n-gram layers read")
+        for tables in arch.table_sets:
+            if tables.index.num_rows > MAX_TABLE_ROWS:
+                raise ValueError(f"{tables.kind} would have {tables.index.num_rows:,} rows, above {MAX_TABLE_ROWS:,}")
+        return self
+
+    @model_validator(mode="after")
+    def _latent_makes_sense(self) -> Self:
+        if self.attention != "latent" and (changed := self._changed(LATENT_OPTIONS)):
+            raise ValueError(f"{changed[0]} needs attention 'latent'")
+        if self.attention == "latent" and (changed := self._changed(("qk_norm", "gate"))):
+            raise ValueError(f"{changed[0]} does not work with attention 'latent'")
+        if self.attention == "latent" and self.num_kv_heads not in (None, 1):
+            raise ValueError("attention 'latent' has one latent for all heads, so set num_kv_heads to null")
+        return self
+
+    def _changed(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if getattr(self, key) != ModelConfig.model_fields[key].default]
+
     @property
     def architecture(self) -> Architecture:
-        layers = tuple(sorted(self.memory_layers)) if self.memory_layers else None
-        resolved: dict[str, Any] = {"num_kv_heads": self.num_kv_heads or self.num_heads, "memory_layers": layers}
-        resolved["head_dim"] = self.head_dim or 0
-        if self.attention == "standard":  # it is unused there, and a Llama's config has no key for it
+        kv_heads = 1 if self.attention == "latent" else self.num_kv_heads or self.num_heads
+        resolved: dict[str, Any] = {"num_kv_heads": kv_heads, "head_dim": self.head_dim or 0}
+        if self.attention != "memory":  # it is unused there, and a Llama's config has no key for it
             resolved["memory_norm_eps"] = ModelConfig.model_fields["memory_norm_eps"].default
         return Architecture(**self.model_dump() | resolved)
 
@@ -203,6 +265,7 @@ class ParallelConfig(Section):
     offload_tables: bool = True
     table_exchange: Literal["rows", "whole"] = "rows"
     table_update: Literal["auto", "dense", "touched"] = "auto"
+    table_weights: Literal["auto", "device", "host"] = "auto"
 
 
 class CheckpointConfig(Section):
@@ -249,9 +312,14 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _table_update_can_work(self) -> Self:
-        asked = self.parallel.table_update == "touched" and self.model.attention == "memory"
-        if asked and (reason := self._why_no_touched_update()):
+        if not self.model.architecture.has_tables:
+            return self
+        reason = self._why_no_touched_update()
+        if reason and self.parallel.table_update == "touched":
             raise ValueError(f"parallel.table_update 'touched' {reason}. Set it to auto")
+        if self.parallel.table_weights == "host" and (reason or self.parallel.table_update == "dense"):
+            reason = reason or "parallel.table_update 'dense' turns off"
+            raise ValueError(f"parallel.table_weights 'host' takes the touched update, which {reason}. Set it to auto")
         return self
 
     def _why_no_touched_update(self) -> str | None:
@@ -269,10 +337,19 @@ class RunConfig(Section):
     @property
     def updates_touched_rows(self) -> bool:
         """Whether the tables' update is `touched`, once `auto` is resolved."""
-        if self.model.attention != "memory" or self._why_no_touched_update():
+        if not self.model.architecture.has_tables or self._why_no_touched_update():
             return False
-        choice = self.parallel.table_update
+        choice = "touched" if self.parallel.table_weights == "host" else self.parallel.table_update
         return choice == "touched" or (choice == "auto" and self.optimizer.eps <= TOUCHED_UPDATE_MAX_EPS)
+
+    @property
+    def keeps_tables_on_host(self) -> bool:
+        """Whether `parallel.table_weights` is `host`, once `auto` is resolved."""
+        choice, is_hashed = (
+            self.parallel.table_weights,
+            any(own.is_hashed for own in self.model.architecture.table_sets),
+        )
+        return self.updates_touched_rows and (choice == "host" or (choice == "auto" and is_hashed))
 
     @property
     def run_path(self) -> Path:

@@ -23,7 +23,7 @@ LLAMA_REQUIREMENTS = "torch transformers>=4.57"
 def is_llama(arch: Architecture) -> bool:
     # LlamaConfig refuses a hidden size that the heads do not divide, even with a head_dim of its own.
     unlike = arch.has_tables or arch.qk_norm or arch.gate or arch.window or arch.hidden_size % arch.num_heads
-    return not unlike and arch.residual == "sum"
+    return not unlike and arch.residual == "sum" and arch.attention == "standard"
 
 
 class Storage(NamedTuple):

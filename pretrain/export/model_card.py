@@ -14,8 +14,15 @@ from pretrain.data.manifest import read_manifest
 from pretrain.errors import UserError
 from pretrain.files import user_path
 from pretrain.model.architecture import Architecture
+from pretrain.model.table_sets import ENGRAM, MEMORY, NGRAMS, PER_LAYER
 
 MAX_FILES_LISTED = 10
+TABLE_KINDS = {
+    MEMORY: "per-layer token tables ([Memory Attention](https://arxiv.org/abs/2609.28399))",
+    NGRAMS: "hashed n-gram tables",
+    ENGRAM: "[Engram](https://arxiv.org/abs/2601.07372) tables",
+    PER_LAYER: "per-layer embeddings",
+}
 
 
 def recipe_of(config: RunConfig) -> dict[str, Any]:
@@ -61,7 +68,7 @@ pipeline_tag: text-generation
 
 A model of {count.total:,} parameters in {config["dtype"]}{trained}: {arch.num_layers} layers, hidden size \
 {arch.hidden_size}, context {config["max_position_embeddings"]}. Pretraining includes no instruction or safety tuning.
-{_tables(count.tables, config) if arch.has_tables else ""}{_unused_ids(config)}
+{_tables(arch, config) if arch.has_tables else ""}{_unused_ids(config)}
 ## Running it
 
 In this directory, with `{config["requirements"]}`:
@@ -86,14 +93,14 @@ Written by pretrain {pretrain.__version__}.
 """
 
 
-def _tables(parameters: int, config: dict[str, Any]) -> str:
-    form = "with their norm folded in" if config["folded"] else "unfolded"
+def _tables(arch: Architecture, config: dict[str, Any]) -> str:
+    kinds = " and ".join(dict.fromkeys(TABLE_KINDS[tables.kind] for tables in arch.table_sets))
+    form = "with their norm folded in where it can be" if config["folded"] else "unfolded"
     bits = f", in {config['table_bits']} bits" if config.get("table_bits") else ""
+    recall = "" if arch.why_no_recall else ", and `recall=True` for a\ncache that holds no values"
     return (
-        f"\n{parameters:,} of the parameters are per-layer token tables ([Memory Attention]"
-        f"(https://arxiv.org/abs/2609.28399)), stored {form}{bits}.\n"
-        '`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU, and `recall=True` for a\n'
-        "cache that holds no values.\n"
+        f"\n{count_parameters(arch).tables:,} of the parameters are {kinds}, stored {form}{bits}.\n"
+        f'`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU{recall}.\n'
     )
 
 

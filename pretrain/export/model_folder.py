@@ -17,14 +17,15 @@ from pretrain.config.schema import ModelConfig
 from pretrain.errors import UserError
 from pretrain.json_files import check_format_version, read_json
 from pretrain.model.architecture import Architecture
-from pretrain.model.decoder import meta_model, tensor_shapes
+from pretrain.model.decoder import tensor_shapes
 from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields, rope_parameters, why_unsupported
-from pretrain.model.quantization import quantized_shapes
-from pretrain.model.roles import declared_weights
+from pretrain.model.quantization import quantize, quantized_shapes
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 AUTHORS_TYPE = "memory"
+# In elements. Quantising tries several ranges at once, in fp32.
+QUANTIZED_AT_A_TIME = 2**19
 LLAMA_PARTS = {
     "embeddings": "embed_tokens",
     "attn_norm": "input_layernorm",
@@ -37,19 +38,33 @@ def llama_name(name: str) -> str:
     return ".".join(LLAMA_PARTS.get(part, part) for part in name.split("."))
 
 
-def table_names(arch: Architecture) -> list[str]:
-    return [name for name, _, role in declared_weights(meta_model(arch)) if role.is_table]
+def table_head_dims(arch: Architecture) -> dict[str, int]:
+    """By each table's name, how many values of a row share a scale when it is quantised."""
+    return {f"model.{name}.weight": tables.head_dim for tables in arch.table_sets for name in tables.module_names}
 
 
 def stored_shapes(arch: Architecture, folded: bool, table_bits: int | None) -> dict[str, tuple[int, ...]]:
     """A quantised table is stored as two tensors."""
-    quantized = table_names(arch) if table_bits else []
-    shapes: dict[str, tuple[int, ...]] = {}
+    head_dims, shapes = table_head_dims(arch), dict[str, tuple[int, ...]]()
     for name, shape in tensor_shapes(arch, folded).items():
-        is_split = table_bits and name in quantized
-        parts = quantized_shapes(shape[0], shape[1], arch.head_dim, table_bits or 0) if is_split else {"weight": shape}
+        parts = {"weight": shape}
+        if table_bits and name in head_dims:
+            parts = quantized_shapes(shape[0], shape[1], head_dims[name], table_bits)
         shapes |= {part_name(name, part): size for part, size in parts.items()}
     return shapes
+
+
+def stored_parts(
+    name: str, rows: Tensor, arch: Architecture, dtype: torch.dtype, bits: int | None
+) -> dict[str, Tensor]:
+    """Some rows of a weight, as the tensors of an export hold them."""
+    if not (bits and (head_dim := table_head_dims(arch).get(name))):
+        return {name: rows.to(dtype)}
+    codes, scales = zip(
+        *(quantize(own, head_dim, bits, dtype) for own in rows.split(QUANTIZED_AT_A_TIME // rows.shape[1] + 1)),
+        strict=True,
+    )
+    return {part_name(name, "codes"): torch.cat(codes), part_name(name, "scales"): torch.cat(scales)}
 
 
 def part_name(weight: str, part: str) -> str:
@@ -127,7 +142,10 @@ class ModelFolder:
         return {key: value for key, value in found.items() if value is not None}
 
     def tensor(self, name: str) -> Tensor:
-        return self._slice(name)[:]
+        return self.rows(name, slice(None))
+
+    def rows(self, name: str, rows: slice) -> Tensor:
+        return self._slice(name)[rows]
 
     def fill(self, slices: Iterable[TensorSlice]) -> None:
         for key, _, offset, values in slices:

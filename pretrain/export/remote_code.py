@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1]
 INFERENCE_FILES = (
     *("configuration_memory_attention", "modeling_memory_attention", "base_model", "decoder_layer"),
-    *("host_tables", "recall", "recall_attention", "transformers_versions"),
+    *("host_tables", "recall", "recall_attention", "cached_lookback", "transformers_versions"),
 )
 MODULE_IMPORT = re.compile(r"from (?:pretrain\.(?:model|inference))?\.(\w+) import")
 HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")

@@ -32,7 +32,8 @@ KEPT_SETTINGS = ("recipe", "training_data", "tokenizer_size", "pad_token_id", "i
 class Source:
     path: Path
     arch: Architecture
-    tensor: Callable[[str], Tensor]
+    # Some rows of a weight, by its name.
+    rows: Callable[[str, slice], Tensor]
     folded: bool
     dtype: str
     context: int
@@ -87,7 +88,7 @@ def _checkpoint(path: Path) -> Source:
     return Source(
         path=path,
         arch=config.model.architecture,
-        tensor=lambda name: reader.whole(f"weights/{name}"),
+        rows=lambda name, rows: reader.rows(f"weights/{name}", rows),
         folded=False,
         dtype=config.train.precision,
         context=config.data.seq_len,
@@ -109,7 +110,7 @@ def _folder(folder: ModelFolder) -> Source:
     return Source(
         path=folder.path,
         arch=folder.arch,
-        tensor=folder.tensor,
+        rows=folder.rows,
         folded=folder.folded,
         dtype="bf16" if folder.tensor("model.norm.weight").dtype == torch.bfloat16 else "fp32",
         context=folder.settings.get("max_position_embeddings") or 2048,

@@ -1,28 +1,24 @@
-"""Writes a Hugging Face model directory one tensor at a time, and verifies it before renaming it into place."""
+"""Writes a Hugging Face model directory a few rows at a time, and verifies it before renaming it into place."""
 
 import math
-import os
-import re
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
+from pretrain.checkpoint.blocks import row_blocks
 from pretrain.data import tokenizer as tokenizers
 from pretrain.errors import UserError
 from pretrain.export import metadata
-from pretrain.export.folding import ROWS_AT_A_TIME, foldable_tables, folded_table
+from pretrain.export.folding import foldable_tables, folded_rows
 from pretrain.export.metadata import Storage
-from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name, part_name, stored_shapes, table_names
+from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name, stored_parts, stored_shapes
 from pretrain.export.origin import record_export
 from pretrain.export.read_back import check_export
 from pretrain.export.remote_code import write_code
 from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
+from pretrain.export.tensor_file import TensorFile
 from pretrain.files import published_folder, user_path, write_json
 from pretrain.model.decoder import tensor_shapes
-from pretrain.model.quantization import quantize
 from pretrain.progress import Progress
 
 SHARD_BYTES = 2**30
@@ -91,52 +87,36 @@ def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerF
 
 def _write_tensors(folder: Path, source: Source, storage: Storage, shard_bytes: int) -> None:
     arch, (dtype, fold, bits) = source.arch, storage
-    quantized = table_names(arch) if bits else []
-    sizes = dict.fromkeys(tensor_shapes(arch, fold), 0)
+    stored_as = llama_name if metadata.is_llama(arch) else str
+    shapes, to_fold = tensor_shapes(arch, fold), foldable_tables(source) if fold else {}
+    # By weight, the shape and dtype of each tensor that stores it.
+    parts: dict[str, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {name: {} for name in shapes}
     for name, shape in stored_shapes(arch, fold, bits).items():
         module, _, part = name.rpartition(".")
-        sizes[f"{module}.weight"] += math.prod(shape) * (1 if part == "codes" else dtype.itemsize)
+        parts[f"{module}.weight"][stored_as(name)] = shape, torch.uint8 if part == "codes" else dtype
+    sizes = {name: sum(math.prod(shape) * kind.itemsize for shape, kind in own.values()) for name, own in parts.items()}
     shards: list[list[str]] = [[]]
     for name, size in sizes.items():
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
             shards.append([])
         shards[-1].append(name)
-    stored_as = llama_name if metadata.is_llama(source.arch) else str
-    to_fold = foldable_tables(source) if fold else {}
 
-    def exported(name: str) -> dict[str, Tensor]:
-        wanted = torch.float32 if name in quantized else dtype
-        values = (
-            folded_table(source, to_fold[name], wanted)
-            if name in to_fold
-            else source.tensor(name).to(wanted, copy=True)
-        )
-        if not (bits and name in quantized):
-            return {stored_as(name): values}
-        codes, scales = zip(
-            *(quantize(rows, arch.head_dim, bits, dtype) for rows in values.split(ROWS_AT_A_TIME)), strict=True
-        )
-        return {part_name(name, "codes"): torch.cat(codes), part_name(name, "scales"): torch.cat(scales)}
+    def write_weight(file: TensorFile, name: str, progress: Progress) -> None:
+        for rows in row_blocks(shapes[name]):
+            values = folded_rows(source, to_fold[name], rows) if name in to_fold else source.rows(name, rows)
+            for part, block in stored_parts(name, values, arch, dtype, bits).items():
+                file.write(stored_as(part), rows.start, block)
+                progress.reach(progress.done + block.nbytes)
 
     weight_map: dict[str, str] = {}
     with Progress("exporting", sum(sizes.values()), "B") as progress:
         for number, names in enumerate(shards, start=1):
-            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-            tensors = {key: values for name in names for key, values in exported(name).items()}
-            _save(tensors, folder / file)
-            # safetensors makes its files private, whatever the umask.
-            (folder / file).chmod((folder / "config.json").stat().st_mode)
-            weight_map |= dict.fromkeys(tensors, file)
-            del tensors
-            progress.reach(progress.done + sum(sizes[name] for name in names))
+            path = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+            tensors = {part: kind for name in names for part, kind in parts[name].items()}
+            with (folder / path).open("wb") as opened:
+                file = TensorFile(opened, tensors)
+                for name in names:
+                    write_weight(file, name, progress)
+            weight_map |= dict.fromkeys(tensors, path)
     if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
-
-
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # it wraps the system's error in one of its own
-        if not (match := re.search(r"os error (\d+)", str(error))):
-            raise
-        raise OSError(int(match[1]), os.strerror(int(match[1]))) from error

@@ -14,6 +14,7 @@ from transformers.utils import logging
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
+from pretrain.inference.cached_lookback import cached_lookback, require_earlier_tokens
 from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
 from pretrain.inference.decoder_layer import (
     AttentionInterface,
@@ -22,7 +23,7 @@ from pretrain.inference.decoder_layer import (
     Pass,
     tensor_parallel_plan,
 )
-from pretrain.inference.host_tables import HostTable, HostTables, Prefetch
+from pretrain.inference.host_tables import Arrivals, HostTable, HostTables, Prefetch
 from pretrain.inference.recall import RecallCache, require_recall
 from pretrain.inference.transformers_versions import CACHE, given_cache
 from pretrain.model.attention import Context
@@ -30,11 +31,12 @@ from pretrain.model.decoder import Block, Decoder
 from pretrain.model.kernels import AttentionMask
 from pretrain.model.keys import rope_parameters
 from pretrain.model.layers import Layers
+from pretrain.model.lookback import recent_tokens
 from pretrain.model.quantization import QuantizedTable
 from pretrain.model.residual import Residual
 from pretrain.model.roles import role_of
 from pretrain.model.rope import Rotation, rotation_at
-from pretrain.model.table_index import table_index
+from pretrain.model.table_sets import TableSet
 
 logger = logging.get_logger("transformers")
 
@@ -70,11 +72,12 @@ class MemoryAttentionPreTrainedModel(PreTrainedModel):
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
     ) -> nn.Module:
-        """Every table is resized too."""
+        """Every table with a row for each token is resized too."""
         decoder = self.base_model
         if new_num_tokens is None and pad_to_multiple_of is None:
             return self.get_input_embeddings()
-        tables = [decoder.blocks[layer].attn.m_proj for layer in decoder.arch.table_layers]
+        by_token = [own for own in decoder.arch.table_sets if not own.is_hashed]
+        tables = [decoder.get_submodule(name) for own in by_token for name in own.module_names]
         if not all(isinstance(table, nn.Embedding) for table in tables):
             raise ValueError(
                 "Tables that are on the host, quantised or wrapped by an adapter cannot be resized. Load an export "
@@ -88,7 +91,6 @@ class MemoryAttentionPreTrainedModel(PreTrainedModel):
             if mean_resizing:
                 table.weight.data[before:] = table.weight.data[:before].mean(0, dtype=torch.float32)
         decoder.arch = dataclasses.replace(decoder.arch, vocab_size=self.config.vocab_size)
-        decoder.table_index = table_index(decoder.arch)
         return embeddings
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
@@ -137,12 +139,16 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             raise ValueError("This model has no tables to keep on the host.")
         if recall:
             require_recall(config)
+        require_earlier_tokens(arch, config._attn_implementation)
         super().__init__(arch, Layers(), config.folded, config=config)
+        self._table_sets = arch.table_sets
         self._recall, self._prefetches = recall, (Prefetch(*prefill_prefetch), Prefetch(*decode_prefetch))
         self.gradient_checkpointing = False
         config.rope_parameters = rope_parameters(dict(vars(config)))
         # Plain RoPE needs no buffer, which `model.bfloat16()` would round.
         self.rotary_emb = None if config.rope_parameters["rope_type"] == "default" else LlamaRotaryEmbedding(config)
+        if self.rotary_emb is not None and arch.attention == "latent":
+            raise ValueError("Latent attention works only with unscaled RoPE.")
         self._place_tables(tables)
         self.post_init()
         self._tp_plan = tensor_parallel_plan(arch)
@@ -151,16 +157,16 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         return MemoryAttentionDecoderLayer(self.config, self.arch, layer, folded)
 
     def _place_tables(self, location: str) -> None:
-        arch, bits, rows = self.arch, self.config.table_bits, self.table_index.num_rows
+        bits, sets = self.config.table_bits, self._table_sets
         if location != "device":
-            shape = (rows, arch.kv_size)
-            self._host_tables = HostTables(arch.table_layers, shape, location == "mapped", arch.head_dim, bits)
-            self._keys_to_ignore_on_load_unexpected = [r"\.m_proj\."]
-        for layer in arch.table_layers:
-            if location != "device":
-                self.blocks[layer].attn.m_proj = HostTable(self._host_tables, layer)
-            elif bits:
-                self.blocks[layer].attn.m_proj = QuantizedTable(rows, arch.kv_size, arch.head_dim, bits)
+            self._host_tables = HostTables(sets, location == "mapped", bits)
+            self._keys_to_ignore_on_load_unexpected = [rf"{name}\." for own in sets for name in own.module_names]
+        for tables in sets:
+            for name in tables.module_names:
+                if location != "device":
+                    self.set_submodule(name, HostTable(self._host_tables, name))
+                elif bits:
+                    self.set_submodule(name, QuantizedTable(*tables.shape, tables.head_dim, bits))
 
     @merge_with_config_defaults
     @capture_outputs
@@ -175,10 +181,9 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         past_key_values: Any = None,
         **kwargs: Any,
     ) -> Any:
-        if input_ids is None and (self.arch.has_tables or inputs_embeds is None):
-            raise ValueError(
-                "Memory Attention looks up its values by token ID, so pass input_ids together with inputs_embeds."
-            )
+        require_earlier_tokens(self.arch, self.config._attn_implementation)
+        if input_ids is None and (self._table_sets or inputs_embeds is None):
+            raise ValueError("This model's tables are read by token ID, so pass input_ids together with inputs_embeds.")
         embedded = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         given, tokens = given_cache(cache, past_key_values, kwargs), embedded.shape[1]
         if position_ids is None:
@@ -186,22 +191,29 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             position_ids = (torch.arange(tokens, device=embedded.device) + past)[None]
         # Without the new cache, beside which transformers would not look for packed samples.
         mask = self._mask(embedded, attention_mask, position_ids, given)
-        cache, recalled_rotation = self._cache(given, use_cache), None
-        row_ids = self.table_index.row_ids(input_ids) if input_ids is not None and self.arch.has_tables else None
-        if isinstance(cache, RecallCache) and row_ids is not None:
-            all_rows, all_positions = cache.append_tokens(row_ids, position_ids)
-            recalled_rotation = self._rotation(all_positions, embedded)
-            if self.arch.memory_target in ("key", "value"):
-                # The new tokens once more, since in a static cache they are not the last.
-                row_ids = torch.cat([all_rows, row_ids], dim=1)
+        cache, lookback, lookups, recalled_rotation = self._cache(given, use_cache), None, [], None
+        if self.arch.reach:
+            packs = attention_mask is None and given is None
+            lookback = cached_lookback(self.arch, attention_mask, position_ids, len(embedded), cache, packs)
+        if input_ids is not None and self._table_sets:
+            with_history = recent = recent_tokens(input_ids, lookback, self.arch.longest_ngram)
+            if isinstance(cache, RecallCache):
+                history, all_positions = cache.append_tokens(recent, position_ids)
+                recalled_rotation = self._rotation(all_positions, embedded)
+                if self.arch.memory_target in ("key", "value"):
+                    # The new tokens once more, since in a static cache they are not the last.
+                    with_history = torch.cat([history, recent], dim=1)
+            lookups = [
+                self._lookup(own, with_history if own.split_by_head else recent, embedded) for own in self._table_sets
+            ]
         shared = Pass(
-            Context(self._rotation(position_ids, embedded), AttentionMask(flash=False, dense=mask)),
-            None if row_ids is None else self._lookup(row_ids, embedded),
+            Context(self._rotation(position_ids, embedded), AttentionMask(flash=False, dense=mask), lookback),
+            lookups,
             cache,
             recalled_rotation,
             {"position_ids": position_ids, **kwargs},
         )
-        stream = (embedded,)
+        stream = self.first_stream(embedded)
         for block in self.layers[: self.config.num_hidden_layers]:
             stream = block(*stream, shared=shared)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(self.final_res(stream)), **{CACHE: cache})
@@ -225,20 +237,24 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
 
     def _rotation(self, positions: Tensor, embedded: Tensor) -> Rotation:
         if self.rotary_emb is None:
-            return rotation_at(positions, self.arch.head_dim, self.arch.rope_theta, embedded.dtype)
+            return rotation_at(positions, self.arch.rope_size, self.arch.rope_theta, embedded.dtype)
         wide = embedded.new_empty(0, dtype=torch.promote_types(embedded.dtype, torch.float32))
         return Rotation(*(x[:, :, None, : self.arch.head_dim // 2] for x in self.rotary_emb(wide, positions)))
 
-    def _lookup(self, row_ids: Tensor, embedded: Tensor) -> Lookup:
+    def _lookup(self, tables: TableSet, recent: Tensor, embedded: Tensor) -> Lookup:
+        row_ids, table = tables.row_ids(recent), self.get_submodule(tables.module_names[0]) if tables.shared else None
         if self.host_tables:
-            return self._prefetched(row_ids, embedded)
+            return self._prefetched(tables, row_ids, embedded)._replace(table=table)
         # How many rows are distinct depends on the data, which a compiled graph cannot follow.
         if row_ids.shape[1] > embedded.shape[1] and not torch.compiler.is_compiling():
-            return Lookup(*row_ids.unique(return_inverse=True))
-        return Lookup(row_ids)
+            distinct, places = row_ids.unique(return_inverse=True)
+            return Lookup(distinct, places, table=table)
+        return Lookup(row_ids, table=table)
 
     @torch.compiler.disable(reason="tables on the host are read by another thread")
-    def _prefetched(self, row_ids: Tensor, embedded: Tensor) -> Lookup:
+    def _prefetched(self, tables: TableSet, row_ids: Tensor, embedded: Tensor) -> Lookup:
         distinct, places = row_ids.unique(return_inverse=True)
         prefetch = self._prefetches[embedded.shape[1] == 1]
-        return Lookup(distinct, places, self._host_tables.request(distinct, embedded.dtype, prefetch))
+        return Lookup(
+            distinct, places, Arrivals(self._host_tables, tables.module_names, distinct, embedded.dtype, prefetch)
+        )

@@ -83,7 +83,7 @@ class MemoryAttentionConfig(PreTrainedConfig):
     def architecture(self) -> Architecture:
         _require_supported(dict(vars(self)))
         fields = architecture_fields(dict(vars(self)))
-        fields["memory_layers"] = tuple(fields.get("memory_layers") or ()) or None
+        fields["memory_layers"] = fields.get("memory_layers") or None
         return Architecture(**fields)
 
 

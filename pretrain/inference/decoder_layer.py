@@ -17,30 +17,35 @@ from pretrain.inference.recall_attention import TableRows, attend_without_values
 from pretrain.model.architecture import Architecture
 from pretrain.model.attention import Context
 from pretrain.model.decoder import Block
+from pretrain.model.latent_attention import LatentAttention
 from pretrain.model.layers import Layers
 from pretrain.model.residual import Stream
 from pretrain.model.rope import Rotation
+from pretrain.model.table_sets import MEMORY, NGRAMS, TableSet
 
 # cuDNN builds a plan for every new shape, which a growing cache would pay for with each token.
 CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Lookup(NamedTuple):
-    """What every table is asked for."""
+    """What every table of a set is asked for."""
 
-    # [batch, tokens]; or the distinct rows, and then each token's place among them. With MA-Recall, the tokens are
-    # all that the cache holds, and then the new ones.
+    # As `TableSet.row_ids` gives them; or the distinct rows, and then each read's place among them. With MA-Recall,
+    # the tokens are all that the cache holds, and then the new ones.
     row_ids: Tensor
     places: Tensor | None = None
     # The rows on their way from tables on the host.
     arrivals: Arrivals | None = None
+    # A table that the layers share.
+    table: nn.Module | None = None
 
 
 class Pass(NamedTuple):
     """What all layers share in one forward pass."""
 
     context: Context
-    lookup: Lookup | None
+    # One for each set of tables.
+    lookups: list[Lookup]
     cache: Any
     # With MA-Recall, the rotation of every cached position.
     recalled_rotation: Rotation | None
@@ -51,10 +56,11 @@ class Pass(NamedTuple):
 class AttentionInterface(nn.Module):
     """The kernel that the config names. vLLM finds it by this `forward`'s source, and its attributes are Llama's."""
 
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(self, config: Any, arch: Architecture, layer: int) -> None:
         super().__init__()
         self.config, self.layer_idx, self.is_causal = config, layer, True
-        self.scaling, self.num_key_value_groups = config.head_dim**-0.5, config.num_heads // config.num_kv_heads
+        self.scaling = arch.score_size**-0.5
+        self.num_key_value_groups = 1 if arch.attention == "latent" else arch.num_heads // arch.num_kv_heads
 
     @property
     def dropout(self) -> float:
@@ -71,32 +77,43 @@ class MemoryAttentionDecoderLayer(Block, GradientCheckpointingLayer):
     def __init__(self, config: Any, arch: Architecture, layer: int, folded: bool) -> None:
         super().__init__(arch, Layers(), layer, folded)
         self.arch, self.layer_idx = arch, layer
-        self.kernel = AttentionInterface(config, layer)
+        self.kernel = AttentionInterface(config, arch, layer)
+        self._tables_read = [(number, own) for number, own in enumerate(arch.table_sets) if layer in own.layers]
 
     def forward(self, *stream: Tensor, shared: Pass) -> Stream:  # type: ignore[override]
-        """The table is read in here, because offloading and FSDP bring a layer's weights only while it runs."""
-        rows = self._rows(shared.lookup) if shared.lookup and self.attn.memory_target else None
-        memory = None if rows is None else rows.at(slice(-stream[0].shape[1], None))
-        return Block.forward(self, stream, memory, shared.context, functools.partial(self._attend, shared, rows))
+        """Tables are read in here, because offloading and FSDP bring a layer's weights only while it runs."""
+        if self.arch.memory_gate == "hidden" and getattr(self.attn.o_proj, "tp_size", 1) > 1:
+            raise ValueError("memory_gate hidden is not split by head here, so use one tensor rank.")
+        read = {own.kind: self._rows(own, shared.lookups[number]) for number, own in self._tables_read}
+        rows = {kind: own.at(slice(-stream[0].shape[1], None)) for kind, own in read.items()}
+        return Block.forward(self, stream, rows, shared.context, functools.partial(self._attend, shared, read))
 
-    def _rows(self, lookup: Lookup) -> TableRows:
-        if lookup.places is not None and (table := bare_table(self.attn)) is not None:
-            return TableRows(table, lookup.row_ids[lookup.places])
-        rows = self.attn.look_up(lookup.row_ids, *[lookup.arrivals] * (lookup.arrivals is not None))
-        return TableRows(rows if self.attn.memory_target == "hidden" else self._own_heads(rows), lookup.places)
+    def _rows(self, tables: TableSet, lookup: Lookup) -> TableRows:
+        if tables.kind == MEMORY and lookup.places is not None and (bare := bare_table(self.attn)) is not None:
+            return TableRows(bare, lookup.row_ids[lookup.places])
+        table = self.get_submodule(tables.kind) if lookup.table is None else lookup.table
+        rows = self.finished_rows(tables, table(lookup.row_ids, *[lookup.arrivals] * (lookup.arrivals is not None)))
+        return TableRows(self._own_heads(rows) if tables.split_by_head else rows, lookup.places)
 
     def _attend(
-        self, shared: Pass, rows: TableRows | None, q: Tensor, k: Tensor, v: Tensor | None, memory: Tensor | None
+        self, shared: Pass, read: dict[str, TableRows], q: Tensor, k: Tensor, v: Tensor | None, memory: Tensor | None
     ) -> Tensor:
         cache, mask, options = shared.cache, shared.context.mask.dense, dict(shared.options)
         self._require_known_split(q)
         k, v = self._own_heads(k), None if v is None else self._own_heads(v)
-        if shared.recalled_rotation is not None and rows is not None and v is None:
+        if isinstance(self.attn, LatentAttention):
+            held = [x.transpose(1, 2) for x in (k, v) if x is not None]
+            held, cache = held if cache is None else cache.update(*held, self.layer_idx), None
+            pair = self.attn.expand(*(x.transpose(1, 2) for x in held))
+        elif shared.recalled_rotation is not None and MEMORY in read and v is None:
             history = cache.append_keys(k, self.layer_idx)
             plain = self.kernel.config._attn_implementation != "eager" and not self.kernel.dropout
-            if plain and needs_no_values(self.attn, q, rows, mask):
-                return attend_without_values(self.attn, q, history, rows, shared.recalled_rotation, mask)
-            memory = rows.at(slice(history.shape[2])) if self.attn.memory_target in ("key", "value") else None
+            if plain and needs_no_values(self.attn, q, read[MEMORY], mask):
+                return attend_without_values(self.attn, q, history, read[MEMORY], shared.recalled_rotation, mask)
+            if self.attn.memory_target in ("key", "value"):
+                memory = self.attn.memory(
+                    {kind: read[kind].at(slice(history.shape[2])) for kind in (MEMORY, NGRAMS) if kind in read}
+                )
             k, cache = unpaired(history).transpose(1, 2), None
             pair = self.attn.keys_and_values(k, None, memory, shared.recalled_rotation)
         else:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.model.quantization import dequantize, quantized_shapes
+from pretrain.model.table_sets import TableSet
 
 STORED_DTYPES = {
     "F64": torch.float64,
@@ -29,11 +30,6 @@ class Prefetch(NamedTuple):
     # How many layers' rows are copied together, and how many such groups are in flight at once.
     group: int
     depth: int
-
-
-def table_name(layer: int, part: str = "weight") -> str:
-    """In the base model. A model with a head stores it after `model.`."""
-    return f"layers.{layer}.attn.m_proj.{part}"
 
 
 def mapped_tensors(path: Path, names: Sequence[str], *, sparse_reads: bool) -> dict[str, Tensor]:
@@ -71,7 +67,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Shipment(NamedTuple):
-    """Some layers' rows, as one tensor [layers, rows, width] for each part of a table."""
+    """Some tables' rows, as one tensor [tables, rows, width] for each part of a table."""
 
     parts: list[Tensor]
     copied: torch.cuda.Event | None
@@ -80,15 +76,18 @@ class Shipment(NamedTuple):
 class HostTables:
     """Not parameters, so that nothing that moves or casts a model touches them."""
 
-    def __init__(
-        self, layers: Sequence[int], shape: tuple[int, int], mapped: bool, head_dim: int = 0, bits: int | None = None
-    ) -> None:
-        self.layers, self.mapped, self.bits = list(layers), mapped, bits
-        self._shapes = quantized_shapes(*shape, head_dim, bits) if bits else {"weight": shape}
+    def __init__(self, sets: Sequence[TableSet], mapped: bool, bits: int | None = None) -> None:
+        self.mapped, self.bits = mapped, bits
+        # By each table's name in the base model, the shape of each of its parts.
+        self._shapes = {
+            name: quantized_shapes(*own.shape, own.head_dim, bits) if bits else {"weight": own.shape}
+            for own in sets
+            for name in own.module_names
+        }
         self.tensors: dict[str, Tensor] = {}
 
     def load(self, files: Sequence[str], dtype: torch.dtype) -> None:
-        shapes = {table_name(layer, part): shape for layer in self.layers for part, shape in self._shapes.items()}
+        shapes = {f"{name}.{part}": shape for name, parts in self._shapes.items() for part, shape in parts.items()}
         for file in files:
             for name, table in mapped_tensors(Path(file), list(shapes), sparse_reads=self.mapped).items():
                 self.tensors[name] = table if self.mapped else _cast(table, dtype, copy=True)
@@ -96,24 +95,21 @@ class HostTables:
             if name not in self.tensors or self.tensors[name].shape != shape:
                 raise ValueError(f"The model's files have no {name} of shape {shape}.")
 
-    def request(self, row_ids: Tensor, dtype: torch.dtype, prefetch: Prefetch) -> "Arrivals":
-        """Starts to bring these rows of every table to the IDs' device."""
-        return Arrivals(self, self.layers, row_ids, dtype, prefetch)
-
-    def ship(self, layers: Sequence[int], row_ids: Tensor, device: torch.device) -> Future[Shipment]:
+    def ship(self, names: Sequence[str], row_ids: Tensor, device: torch.device) -> Future[Shipment]:
+        """The tables must be of one set."""
         if not self.tensors:
             raise ValueError("Host tables are read from a model's files. Load the model with from_pretrained.")
-        return _worker().submit(self._bring, layers, row_ids, device)
+        return _worker().submit(self._bring, names, row_ids, device)
 
-    def _bring(self, layers: Sequence[int], row_ids: Tensor, device: torch.device) -> Shipment:
+    def _bring(self, names: Sequence[str], row_ids: Tensor, device: torch.device) -> Shipment:
         is_cuda, parts = device.type == "cuda", []
         if is_cuda:
             torch.cuda.set_device(device)  # both are for this thread alone
             torch.cuda.set_stream(_copy_stream(device))
-        for part, (_, width) in self._shapes.items():
-            tables = [self.tensors[table_name(layer, part)] for layer in layers]
+        for part, (_, width) in self._shapes[names[0]].items():
+            tables = [self.tensors[f"{name}.{part}"] for name in names]
             # torch's pinned allocator reuses a staging buffer only once the copy out of it has finished.
-            staging = torch.empty(len(layers), len(row_ids), width, dtype=tables[0].dtype, pin_memory=is_cuda)
+            staging = torch.empty(len(names), len(row_ids), width, dtype=tables[0].dtype, pin_memory=is_cuda)
             for table, out in zip(tables, staging, strict=True):
                 torch.index_select(table, 0, row_ids, out=out)
             parts.append(staging.to(device, non_blocking=is_cuda))
@@ -121,52 +117,55 @@ class HostTables:
 
 
 class Arrivals:
-    """One forward pass's rows. The worker never waits for the reader, so neither can hang."""
+    """One forward pass's rows of one set of tables. The worker never waits for the reader, so neither can hang."""
 
     def __init__(
-        self, tables: HostTables, layers: Sequence[int], row_ids: Tensor, dtype: torch.dtype | None, prefetch: Prefetch
+        self, tables: HostTables, names: Sequence[str], row_ids: Tensor, dtype: torch.dtype | None, prefetch: Prefetch
     ) -> None:
         self._tables, self._dtype, self._depth = tables, dtype, prefetch.depth
         self._row_ids, self._device = row_ids.cpu(), row_ids.device
-        self._waiting = deque(layers[i : i + prefetch.group] for i in range(0, len(layers), prefetch.group))
-        self._in_flight: deque[tuple[Sequence[int], Future[Shipment]]] = deque()
-        self._arrived: dict[int, list[Tensor]] = {}
+        self._waiting = deque(names[i : i + prefetch.group] for i in range(0, len(names), prefetch.group))
+        self._in_flight: deque[tuple[Sequence[str], Future[Shipment]]] = deque()
+        self._arrived: dict[str, list[Tensor]] = {}
+        # Several layers may then share it.
+        self._is_only_table = len(names) == 1
         self._top_up()
 
-    def rows(self, layer: int) -> Tensor:
-        if self._in_flight and layer in self._in_flight[0][0]:
+    def rows(self, name: str) -> Tensor:
+        if self._in_flight and name in self._in_flight[0][0]:
             self._receive(*self._in_flight.popleft())
             self._top_up()
-        if layer not in self._arrived:  # out of turn, as when gradient checkpointing runs a layer again
-            self._receive([layer], self._tables.ship([layer], self._row_ids, self._device))
-        parts, bits = [_cast(part, self._dtype) for part in self._arrived.pop(layer)], self._tables.bits
+        if name not in self._arrived:  # out of turn, as when gradient checkpointing runs a layer again
+            self._receive([name], self._tables.ship([name], self._row_ids, self._device))
+        arrived = self._arrived[name] if self._is_only_table else self._arrived.pop(name)
+        parts, bits = [_cast(part, self._dtype) for part in arrived], self._tables.bits
         return dequantize(parts[0], parts[1], bits) if bits else parts[0]
 
     def _top_up(self) -> None:
         while self._waiting and len(self._in_flight) < self._depth:
-            layers = self._waiting.popleft()
-            self._in_flight.append((layers, self._tables.ship(layers, self._row_ids, self._device)))
+            names = self._waiting.popleft()
+            self._in_flight.append((names, self._tables.ship(names, self._row_ids, self._device)))
 
-    def _receive(self, layers: Sequence[int], shipment: Future[Shipment]) -> None:
+    def _receive(self, names: Sequence[str], shipment: Future[Shipment]) -> None:
         parts, copied = shipment.result()
         if copied is not None:
             torch.cuda.current_stream(self._device).wait_event(copied)
             for part in parts:  # allocated on the copy stream, which could reuse them while the layers still read
                 part.record_stream(torch.cuda.current_stream(self._device))
-        self._arrived |= {layer: [part[number] for part in parts] for number, layer in enumerate(layers)}
+        self._arrived |= {name: [part[number] for part in parts] for number, name in enumerate(names)}
 
 
 class HostTable(nn.Module):
     """Stands where the table would, so that hooks are called, and PEFT refuses it and does not skip it."""
 
-    def __init__(self, tables: HostTables, layer: int) -> None:
+    def __init__(self, tables: HostTables, name: str) -> None:
         super().__init__()
-        self._tables, self._layer = tables, layer
+        self._tables, self._name = tables, name
 
     @torch.compiler.disable(reason="tables on the host are read by another thread")
     def forward(self, row_ids: Tensor, arrivals: Arrivals | None = None) -> Tensor:
-        arrivals = arrivals or Arrivals(self._tables, [self._layer], row_ids.flatten(), None, Prefetch(1, 1))
-        return arrivals.rows(self._layer).to(row_ids.device).unflatten(0, row_ids.shape)
+        arrivals = arrivals or Arrivals(self._tables, [self._name], row_ids.flatten(), None, Prefetch(1, 1))
+        return arrivals.rows(self._name).to(row_ids.device).unflatten(0, row_ids.shape)
 
 
 def _cast(part: Tensor, dtype: torch.dtype | None, copy: bool = False) -> Tensor:

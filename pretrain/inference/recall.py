@@ -7,20 +7,11 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, StaticCache
 
-from pretrain.model.architecture import Architecture
 from pretrain.model.keys import rope_parameters
 
 
-def why_no_recall(arch: Architecture) -> str | None:
-    if not arch.has_tables:
-        return "this model has no tables"
-    if arch.value_source == "projection":
-        return "this model's values need the hidden state (value_source is projection), which the cache does not store"
-    return None
-
-
 def require_recall(config: Any) -> None:
-    reason, rope_type = why_no_recall(config.architecture()), rope_parameters(vars(config))["rope_type"]
+    reason, rope_type = config.architecture().why_no_recall, rope_parameters(vars(config))["rope_type"]
     if rope_type in ("dynamic", "longrope"):
         reason = f"{rope_type} RoPE turns a key by the length at which it was cached, which the cache does not store"
     if reason:
@@ -70,17 +61,18 @@ class RecallCache(Cache):
         layers = [RoomyLayer() if type(layer) is DynamicLayer else layer for layer in layers]
         # IDs and positions are one more layer, so that beams, cropping and the window treat them as they do keys.
         super().__init__(layers=[*layers, copy.deepcopy(layers[0])])
+        self._token_layer = len(layers)
 
     def append_keys(self, keys: Tensor, layer: int) -> Tensor:
         """Add [batch, tokens, kv_heads, head_dim]. Returns all as [batch, kv_heads, tokens, head_dim], `paired`."""
         keys = paired(keys.transpose(1, 2))
         return self.update(keys, keys.new_empty(*keys.shape[:-1], 0), layer)[0]
 
-    def append_tokens(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the new tokens. Returns the IDs and positions of all that the layers will see."""
-        new = [x.expand_as(token_ids)[:, None, :, None].int() for x in (token_ids, positions)]
-        token_ids, positions = (x[:, 0, :, 0] for x in self.update(*new, len(self.layers) - 1))
-        return token_ids, positions
+    def append_tokens(self, recent: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the new tokens, as a `TableIndex` takes them. Returns all that the layers will see, and its positions."""
+        new = recent[:, None].int(), positions.expand(recent.shape[:2])[:, None, :, None].int()
+        recent, positions = self.update(*new, self._token_layer)
+        return recent[:, 0], positions[:, 0, :, 0]
 
 
 def paired(x: Tensor) -> Tensor:

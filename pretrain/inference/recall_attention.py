@@ -14,7 +14,7 @@ CPU_BLOCK = 2**20
 
 
 class TableRows(NamedTuple):
-    """A layer's memory: [batch, tokens, kv_heads, head_dim]; or some rows or a whole table, and each token's place."""
+    """One table's part of a block's `Rows`; or some rows or a whole table, and each read's place among them."""
 
     rows: Tensor
     places: Tensor | None
@@ -35,7 +35,8 @@ def bare_table(attention: Attention) -> Tensor | None:
 
 def needs_no_values(attention: Attention, q: Tensor, memory: TableRows, mask: Any) -> bool:
     """Whether `attend_without_values` can take this step."""
-    weighted_sum = attention.memory_target == "value" and attention.m_mix.rule.linear
+    is_one_row = not attention.has_ngrams and attention.memory_gate == "none"
+    weighted_sum = attention.memory_target == "value" and attention.m_mix.rule.linear and is_one_row
     is_readable = mask is None or (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
     is_decoding = q.shape[1] == 1 and memory.places is not None
     return is_decoding and is_readable and weighted_sum and attention.value_source != "rotated_key"

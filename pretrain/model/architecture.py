@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from .mixes import MIXES
+from .table_sets import TableSet, table_sets
+
+ENGRAM_KERNEL = 4
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,24 @@ class Architecture:
     # 0 stands for hidden_size / num_heads.
     head_dim: int = 0
     tie_embeddings: bool = False
+    memory_gate: str = "none"
+    ngram_orders: tuple[int, ...] = ()
+    ngram_rows: int = 2**20
+    ngram_layers: tuple[int, ...] | None = None
+    ngram_shared: bool = False
+    engram_layers: tuple[int, ...] | None = None
+    engram_orders: tuple[int, ...] = (2, 3)
+    engram_heads: int = 8
+    engram_head_dim: int = 64
+    engram_rows: int = 2**20
+    per_layer_size: int | None = None
+    latent_size: int = 512
+    latent_rope_size: int = 64
 
     def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, list):  # as configs spell them
+                object.__setattr__(self, name, tuple(sorted(value)))
         object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.num_heads)
 
     @property
@@ -43,21 +62,57 @@ class Architecture:
         return self.num_kv_heads * self.head_dim
 
     @property
+    def rope_size(self) -> int:
+        """How many of a head's channels RoPE turns."""
+        return self.latent_rope_size if self.attention == "latent" else self.head_dim
+
+    @property
+    def score_size(self) -> int:
+        """The width of one head in the attention kernel."""
+        return self.head_dim + self.latent_rope_size * (self.attention == "latent")
+
+    @property
+    def table_sets(self) -> tuple[TableSet, ...]:
+        return table_sets(self)
+
+    @property
     def has_tables(self) -> bool:
-        return self.attention == "memory"
+        """Of any kind."""
+        return bool(self.table_sets)
 
     @property
     def table_layers(self) -> tuple[int, ...]:
-        return tuple(sorted(self.memory_layers or range(self.num_layers))) if self.has_tables else ()
+        """The layers with Memory Attention."""
+        return tuple(sorted(self.memory_layers or range(self.num_layers))) if self.attention == "memory" else ()
+
+    def tables_of(self, layer: int) -> dict[str, TableSet]:
+        """By their kind."""
+        return {tables.kind: tables for tables in self.table_sets if layer in tables.layers}
+
+    @property
+    def longest_ngram(self) -> int:
+        return max([1, *self.ngram_orders, *(self.engram_orders if self.engram_layers else ())])
+
+    @property
+    def reach(self) -> int:
+        """How many tokens back anything but attention reads."""
+        convolution = (ENGRAM_KERNEL - 1) * max(self.engram_orders) if self.engram_layers else 0
+        return max(self.longest_ngram - 1, convolution)
 
     @property
     def mix_size(self) -> int:
         mix = MIXES[self.memory_mix]
         return 0 if mix.start is None else self.head_dim if mix.per_channel else 1
 
-    def row_slices(self, tensor_ranks: int) -> int:
-        """Into how many parts tensor parallelism cuts a table's row. Each rank reads one of them."""
-        return 1 if self.memory_target == "hidden" else min(tensor_ranks, self.num_kv_heads)
+    @property
+    def why_no_recall(self) -> str | None:
+        """MA-Recall needs values that depend only on keys and token IDs."""
+        if not self.table_layers:
+            return "this model has no Memory Attention"
+        if self.value_source == "projection" or self.memory_gate == "hidden":
+            cause = "value_source is projection" if self.value_source == "projection" else "memory_gate is hidden"
+            return f"this model's values need the hidden state ({cause}), which the cache does not store"
+        return None
 
     def value_source_of(self, layer: int) -> str:
         """A layer without a table is standard attention."""

@@ -37,6 +37,10 @@ class Layers:
         """The output of each of the projections that were given to `fuse`."""
         return [projection(x) for projection in projections]
 
+    def project_own(self, x: Tensor, projection: nn.Module) -> Tensor:
+        """A column projection of an input whose gradient stays each rank's own term of the sum."""
+        return projection(x)
+
     def scatter_tokens(self, x: Tensor) -> Tensor:
         """Marks where a tensor joins the residual stream, whose tokens may be split between ranks."""
         return x

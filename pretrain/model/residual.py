@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from .architecture import Architecture
 from .roles import declare, vector
 
-# One running sum; or, with AttnRes, the embedding and then a sum for each block of sublayers.
+# One running sum, after the embedding if the layers read that too; or, with AttnRes, the embedding and then a sum for
+# each block of sublayers.
 Stream = tuple[Tensor, ...]
 
 
 class Residual(nn.Module):
     def forward(self, stream: Stream) -> Tensor:
-        return stream[0]
+        return stream[-1]
 
     def add(self, stream: Stream, output: Tensor) -> Stream:
         return (*stream[:-1], stream[-1] + output)

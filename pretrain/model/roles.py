@@ -45,6 +45,9 @@ KV_MATRIX = Role(OptimizerGroup.BLOCK_MATRIX, sum_over=SumOver.KV_REPLICAS)
 INPUT_EMBEDDING = Role(OptimizerGroup.INPUT_EMBEDDING)
 LM_HEAD = Role(OptimizerGroup.LM_HEAD)
 TABLE = Role(OptimizerGroup.TABLE, is_table=True)
+ZERO_TABLE = Role(OptimizerGroup.TABLE, is_table=True, initial_value=0.0)
+# Every tensor rank has all of it, and applies it to the residual stream.
+STREAM_MATRIX = Role(OptimizerGroup.BLOCK_MATRIX, sum_over=SumOver.SEQUENCE)
 
 
 def vector(initial_value: float, sum_over: SumOver = SumOver.SEQUENCE) -> Role:
@@ -54,6 +57,8 @@ def vector(initial_value: float, sum_over: SumOver = SumOver.SEQUENCE) -> Role:
 def declare(module: nn.Module, role: Role) -> nn.Module:
     """Gives `module.weight` its role. The module keeps it, because loading and sharding replace the parameter."""
     module.role = role  # type: ignore[assignment]
+    if role.initial_value is not None and (weight := getattr(module, "weight", None)) is not None:
+        nn.init.constant_(weight, role.initial_value)
     return module
 
 

@@ -1,11 +1,14 @@
 """A table's index: the rule that maps tokens to the table's rows. Training and inference both go through it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:  # runs are sized from this file without importing torch
+    from torch import Tensor
 
-from .architecture import Architecture
+WORD = 2**32 - 1
+# Odd, and below 2³¹, so that no product with a 32-bit state overflows int64.
+MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
 
 class TableIndex(Protocol):
@@ -14,8 +17,12 @@ class TableIndex(Protocol):
     @property
     def num_rows(self) -> int: ...
 
-    def row_ids(self, token_ids: Tensor) -> Tensor:
-        """The row that each position reads. Both tensors are [..., tokens]."""
+    @property
+    def read_orders(self) -> tuple[int, ...]:
+        """For each row that a position reads, how many of the last tokens decide it."""
+
+    def row_ids(self, recent: "Tensor") -> "Tensor":
+        """[..., tokens, reads]. `recent[..., k]` is the token k places back, or -1 where there is none."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,36 @@ class TokenIndex:
     """One row for each token of the vocabulary, as in the paper."""
 
     num_rows: int
+    read_orders = (1,)
 
-    def row_ids(self, token_ids: Tensor) -> Tensor:
-        return token_ids
+    def row_ids(self, recent: "Tensor") -> "Tensor":
+        return recent[..., :1]
 
 
-def table_index(arch: Architecture) -> TableIndex:
-    return TokenIndex(arch.vocab_size)
+@dataclass(frozen=True)
+class NgramIndex:
+    """Each read hashes the last few tokens into a block of rows of its own. The hash is part of the stored format."""
+
+    read_orders: tuple[int, ...]
+    block_rows: int
+    # The seed of the first read's hash. Each further read takes the next one.
+    first_seed: int = 0
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.read_orders) * self.block_rows
+
+    def row_ids(self, recent: "Tensor") -> "Tensor":
+        recent = recent.long()
+        orders, reads = recent.new_tensor(self.read_orders), recent.new_tensor(range(len(self.read_orders)))
+        state = _scrambled(reads + self.first_seed + 1)
+        for back in range(max(self.read_orders)):
+            state = _scrambled(state ^ (recent[..., back, None] + 1)).where(orders > back, state)
+        return state % self.block_rows + reads * self.block_rows
+
+
+def _scrambled(state: "Tensor") -> "Tensor":
+    """A permutation of the 32-bit integers. It never overflows, so every device computes the same."""
+    for multiplier in MULTIPLIERS:
+        state = (state ^ (state >> 15)) * multiplier & WORD
+    return state ^ (state >> 15)

@@ -131,6 +131,9 @@ class MegatronLayers(Layers):
         widths = [projection.weight.shape[0] for projection in projections]
         return FusedOutput(self._column_product(x, projections[0].fused.weight), widths)
 
+    def project_own(self, x: Tensor, projection: Any) -> Tensor:
+        return nn.functional.linear(x, projection.weight)
+
     def scatter_tokens(self, x: Tensor) -> Tensor:
         return self._sequence.scatter(x) if self._sequence else x
 

@@ -87,7 +87,8 @@ def continued_state(saved: CheckpointMetadata, config: RunConfig) -> TrainState:
 
 def with_saved_table_update(config: RunConfig, saved: RunConfig) -> RunConfig:
     """Under `auto`, a run that was set to the dense update keeps it. That includes all from format version 1."""
-    keeps_dense = config.parallel.table_update == "auto" and saved.parallel.table_update == "dense"
+    is_open = config.parallel.table_update == "auto" and config.parallel.table_weights != "host"
+    keeps_dense = is_open and saved.parallel.table_update == "dense"
     return with_overrides(config, ["parallel.table_update=dense"]) if keeps_dense else config
 
 

@@ -127,7 +127,7 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, list):
             flat |= {f"{key}/layer_{layer:02d}": item for layer, item in enumerate(value)}
         elif isinstance(value, dict):
-            flat |= {f"{key}/{name}": item for name, item in value.items()}
+            flat |= _flattened({f"{key}/{name}": item for name, item in value.items()})
         elif value is not None:
             flat[key] = value
     return flat

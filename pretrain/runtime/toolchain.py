@@ -31,8 +31,13 @@ CXX_FLAGS = [
 ]
 
 
-def needs_host_adam(config: RunConfig) -> bool:
+def updates_on_host(config: RunConfig) -> bool:
     return config.model.architecture.has_tables and config.parallel.offload_tables
+
+
+def needs_host_adam(config: RunConfig) -> bool:
+    """DeepSpeed's, with which ZeRO-3 holds the tables."""
+    return updates_on_host(config) and not config.keeps_tables_on_host
 
 
 def compilers() -> list[str]:
@@ -44,7 +49,7 @@ def require_compiler(config: RunConfig) -> None:
     # ninja lies beside the interpreter, which is not on PATH unless the environment was activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     workarounds = ["--set train.compile=false"] * config.train.compile
-    workarounds += ["--set parallel.offload_tables=false"] * needs_host_adam(config)
+    workarounds += ["--set parallel.offload_tables=false"] * updates_on_host(config)
     headers = Path(sysconfig.get_path("include"), "Python.h")
     missing = [
         f"a C++ compiler ({name} was not found, and CXX can name another)"

@@ -27,18 +27,18 @@ class ShardedModel:
     decoder: Decoder
     loss: ChunkedLoss
     backbone: BackboneOptimizer
-    tables: Tables | None
+    tables: list[Tables]
     flash: bool
 
     @property
     def optimizers(self) -> list[ShardedOptimizer]:
-        return [self.backbone, self.tables.engine] if self.tables else [self.backbone]
+        return [self.backbone, *(tables.state for tables in self.tables)]
 
     def wait(self) -> None:
         """Finishes what the last step left running behind it."""
         self.backbone.wait()
-        if self.tables:
-            self.tables.update.wait()
+        for tables in self.tables:
+            tables.update.wait()
 
 
 def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedModel:
@@ -50,15 +50,19 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         model = LanguageModel(arch, layers).to(dtype)
 
     dense: list[Weight] = []
-    table_weights: list[Weight] = []
+    table_weights: dict[str, Weight] = {}
     for name, module, role in declared_weights(model):
         placement = layers.placement(module)
-        module.to_empty(device=device.torch)
-        parameter = module.get_parameter("weight")
-        nn.init.zeros_(parameter)  # padding rows must stay finite
-        if role.is_table:
+        stays_on_host = role.is_table and config.keeps_tables_on_host
+        if not stays_on_host:
+            nn.init.zeros_(module.to_empty(device=device.torch).get_parameter("weight"))  # padding must stay finite
+        weight = Weight(name, module.get_parameter("weight"), role, placement)
+        if not role.is_table:
+            dense.append(weight)
+            continue
+        table_weights[name.removeprefix("model.").removesuffix(".weight")] = weight
+        if not stays_on_host:
             _shard_over_data_ranks(module, groups, dtype)
-        (table_weights if role.is_table else dense).append(Weight(name, parameter, role, placement))
 
     summing_ranks = {SumOver.KV_REPLICAS: groups.kv_replicas, SumOver.ALL: groups.tensor}
     if config.parallel.sequence:
@@ -66,8 +70,14 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     backbone = BackboneOptimizer(_operands(dense, layers.fused), config.optimizer, groups.data, summing_ranks)
     for module in (model.model.embeddings, *model.model.blocks):
         backbone.wait_before(module)
-    tables = build_tables(model.model, table_weights, layers, config, groups, device) if table_weights else None
-    require_each_weight_once(model, [weight.parameter for weight in (*backbone.weights, *table_weights)])
+    tables = [
+        build_tables(
+            model.model, own, [table_weights[name] for name in own.module_names], layers, config, groups, device
+        )
+        for own in arch.table_sets
+    ]
+    optimizers = (backbone, *(own.state for own in tables))
+    require_each_weight_once(model, [weight.parameter for optimizer in optimizers for weight in optimizer.weights])
     if config.train.compile:
         _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
 

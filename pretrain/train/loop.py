@@ -98,8 +98,8 @@ class Loop:
         try:
             stop_signal = self._train()
         finally:
-            if model.tables:
-                model.tables.update.worker.drain(DRAIN_SECONDS)
+            for tables in model.tables:
+                tables.update.worker.drain(DRAIN_SECONDS)
         self._job.watchdog.heartbeat()
         model.wait()
         self._saver.wait()
@@ -119,7 +119,7 @@ class Loop:
                 summary = RankSummary(*result.maxima)
                 self._job.watchdog.heartbeat(self._config.train.stall_minutes)
                 stop_signal = summary.signal_number
-                self._record(result, summary)
+                self._record(result, summary, batch.usage)
                 self._handle_skip(result)
                 with timed("saving"):
                     self._save_if_due(summary)
@@ -147,7 +147,7 @@ class Loop:
         self._trainer.timer.take()
         self._step_started = time.perf_counter()
 
-    def _record(self, result: StepResult, summary: RankSummary) -> None:
+    def _record(self, result: StepResult, summary: RankSummary, usage: dict[str, dict[str, float]]) -> None:
         config, before = self._config, self._train_state
         seconds, ended = dict.fromkeys(PHASES, 0.0) | self._trainer.timer.take(), time.perf_counter()
         wall_seconds, self._step_started = ended - self._step_started, ended
@@ -169,6 +169,7 @@ class Loop:
             "lr": self._schedule.lr(now.step),
             "tokens_per_second": round(speed, 1),
             "table_grad_norm": result.table_grad_norm if self._trainer.model.tables else None,
+            "tables": usage,
             "skipped": result.skipped,
             "mfu": round(speed * flops_per_token(config) / (peak * self._job.layout.ranks), 4) if peak else None,
             "peak_device_bytes": summary.peak_device_bytes,
@@ -215,7 +216,10 @@ class Loop:
             if self._metrics:
                 self._metrics.sync()
             metadata = CheckpointMetadata(train_state, self._config, self._job.start.origin, self._job.start.changes)
-            self._saver.start(lambda: state.host_copy(self._trainer.model), metadata)
+            copies = not self._config.keeps_tables_on_host
+            self._saver.start(lambda: state.host_state(self._trainer.model, copy=copies), metadata)
+            if not copies:  # a second copy of such tables may not fit, so training waits until they are written
+                self._saver.wait()
             self._saved_at, self._save_owed = time.monotonic(), False
 
     @contextmanager

@@ -18,7 +18,8 @@ def compute_dtype(config: RunConfig) -> torch.dtype:
 
 
 def uses_flash(config: RunConfig, device: Device) -> bool:
-    reason = why_no_flash(device.torch, compute_dtype(config), config.model.architecture.head_dim)
+    arch = config.model.architecture
+    reason = why_no_flash(device.torch, compute_dtype(config), arch.score_size)
     if reason and config.train.attention_kernel == "flash":
         raise UserError(f"train.attention_kernel asks for flash-attn, but {reason}. Set it to auto or sdpa.")
     if reason is None and config.train.attention_kernel == "auto":

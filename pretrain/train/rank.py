@@ -116,6 +116,7 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state:
     tables = f" ({count.tables:,} in tables)" if count.tables else ""
     log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
     tables_update = f", {'touched' if config.updates_touched_rows else 'dense'} table update" * bool(count.tables)
+    tables_update += ", table weights on the host" * config.keeps_tables_on_host
     log.info("%s", f"{devices}: {layout}, threads per rank {os.environ['OMP_NUM_THREADS']}{tables_update}")
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
     for corpus, passes in zip(run_data.corpora, run_data.passes(), strict=True):

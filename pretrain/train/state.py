@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pretrain.checkpoint.reader import StateReader
-from pretrain.checkpoint.slices import KINDS, TensorSlice
+from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
 from pretrain.export.model_folder import ModelFolder
 from pretrain.train import initialization
 from pretrain.train.build import ShardedModel
@@ -20,19 +20,21 @@ def initialize_weights(model: ShardedModel, seed: int) -> None:
 def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:
     reader = StateReader(folder)
     model.backbone.load(reader.fill, updates)
-    if model.tables:
-        model.tables.update.load(reader, updates)
+    for tables in model.tables:
+        tables.update.load(reader, updates)
 
 
-def host_copy(model: ShardedModel) -> list[TensorSlice]:
-    """This rank's shards for a checkpoint. They are copies, so later steps do not change them."""
+def host_state(model: ShardedModel, copy: bool = True) -> list[TensorSlice]:
+    """This rank's shards for a checkpoint. Without `copy`, the next step may change them."""
     model.wait()
     slices = [part for held in model.optimizers for kind in KINDS for part in held.slices(kind, primary_only=True)]
-    slices += model.tables.update.extra_slices() if model.tables else ()
-    return [part._replace(values=part.values.to("cpu", copy=True)) for part in slices]
+    # Every set of tables has the same history of updates, which is stored once.
+    extra = {(part.key, part.offset): part for tables in model.tables for part in tables.update.extra_slices()}
+    blocks = [block for part in (*slices, *extra.values()) for block in in_blocks(part)]
+    return [block._replace(values=block.values.to("cpu", copy=copy)) for block in blocks]
 
 
 def import_weights(model: ShardedModel, folder: ModelFolder) -> None:
     for optimizer in model.optimizers:
-        folder.fill(optimizer.slices("weights"))
+        folder.fill(block for part in optimizer.slices("weights") for block in in_blocks(part))
         optimizer.copy_master_weights()

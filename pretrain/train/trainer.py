@@ -1,5 +1,6 @@
 """The training step, and the same forward pass for validation."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,15 +13,17 @@ from torch.distributed import ProcessGroup
 
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
+from pretrain.model.attention import Rows
 from pretrain.model.kernels import causal_mask, document_mask
-from pretrain.model.table_index import TokenIndex
+from pretrain.model.lookback import WithinBatch, document_depth
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.train.build import build
 from pretrain.train.tables.exchange import ExchangePlan
 from pretrain.train.tables.row_buffer import RowBuffer
-from pretrain.train.tables.selection import RowSelection, select_rows
+from pretrain.train.tables.selection import RowSelection, recent_tokens_of, select_rows
 from pretrain.train.tables.step_memory import StepMemory
+from pretrain.train.tables.usage import table_usage, usage_name
 from pretrain.train.timer import PhaseTimer
 
 
@@ -29,21 +32,28 @@ class IndexedBatch(NamedTuple):
 
     batch: Batch
     embedding_rows: RowSelection
-    table_rows: RowSelection
-    plan: ExchangePlan | None
+    # One for each set of tables.
+    table_rows: list[RowSelection]
+    plans: list[ExchangePlan]
+    usage: dict[str, dict[str, float]]
 
 
 class StepRows(NamedTuple):
     # The input embedding's rows as autograd knows them, and a buffer over them.
     embeddings: Tensor
     embedded: RowBuffer
-    memory: StepMemory | None
+    memories: list[StepMemory]
+
+    def of_layer(self, micro_batch: int, layer: int) -> Rows:
+        return {own.set.kind: own.read(layer, micro_batch) for own in self.memories if layer in own.set.layers}
 
 
 class MicroBatch(NamedTuple):
     number: int
     targets: Tensor
+    # Both are None unless documents are masked.
     boundaries: Tensor | None
+    depth: Tensor | None
 
 
 class StepResult(NamedTuple):
@@ -66,10 +76,17 @@ class Trainer:
 
     def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
         """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
-        embedding_index, table_index = TokenIndex(self.config.model.vocab_size), self.model.decoder.table_index
-        rows = {index: select_rows(index, batch.input_ids) for index in {embedding_index, table_index}}
-        plan = self.model.tables.exchange.plan(rows[table_index], ranks) if self.model.tables else None
-        return IndexedBatch(batch, rows[embedding_index], rows[table_index], plan)
+        arch = self.model.decoder.arch
+        recent = recent_tokens_of(batch, arch.longest_ngram)
+        by_token = select_rows(batch.input_ids, arch.vocab_size)
+        indexed = IndexedBatch(batch, by_token, [], [], {})
+        for tables in self.model.tables:
+            own = tables.set
+            rows = select_rows(own.row_ids(recent).numpy(), own.index.num_rows) if own.is_hashed else by_token
+            indexed.table_rows.append(rows)
+            indexed.plans.append(tables.exchange.plan(rows, ranks))
+            indexed.usage[usage_name(own)] = table_usage(own, recent.numpy(), rows)
+        return indexed
 
     def step(self, indexed: IndexedBatch, lr: float, report: Callable[[], Sequence[int]] = tuple) -> StepResult:
         """Gives the same update as one process with the whole model. Part of it is still running when this returns.
@@ -83,26 +100,26 @@ class Trainer:
             # 2. The micro-batches read them, and add up their gradients. The last one sends those to their owners.
             loss = self._accumulate(indexed.batch, rows)
             rows.embeddings.backward(rows.embedded.gradient)
-            table_term = rows.memory.finish() if rows.memory else torch.zeros_like(loss)
+            table_term = sum((memory.finish() for memory in rows.memories), torch.zeros_like(loss))
             model.backbone.finish_reducing()
             # 3. One gradient norm clips both the tables and the backbone.
             result = self._totals(loss, table_term, report())
             # 4. Both updates begin.
-            if model.tables:
-                model.tables.update.start(lr, result.grad_norm)
+            for tables in model.tables:
+                tables.update.start(lr, result.grad_norm)
             if not result.skipped:
                 model.backbone.step(lr, result.grad_norm)
             model.backbone.zero_gradients()
         return result
 
     def look_up(self, indexed: IndexedBatch) -> StepRows:
-        (_, embedding_rows, table_rows, plan), tables, put = indexed, self.model.tables, self.device.put
-        memory = None
-        if tables and plan:
-            inverse, count = put(table_rows.inverse), len(table_rows.row_ids)
-            memory = StepMemory(tables.norms, tables.exchange, plan, inverse, count, self.timer)
+        embedding_rows, put = indexed.embedding_rows, self.device.put
+        memories = [
+            StepMemory(tables, plan, put(rows.inverse), len(rows.row_ids), self.timer)
+            for tables, rows, plan in zip(self.model.tables, indexed.table_rows, indexed.plans, strict=True)
+        ]
         embeddings = self.model.decoder.embeddings(put(embedding_rows.row_ids))
-        return StepRows(embeddings, RowBuffer.over(embeddings, put(embedding_rows.inverse)), memory)
+        return StepRows(embeddings, RowBuffer.over(embeddings, put(embedding_rows.inverse)), memories)
 
     def _accumulate(self, batch: Batch, rows: StepRows) -> Tensor:
         """Returns this rank's term of the mean loss."""
@@ -119,11 +136,12 @@ class Trainer:
     def micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
         put = self.device.put
         for number, targets in enumerate(put(batch.targets)):
-            boundaries = None
+            boundaries = depth = None
             if batch.document_starts is not None:
                 boundaries = put(np.flatnonzero(np.append(batch.document_starts[number], True)).astype(np.int32))
                 torch._dynamo.maybe_mark_dynamic(boundaries, 0)
-            yield MicroBatch(number, targets, boundaries)
+                depth = put(document_depth(torch.from_numpy(batch.document_starts[number])).numpy())
+            yield MicroBatch(number, targets, boundaries, depth)
 
     def hidden_states(self, micro: MicroBatch, rows: StepRows) -> Tensor:
         (sequences, tokens), device = micro.targets.shape, self.device.torch
@@ -133,15 +151,13 @@ class Trainer:
         else:
             mask = document_mask(micro.boundaries, sequences, tokens, flash=flash, window=window)
 
-        def memory(layer: int) -> Tensor:
-            assert rows.memory is not None
-            return rows.memory.read(layer, micro.number)
-
+        positions = torch.arange(tokens, device=device)[None]
         hidden = self.model.decoder(
             rows.embedded.read(micro.number),
-            memory,
-            torch.arange(tokens, device=device)[None],
+            functools.partial(rows.of_layer, micro.number),
+            positions,
             mask,
+            WithinBatch(positions if micro.depth is None else micro.depth),
             recompute=self.config.train.activation_checkpointing and torch.is_grad_enabled(),
         )
         self.model.backbone.wait()  # for the head, which the loss uses next

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,9 +36,10 @@ def _score(
     def add_squares(kind: int, layer: int, values: Tensor) -> None:
         squares[kind, layer] += (values.flatten(2).float().square().mean(-1) * real).sum()
 
+    memory_layers = model.decoder.arch.table_layers
     # Eager, since compiling a second set of graphs would cost more than validation does.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
-        for layer, block in enumerate(model.decoder.blocks if model.tables else ()):
+        for layer, block in enumerate(model.decoder.blocks if memory_layers else ()):
             hook = block.attn.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
             hooks.enter_context(hook)
         for batch in run_data.held_out_batches(split, layout, trainer.groups.data.rank()):
@@ -51,9 +52,9 @@ def _score(
                 per_token = model.loss.per_token(trainer.hidden_states(micro, rows), micro.targets)
                 losses += per_token.sum(1, dtype=torch.float64) @ is_from[micro.number]
                 tokens += real.sum(1, dtype=torch.float64) @ is_from[micro.number]
-                if rows.memory:
-                    for layer in model.decoder.arch.table_layers:
-                        add_squares(1, layer, rows.memory.read(layer, micro.number))
+                for layer in memory_layers:
+                    memory = model.decoder.blocks[layer].attn.memory(rows.of_layer(micro.number, layer))
+                    add_squares(1, layer, cast(Tensor, memory))
             text_bytes += run_data.token_bytes.count(batch.input_ids, batch.targets) if run_data.token_bytes else 0
             heartbeat()
 
@@ -66,7 +67,7 @@ def _score(
     paths = [share.path for share in trainer.config.data.shares]
     own = {path: torch.tensor([other == path for other in paths]) for path in paths}
     metrics[f"{split}_sources"] = {path: (losses[own[path]].sum() / tokens[own[path]].sum()).item() for path in own}
-    if model.tables:
+    if memory_layers:
         keys, memories = (squares.view(2, -1) / tokens.sum() * model.decoder.arch.head_dim).sqrt().tolist()
         metrics |= {"key_norm": keys, "memory_norm": memories}
     return metrics

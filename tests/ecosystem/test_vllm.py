@@ -2,14 +2,17 @@
 
 import os
 import re
+import subprocess
 import urllib.request
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.commands import free_port
 from tests.support.models import load
 from tests.support.serving import SHAPE, fine_tune_as_the_page_says, post, reply_as_the_page_says, server
+from tests.support.small import NGRAMS
 
 VLLM = Path(os.environ.get("PRETRAIN_TEST_VLLM", ""))
 pytestmark = pytest.mark.skipif(not VLLM.name, reason="vLLM is no dependency: `make test-vllm` runs these")
@@ -57,3 +60,10 @@ def test_its_log_probabilities_are_ours(exports, tmp_path, case):
 def test_from_a_run_to_a_chat_server(tmp_path, prepared):
     fine_tune_as_the_page_says(tmp_path, prepared)
     assert reply_as_the_page_says(VLLM, tmp_path, env=ON_CPU) == "It is strong."
+
+
+def test_ngrams_are_refused_with_the_reason(exports):
+    command = [VLLM, "serve", exports(*SHAPE, *NGRAMS), "--trust-remote-code", "--dtype", "float32", "--enforce-eager"]
+    command += ["--host", "127.0.0.1", "--port", free_port()]
+    done = subprocess.run(list(map(str, command)), env=os.environ | ON_CPU, capture_output=True, text=True, timeout=600)
+    assert done.returncode and "an engine with a paged cache (vllm) cannot supply" in done.stdout + done.stderr

@@ -45,7 +45,8 @@ def test_an_export_follows_the_equations(tmp_path, prepared, variant, fold):
     model = load(folder)
     assert isinstance(model, LlamaForCausalLM) == (variant in LLAMAS)
     assert relative_error(model(IDS).logits[0], reference.logits(weights, arch, IDS[0])) < 1e-5
-    assert any("m_norm" in name for name in model.state_dict()) == (arch.has_tables and arch.memory_norm and not fold)
+    keeps_norm = bool(arch.table_layers and arch.memory_norm and (arch.ngram_orders or not fold))
+    assert any("m_norm" in name for name in model.state_dict()) == keeps_norm
     assert len(list(folder.glob("*.safetensors"))) > 1
 
 

@@ -10,6 +10,7 @@ from tests.support.commands import Job
 from tests.support.launches import SEQUENCE, TOUCHED, TP2
 from tests.support.models import generated, load, random_export, relative_error
 from tests.support.small import VARIANTS
+from tests.train.test_table_sets_parity import EVERY, LATENT
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu-check`")
 BF16 = "train.precision=bf16"
@@ -19,6 +20,8 @@ CASES = {
     "fp32-on_device": ["parallel.offload_tables=false"],
     "fp32-whole_tables": ["parallel.table_exchange=whole"],
     "fp32-touched": [TOUCHED, "model.num_layers=5"],
+    "fp32-every_table-host": ["parallel.table_weights=host", "data.mask_documents=true", *EVERY],
+    "fp32-latent": LATENT,
     "fp32-touched-slow_main_stream": [TOUCHED],
     "fp32-touched-slow_side_stream": [TOUCHED],
     "fp32-on_device-slow_main_stream": ["parallel.offload_tables=false"],
@@ -72,7 +75,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, corpus):
     job.assert_same_as(calm)
 
 
-@pytest.mark.parametrize("variant", ["ma", "gate_qk_norm_window"])
+@pytest.mark.parametrize("variant", ["ma", "gate_qk_norm_window", "every_table"])
 def test_host_tables_and_recall(tmp_path, prepared, variant):
     folder, _, _ = random_export(tmp_path, prepared, "model.num_layers=6", *VARIANTS[variant])
     text, logits = generated(load(folder).cuda())

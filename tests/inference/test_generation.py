@@ -28,7 +28,7 @@ def test_every_cache_and_place_of_tables_generates_the_same(tmp_path, prepared, 
     if arch.has_tables:
         for place in ("host", "mapped"):
             assert torch.equal(generated(load(folder, tables=place))[1], logits)
-    if recall.why_no_recall(arch):
+    if arch.why_no_recall:
         with pytest.raises(ValueError, match="recall cache cannot be used: this model"):
             load(folder, recall=True)
     else:

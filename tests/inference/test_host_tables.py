@@ -7,27 +7,29 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pretrain.inference.host_tables import HostTables, Prefetch, table_name
+from pretrain.inference.host_tables import Arrivals, HostTables, Prefetch
+from pretrain.model.table_index import TokenIndex
+from pretrain.model.table_sets import MEMORY, TableSet
 
-SHAPE = (32_000, 1024)
+SHAPE, NAME = (32_000, 1024), "layers.0.attn.m_proj"
 IDS = torch.tensor([5, 9_000, 31_999])
 
 
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     path = tmp_path_factory.mktemp("tables") / "model.safetensors"
-    save_file({table_name(0): torch.arange(SHAPE[0], dtype=torch.float32)[:, None].repeat(1, SHAPE[1])}, path)
+    save_file({f"{NAME}.weight": torch.arange(SHAPE[0], dtype=torch.float32)[:, None].repeat(1, SHAPE[1])}, path)
     return path
 
 
 def mapped(file):
-    tables = HostTables([0], SHAPE, mapped=True)
+    tables = HostTables([TableSet(MEMORY, TokenIndex(SHAPE[0]), (0,), 1, SHAPE[1])], mapped=True)
     tables.load([str(file)], torch.float32)
     return tables
 
 
 def first_column(tables):
-    return tables.request(IDS, torch.float32, Prefetch(1, 1)).rows(0)[:, 0].tolist()
+    return Arrivals(tables, [NAME], IDS, torch.float32, Prefetch(1, 1)).rows(NAME)[:, 0].tolist()
 
 
 def test_mapped_tables_bring_in_little_but_the_touched_rows(file):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from transformers import AutoTokenizer, DataCollatorWithFlattening, StaticCache
 
 from tests.support.models import generated, load, padded_prompts, relative_error
+from tests.support.small import VARIANTS
 
 IDS = torch.tensor([[1, 50, 60, 50, 399, 7, 8, 9, 300, 50, 12]])
 SCALINGS = {
@@ -18,6 +20,12 @@ SCALINGS = {
     | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
     "dynamic": {"rope_type": "dynamic", "factor": 4.0},
 }
+
+
+@pytest.fixture(params=["standard", "ma", "ngrams_shared_key_gate_window", "every_table"])
+def either(request, exports):
+    settings = [setting for setting in VARIANTS[request.param] if "window" not in setting]
+    return exports(*settings)
 
 
 def gradients(model):
@@ -130,7 +138,8 @@ def test_resizing_keeps_the_old_logits_and_reloads(either, tmp_path, size):
     model, kept = load(either), min(size, 401)
     before = model(IDS).logits
     model.resize_token_embeddings(size)
-    assert {len(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)} == {size}
+    by_token = [module for name, module in model.named_modules() if not re.search("m_ngrams|engram", name)]
+    assert {len(module.weight) for module in by_token if isinstance(module, torch.nn.Embedding)} == {size}
     assert relative_error(model(IDS).logits[..., :kept], before[..., :kept]) < 1e-6
     model.save_pretrained(tmp_path)
     newest = torch.tensor([[1, size - 1, 5]])

@@ -22,11 +22,10 @@ def built(overrides):
     return model, arch
 
 
-def logits(model, ids, mask=None, recompute=False):
+def logits(model, ids, mask=None, recompute=False, depth=None):
     decoder, tokens = model.model, ids.shape[1]
     mask = mask or causal_mask(tokens, tokens, ids.device, flash=False, window=decoder.arch.window)
-    memory, positions = decoder.resident_memory(ids), torch.arange(tokens)[None]
-    return decoder(decoder.embeddings(ids), memory, positions, mask, recompute=recompute) @ model.head.weight.T
+    return decoder.with_resident_tables(ids, mask, depth, recompute) @ model.head.weight.T
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -58,10 +57,11 @@ def test_the_variants_all_differ():
     assert len(set(outputs)) == len(VARIANTS)
 
 
-def test_a_masked_document_is_read_as_if_alone():
-    model, _ = built([])
+@pytest.mark.parametrize("variant", ["ma", "ngrams", "engram"])
+def test_a_masked_document_is_read_as_if_alone(variant):
+    model, _ = built(VARIANTS[variant])
     mask = document_mask(torch.tensor([0, 5, 12, 24], dtype=torch.int32), 2, 12, flash=False, window=None)
-    packed = logits(model, IDS, mask)
+    packed = logits(model, IDS, mask, depth=torch.tensor([[*range(5), *range(7)], [*range(12)]]))
     torch.testing.assert_close(packed[0, 5:], logits(model, IDS[:1, 5:])[0])
     torch.testing.assert_close(packed[1], logits(model, IDS[1:])[0])
 

@@ -35,7 +35,8 @@ def test_a_new_model_starts_from_the_declared_constants(variant):
         LanguageModel(arch, Layers()),
         MemoryAttentionForCausalLM(MemoryAttentionConfig(**config_keys(arch))),
     ):
-        assert {name: p.unique().item() for name, p in model.named_parameters() if p.dim() == 1} == constants
+        found = {name: p.unique() for name, p in model.named_parameters()}
+        assert {name: values.item() for name, values in found.items() if len(values) == 1} == constants
 
 
 def test_the_embedding_the_head_and_the_tables_are_told_from_the_blocks_matrices():

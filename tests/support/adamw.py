@@ -11,7 +11,7 @@ import torch
 from pretrain.config.layout import Layout
 from pretrain.data.run_data import RunData
 from tests.support import reference
-from tests.support.small import seeded_weights, small_config
+from tests.support.small import ENGRAM_FLOOR, seeded_weights, small_config
 
 
 def batch_loss(weights, config, loader, position, size):
@@ -40,7 +40,7 @@ def plain_optimizers(weights, settings):
     groups, matrices = [], []
     for name, values in weights.items():
         group = {"params": [values], "weight_decay": settings.weight_decay * (values.dim() == 2), "scale": 1.0}
-        if "m_proj" in name:
+        if name.split(".")[-2] in ("m_proj", "m_ngrams", "table"):
             group["scale"] = settings.table_lr_scale
             group |= {} if settings.table_weight_decay is None else {"weight_decay": settings.table_weight_decay}
             group |= {"betas": settings.table_betas} if settings.table_betas else {}
@@ -55,6 +55,7 @@ def plain_optimizers(weights, settings):
 
 
 @functools.cache
+@mock.patch.object(reference, "SMALLEST_SCORE", ENGRAM_FLOOR)
 def plain_run(*overrides):
     config = small_config(*overrides)
     settings, run_data, size = config.optimizer, RunData(config), config.train.global_batch_size

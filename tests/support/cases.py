@@ -128,14 +128,14 @@ def run_case(case, device, folder):
     sent = torch.tensor([watcher.sent["rows"]])
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
-    result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.table_rows.row_ids)}
+    result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.embedding_rows.row_ids)}
     result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.optimizers]
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
     trainer.model.wait()
     result["folder"] = str(folder)
     if case.get("save", True):
-        write_slices(state.host_copy(trainer.model), folder, groups.saving)
+        write_slices(state.host_state(trainer.model), folder, groups.saving)
         reader = StateReader(folder)
         result["state"] = {key: reader.whole(key) for key in reader.state_keys()}
     return result
@@ -148,7 +148,7 @@ def main(folder):
 
     from pretrain.parallel.device import Device
     from pretrain.runtime import toolchain
-    from tests.support.small import small_config
+    from tests.support.small import ENGRAM_FLOOR, small_config
 
     toolchain.require_compiler(small_config())
     toolchain.use_node_local_caches()
@@ -165,12 +165,15 @@ def main(folder):
     results = {}
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("pretrain.model.engram.SMALLEST_SCORE", ENGRAM_FLOOR)
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
             if "delay" in case:
                 getattr(delays, case["delay"])(patch)
             if "sub_group" in case:
                 patch.setattr("pretrain.train.optim.engine.SUB_GROUP", case["sub_group"])
+            if "block" in case:
+                patch.setattr("pretrain.checkpoint.blocks.BLOCK", case["block"])
             results[name] = run_case(case, device, folder / name)
     if rank == 0:
         torch.save(results, folder / "results.pt")

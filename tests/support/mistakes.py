@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
-from pretrain.train import build
+from pretrain.train import build, trainer
 from pretrain.train.optim import engine, muon, whole_matrices
 from pretrain.train.optim.backbone import BackboneOptimizer
 from pretrain.train.tables import row_exchange
@@ -122,3 +122,12 @@ def a_kv_heads_copy_gets_no_muon_update(patch):
         ]
 
     patch.setattr(whole_matrices.WholeMatrices, "apply", only_primary)
+
+
+def ngrams_cross_documents(patch):
+    recent = trainer.recent_tokens_of
+    patch.setattr(
+        trainer,
+        "recent_tokens_of",
+        lambda batch, count: recent(dataclasses.replace(batch, document_starts=None), count),
+    )

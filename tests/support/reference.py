@@ -4,6 +4,8 @@ import math
 
 import torch
 
+SMALLEST_SCORE = 1e-6
+
 
 def rms(x, weight, eps):
     return x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps) * weight
@@ -39,20 +41,90 @@ def kv_columns(arch, head):
     return slice(kv_head * arch.head_dim, (kv_head + 1) * arch.head_dim)
 
 
-def memory_of(w, arch, ids, head):
-    rows = w("m_proj")[ids][:, kv_columns(arch, head)]
+def ngram_hash(seed, tokens):
+    """`tokens` begins with the newest, and has -1 for one that is missing."""
+
+    def scrambled(x):
+        x = (x ^ x >> 15) * 0x21F0AAAD % 2**32
+        x = (x ^ x >> 15) * 0x735A2D97 % 2**32
+        return x ^ x >> 15
+
+    state = scrambled(seed + 1)
+    for token in tokens:
+        state = scrambled(state ^ token + 1)
+    return state
+
+
+def ngram_rows(table, ids, documents, orders, first_seed=0):
+    """For each order, the row of every position."""
+
+    def token(i, back):
+        return int(ids[i - back]) if i >= back and documents[i - back] == documents[i] else -1
+
+    block, places = len(table) // len(orders), range(len(ids))
+    return [
+        table[[n * block + ngram_hash(first_seed + n, [token(i, k) for k in range(order)]) % block for i in places]]
+        for n, order in enumerate(orders)
+    ]
+
+
+def memory_of(w, arch, rows, head):
+    rows = rows[:, kv_columns(arch, head)]
     return rms(rows, w("m_norm"), arch.memory_norm_eps) if arch.memory_norm else rows
 
 
-def attention(w, arch, x, ids, allowed, target):
+def engram(w, arch, layer, h, ids, documents):
+    orders, eps = sorted(arch.engram_orders * arch.engram_heads), arch.norm_eps
+    e = torch.cat(ngram_rows(w("table"), ids, documents, orders, (layer + 1) * len(orders)), dim=1)
+    s = (rms(h, w("query_norm"), eps) * rms(e @ w("key_proj").T, w("key_norm"), eps)).sum(1) / math.sqrt(h.shape[1])
+    v = torch.sigmoid(s.sign() * s.abs().clamp(min=SMALLEST_SCORE).sqrt())[:, None] * (e @ w("value_proj").T)
+    normed, taps, step = rms(v, w("conv_norm"), eps), w("conv").chunk(4), max(orders)
+
+    def convolved(i):
+        return sum(
+            tap * normed[j] for tap, j in zip(taps, range(i, -1, -step), strict=False) if documents[j] == documents[i]
+        )
+
+    c = torch.stack([convolved(i) for i in range(len(ids))])
+    return v + c * torch.sigmoid(c)
+
+
+def per_layer(w, arch, embedding, h, ids):
+    projected = rms(embedding @ w("input_proj").T / math.sqrt(arch.hidden_size), w("input_norm"), arch.norm_eps)
+    p = (w("table")[ids] * math.sqrt(arch.per_layer_size) + projected) / math.sqrt(2)
+    g = h @ w("input_gate").T
+    gelu = g * (1 + torch.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2
+    return rms((gelu * p) @ w("output_proj").T, w("output_norm"), arch.norm_eps)
+
+
+def latent_attention(w, arch, x, allowed):
+    width, rank, heads = arch.head_dim, arch.latent_size, []
+    compressed = x @ w("kv_a_proj").T
+    latent, rotary = (
+        rms(compressed[:, :rank], w("kv_a_norm"), arch.norm_eps),
+        rope(compressed[:, rank:], arch.rope_theta),
+    )
+    for to_q, to_kv in zip(w("q_proj").chunk(arch.num_heads), w("kv_b_proj").chunk(arch.num_heads), strict=True):
+        q, (k, v) = x @ to_q.T, (latent @ to_kv.T).chunk(2, dim=1)
+        scores = (q[:, :width] @ k.T + rope(q[:, width:], arch.rope_theta) @ rotary.T) / math.sqrt(len(to_q))
+        heads.append(torch.softmax(scores.masked_fill(~allowed, -math.inf), dim=1) @ v)
+    return torch.cat(heads, dim=1) @ w("o_proj").T
+
+
+def attention(w, arch, x, rows, allowed, target):
     """`target` is where the memory enters, and None in a layer without a table."""
+    if arch.attention == "latent":
+        return latent_attention(w, arch, x, allowed)
     width = arch.head_dim
     source = arch.value_source if target else "projection"
     heads = []
     for head in range(arch.num_heads):
         shared = kv_columns(arch, head)
-        memory = memory_of(w, arch, ids, head) if target else None
+        memory = memory_of(w, arch, rows, head) if target else None
         q, k = x @ w("q_proj")[head * width : (head + 1) * width].T, x @ w("k_proj")[shared].T
+        if target and arch.memory_gate != "none":
+            logit = k @ w("m_gate") if arch.memory_gate == "key" else x @ w("m_gate")[shared.start // width]
+            memory = 2 * torch.sigmoid(logit)[:, None] * memory
         q = mixed(arch, w, q, memory) if target == "query" else q
         scoring = mixed(arch, w, k, memory) if target == "key" else k
         if arch.qk_norm:
@@ -84,7 +156,8 @@ def read(weights, name, arch, embedding, outputs):
 
 def logits(weights, arch, ids, documents=None):
     """`documents` numbers each token's document, where they must not see each other."""
-    allowed = allowed_pairs(len(ids), arch.window, documents or [0] * len(ids))
+    documents = documents or [0] * len(ids)
+    allowed = allowed_pairs(len(ids), arch.window, documents)
     embedding, outputs = weights["model.embeddings.weight"][ids], []
     for layer in range(arch.num_layers):
 
@@ -96,14 +169,25 @@ def logits(weights, arch, ids, documents=None):
 
         has_table = arch.attention == "memory" and (arch.memory_layers is None or layer in arch.memory_layers)
         target = arch.memory_target if has_table else None
-        added = 0
+        added, rows = 0, attn("m_proj")[ids] if has_table else None
+        if has_table and arch.ngram_orders and (arch.ngram_layers is None or layer in arch.ngram_layers):
+            table = weights["model.m_ngrams.weight"] if arch.ngram_shared else attn("m_ngrams")
+            rows = rows + sum(ngram_rows(table, ids, documents, arch.ngram_orders))
+        if layer in (arch.engram_layers or ()):
+            outputs.append(
+                engram(lambda name: w(f"engram.{name}"), arch, layer, embedding + sum(outputs), ids, documents)
+            )
         if target == "hidden":
-            added = torch.cat([memory_of(attn, arch, ids, head) for head in range(arch.num_heads)], dim=1)
+            added = torch.cat([memory_of(attn, arch, rows, head) for head in range(arch.num_heads)], dim=1)
         h = read(weights, f"layers.{layer}.attn_res", arch, embedding, outputs) + added
-        outputs.append(added + attention(attn, arch, rms(h, w("attn_norm"), arch.norm_eps), ids, allowed, target))
+        outputs.append(added + attention(attn, arch, rms(h, w("attn_norm"), arch.norm_eps), rows, allowed, target))
         x = rms(read(weights, f"layers.{layer}.mlp_res", arch, embedding, outputs), w("mlp_norm"), arch.norm_eps)
         gate = x @ w("mlp.gate_proj").T
         outputs.append((gate * torch.sigmoid(gate) * (x @ w("mlp.up_proj").T)) @ w("mlp.down_proj").T)
+        if arch.per_layer_size:
+            outputs.append(
+                per_layer(lambda name: w(f"per_layer.{name}"), arch, embedding, embedding + sum(outputs), ids)
+            )
     h = read(weights, "final_res", arch, embedding, outputs)
     head = weights["model.embeddings.weight" if arch.tie_embeddings else "lm_head.weight"]
     return rms(h, weights["model.norm.weight"], arch.norm_eps) @ head.T

@@ -33,7 +33,12 @@ SETTINGS = {
     "wandb": {"mode": "disabled"},
 }
 
-# Every ablation of the paper, the two related designs, and the options of the plain model.
+# Engram's gate takes √|s|, whose slope is unbounded at 0, so fp32 rounding alone parts two runs within a few steps.
+# Training is compared with this floor on |s|, on both sides. tests/model compares the real gate in float64.
+ENGRAM_FLOOR = 0.25
+NGRAMS = ["model.ngram_orders=[2,3]", "model.ngram_rows=53"]
+ENGRAM = ["model.engram_layers=[0,1]", "model.engram_heads=2", "model.engram_head_dim=6", "model.engram_rows=29"]
+# Every ablation of the paper, the related designs, and the options of the plain model.
 VARIANTS = {
     "ma": [],
     "mha": ["model.num_kv_heads=4"],
@@ -49,6 +54,18 @@ VARIANTS = {
     "wide_heads_tied": ["model.head_dim=12", "model.tie_embeddings=true", "model.gate=true"],
     "standard_narrow_heads_tied": ["model.attention=standard", "model.head_dim=6", "model.tie_embeddings=true"],
     "attnres_blocks": ["model.residual=attnres", "model.attnres_block_size=3"],
+    "ngrams": NGRAMS,
+    "ngrams_shared_key_gate_window": [*NGRAMS, "model.ngram_shared=true", "model.memory_gate=key", "model.window=5"],
+    "ngrams_in_one_layer_hidden_gate": [
+        *NGRAMS,
+        "model.ngram_layers=[1]",
+        "model.memory_gate=hidden",
+        "model.gate=true",
+    ],
+    "engram": ["model.attention=standard", *ENGRAM],
+    "per_layer": ["model.attention=standard", "model.per_layer_size=10"],
+    "latent": ["model.attention=latent", "model.num_kv_heads=null", "model.latent_size=12", "model.latent_rope_size=4"],
+    "every_table": [*NGRAMS, *ENGRAM, "model.ngram_layers=[0]", "model.per_layer_size=10"],
 } | {
     path.stem: [
         f"model.{key}={json.dumps([1] if key == 'memory_layers' else value)}"

@@ -1,7 +1,7 @@
-"""Gives the tables their engine, exchange and update, as the config asks."""
+"""Gives a set of tables its state, exchange and update, as the config asks."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from pretrain.config.schema import RunConfig
 from pretrain.model.decoder import Decoder
+from pretrain.model.table_sets import TableSet
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.train.optim.engine import Engine
+from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype
 from pretrain.train.tables.dense_update import DenseUpdate
 from pretrain.train.tables.exchange import TableExchange
+from pretrain.train.tables.host_shards import HostShards
 from pretrain.train.tables.routing import own_shard, shard_shifts
 from pretrain.train.tables.row_exchange import RowExchange
 from pretrain.train.tables.touched_update import TouchedUpdate
@@ -25,38 +28,47 @@ from pretrain.train.tables.whole_exchange import TableLookup, WholeExchange
 
 
 class Tables(NamedTuple):
-    # The Norm of each layer with a table, in the order of the engine's weights.
-    norms: Mapping[int, nn.Module]
-    engine: Engine
+    """What trains one set of tables."""
+
+    set: TableSet
+    # Each table's `row_norm`, in the order of the state's weights.
+    norms: Sequence[nn.Module | None]
+    state: ShardedOptimizer
     exchange: TableExchange
     update: TableUpdate
 
 
 def build_tables(
     decoder: Decoder,
+    tables: TableSet,
     weights: Sequence[Weight],
     layers: MegatronLayers,
     config: RunConfig,
     groups: ProcessGroups,
     device: Device,
 ) -> Tables:
-    arch, by_rows = decoder.arch, config.parallel.table_exchange == "rows"
-    attentions = {layer: decoder.blocks[layer].attn for layer in arch.table_layers}
+    by_rows = config.parallel.table_exchange == "rows"
+    weights = _with_shifted_shards(weights, groups) if by_rows else weights
+    norms = [decoder.blocks[layer].row_norm(tables.kind) for layer in tables.layers[: len(weights)]]
 
     def own_heads(rows: Tensor) -> Tensor:
-        rows = rows.unflatten(-1, (-1, arch.head_dim))
-        return rows if arch.memory_target == "hidden" else layers.own_kv_heads(rows)
+        rows = rows.unflatten(-1, (-1, tables.head_dim))
+        return layers.own_kv_heads(rows) if tables.split_by_head else rows
 
-    lookup = TableLookup([attention.m_proj for attention in attentions.values()], own_heads)
-    weights = _with_shifted_shards(weights, groups) if by_rows else weights
+    def touched(state: ShardedOptimizer) -> TableUpdate:
+        return TouchedUpdate(state, config.optimizer, compute_dtype(config), device, device.background_threads)
+
+    if config.keeps_tables_on_host:
+        shards = HostShards(weights, groups.data.rank(), groups.data.size())
+        update = touched(shards)
+        return Tables(tables, norms, shards, RowExchange(tables, weights, update, groups, device), update)
+    lookup = TableLookup([decoder.get_submodule(name) for name in tables.module_names], own_heads)
     engine = Engine(lookup, weights, config, groups, device)
-    update: TableUpdate = (
-        TouchedUpdate(engine, config.optimizer, compute_dtype(config), device, device.background_threads)
-        if config.updates_touched_rows
-        else DenseUpdate(engine, device)
+    update = touched(engine) if config.updates_touched_rows else DenseUpdate(engine, device)
+    exchange = (
+        RowExchange(tables, weights, update, groups, device) if by_rows else WholeExchange(engine, update, device)
     )
-    exchange = RowExchange(engine, update, arch, groups, device) if by_rows else WholeExchange(engine, update, device)
-    return Tables({layer: attention.m_norm for layer, attention in attentions.items()}, engine, exchange, update)
+    return Tables(tables, norms, engine, exchange, update)
 
 
 def _with_shifted_shards(tables: Sequence[Weight], groups: ProcessGroups) -> list[Weight]:

@@ -31,6 +31,18 @@ class Route(NamedTuple):
     delivery: Delivery | None
 
 
+class _Asked(NamedTuple):
+    """The requests for this rank's rows, in the order of the rows."""
+
+    # Numbered as `TableUpdate` does.
+    rows: np.ndarray
+    data_ranks: np.ndarray
+    waves: np.ndarray
+
+    def only(self, chosen: np.ndarray | slice) -> "_Asked":
+        return _Asked(*(part[chosen] for part in self))
+
+
 def shard_shifts(tables: int, ranks: int) -> list[int]:
     """Gives each table's first shard to a different rank. It holds the frequent low IDs, which every rank asks for.
 
@@ -56,40 +68,55 @@ class Router:
         groups = np.array_split(np.arange(len(shifts)), min(TABLE_GROUPS, len(shifts)))
         self._groups = [range(group[0], group[-1] + 1) for group in groups]
 
-    def requests(self, selection: RowSelection) -> np.ndarray:
-        """[waves, rows of the padded table], true where a wave has a row."""
-        marks = np.zeros((len(selection.waves), self._shard_rows * self._data * self._tensor), bool)
-        for own, rows in zip(marks, selection.waves.values(), strict=True):
-            own[selection.row_ids[rows]] = True
-        return marks
+    def request(self, selection: RowSelection) -> np.ndarray:
+        """The size of each wave, then the row IDs, padded to a length that is the same on every rank."""
+        sizes = [rows.stop - rows.start for rows in selection.waves.values()]
+        most = min(selection.inverse.size, self._shard_rows * self._data * self._tensor)
+        return np.concatenate([sizes, selection.row_ids, np.zeros(most - len(selection.row_ids), int)]).astype(np.int32)
 
     def plan(self, selection: RowSelection, requests: np.ndarray) -> ExchangePlan:
         """`requests` has every data rank's. The tensor ranks of one data rank read the same rows."""
+        asked = self._asked(requests, len(selection.waves)) if self._tensor * self._data > 1 else None
 
-        def transfer(tables: range, rows: slice, micro_batch: int, requested: np.ndarray) -> Transfer:
-            return Transfer(tables, rows, micro_batch, self._route(tables, selection.row_ids[rows], requested))
+        def transfer(tables: range, rows: slice, micro_batch: int, wave: int | None) -> Transfer:
+            own = asked if asked is None or wave is None else asked.only(asked.waves == wave)
+            return Transfer(tables, rows, micro_batch, self._route(tables, selection.row_ids[rows], own))
 
         # Only the first wave is awaited layer by layer.
         reads = [
-            transfer(tables, rows, micro_batch, requests[:, wave])
+            transfer(tables, rows, micro_batch, wave)
             for wave, (micro_batch, rows) in enumerate(selection.waves.items())
             for tables in ([range(len(self._shifts))] if wave else self._groups)
         ]
         if len(selection.waves) == 1:
             return ExchangePlan(reads, reads)
-        requested = np.logical_or.reduce(requests, axis=1)
-        return ExchangePlan(reads, [transfer(tables, slice(None), 0, requested) for tables in self._groups])
+        return ExchangePlan(reads, [transfer(tables, slice(None), 0, None) for tables in self._groups])
 
-    def _route(self, tables: range, row_ids: np.ndarray, requested: np.ndarray) -> Route:
+    def _asked(self, requests: np.ndarray, waves: int) -> _Asked:
+        sizes, askers = requests[:, :waves], self._data * waves
+        row_ids = np.concatenate(
+            [own[waves : waves + count] for own, count in zip(requests, sizes.sum(1), strict=True)]
+        )
+        # One number for each request, since sorting values is far quicker than argsort.
+        keys = np.sort(row_ids.astype(np.int64) * askers + np.repeat(np.arange(askers), sizes.ravel()))
+        span = self._shard_rows * askers
+        own = [
+            keys[slice(*np.searchsorted(keys, [shard * span, (shard + 1) * span]))] + (table - shard) * span
+            for table, shard in enumerate(self._own_shards)
+        ]
+        rows, asker = np.divmod(np.concatenate(own), askers)
+        return _Asked(rows, *np.divmod(asker.astype(np.uint16), waves))
+
+    def _route(self, tables: range, row_ids: np.ndarray, asked: _Asked | None) -> Route:
         tensor, data, shard_rows, numbers = self._tensor, self._data, self._shard_rows, np.array(tables)
-        if tensor * data == 1:
+        if asked is None:
             return Route((numbers[:, None] * shard_rows + row_ids).ravel(), None)
 
-        asked = requested.reshape(data, -1, shard_rows)[:, self._own_shards[numbers]].reshape(data, -1)
-        is_read = asked.any(axis=0)
-        place = (np.cumsum(is_read) - 1) * self._slices
-        slice_of = np.arange(tensor) * self._slices // tensor
-        served = [rows + own for rows in (place[marks] for marks in asked) for own in slice_of]
+        asked = asked.only(slice(*np.searchsorted(asked.rows, [tables.start * shard_rows, tables.stop * shard_rows])))
+        is_first = np.diff(asked.rows, prepend=-1) > 0
+        place = (np.cumsum(is_first) - 1)[np.argsort(asked.data_ranks, kind="stable")] * self._slices
+        by_reader = np.split(place, np.cumsum(np.bincount(asked.data_ranks, minlength=data))[:-1])
+        served = [rows + own for rows in by_reader for own in np.arange(tensor) * self._slices // tensor]
 
         # An owner sends table after table, each in the order of its row IDs.
         by_id = np.argsort(row_ids)
@@ -102,4 +129,4 @@ class Router:
         by_table[by_owner] = np.arange(len(by_owner))
         owner_counts = np.bincount(owners, minlength=tensor * data).tolist()
         delivery = Delivery(np.concatenate(served), list(map(len, served)), by_owner, by_table, owner_counts)
-        return Route(tables.start * shard_rows + np.flatnonzero(is_read), delivery)
+        return Route(asked.rows[is_first], delivery)

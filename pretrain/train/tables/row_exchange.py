@@ -6,18 +6,17 @@ On a GPU, the copies and collectives run on a side stream, so they overlap with 
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from pretrain.model.architecture import Architecture
+from pretrain.model.table_sets import TableSet
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.streams import SideStream
-from pretrain.train.optim.engine import Engine
 from pretrain.train.optim.norms import squared_norm
+from pretrain.train.optim.weights import Weight
 from pretrain.train.tables.exchange import ExchangePlan, Transfer
 from pretrain.train.tables.routing import Router
 from pretrain.train.tables.selection import RowSelection
@@ -28,27 +27,25 @@ class RowExchange:
     returns_during_backward = True
 
     def __init__(
-        self, engine: Engine, update: TableUpdate, arch: Architecture, groups: ProcessGroups, device: Device
+        self, tables: TableSet, weights: Sequence[Weight], update: TableUpdate, groups: ProcessGroups, device: Device
     ) -> None:
         self._update, self._device, self._side = update, device, SideStream(device.torch)
-        self._tensor, self._data, self._head_dim = groups.tensor.size(), groups.data.size(), arch.head_dim
-        self._slices = arch.row_slices(self._tensor)
-        self._row_width, self._slice_width = arch.kv_size, arch.kv_size // self._slices
-        # Memory that joins the hidden state gets its whole gradient from every tensor rank.
-        self._senders = self._tensor if arch.memory_target == "hidden" else 1
-        shifts = [table.shard_shift for table in engine.weights]
-        self._router = Router(dist.get_rank(), self._tensor, self._data, engine.shard_shape[0], shifts, self._slices)
+        self._tensor, self._data, self._head_dim = groups.tensor.size(), groups.data.size(), tables.head_dim
+        self._slices = tables.row_slices(self._tensor)
+        self._row_width, self._slice_width = tables.width, tables.width // self._slices
+        # A row that is not split by head gets its whole gradient from every tensor rank.
+        self._senders = 1 if tables.split_by_head else self._tensor
+        shifts, shard_rows = [table.shard_shift for table in weights], weights[0].placement.local[0] // self._data
+        self._router = Router(dist.get_rank(), self._tensor, self._data, shard_rows, shifts, self._slices)
         self._squares: list[Tensor] = []
 
     def plan(self, selection: RowSelection, ranks: ProcessGroup) -> ExchangePlan:
-        own = self._router.requests(selection)
+        own = self._router.request(selection)[None]
         if self._data == 1:
-            return self._router.plan(selection, own[None])
-        bits = torch.from_numpy(np.packbits(own, axis=1))[None]
-        gathered = bits.new_empty(ranks.size(), *bits.shape[1:])
-        dist.all_gather_into_tensor(gathered, bits, group=ranks)
-        requests = np.unpackbits(gathered.numpy()[:: self._tensor], axis=2, count=own.shape[1]).view(bool)
-        return self._router.plan(selection, requests)
+            return self._router.plan(selection, own)
+        gathered = torch.empty(ranks.size(), own.shape[1], dtype=torch.int32)
+        dist.all_gather_into_tensor(gathered, torch.from_numpy(own), group=ranks)
+        return self._router.plan(selection, gathered.numpy()[:: self._tensor])
 
     def request(self, plan: ExchangePlan) -> Sequence[Future[Tensor]]:
         requested = self._update.read([transfer.route.rows for transfer in plan.reads])

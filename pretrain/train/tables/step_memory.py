@@ -1,29 +1,21 @@
-"""Norm(E[token]) for one step. Rows arrive just before a layer needs them, and gradients leave as soon as they can."""
+"""One step's rows of a set of tables. They arrive just before a layer needs them, and gradients leave early."""
 
 import functools
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter, deque
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pretrain.train.tables.exchange import ExchangePlan, TableExchange, Transfer
+from pretrain.train.tables.build import Tables
+from pretrain.train.tables.exchange import ExchangePlan, Transfer
 from pretrain.train.tables.row_buffer import RowBuffer
 from pretrain.train.timer import PhaseTimer
 
 
 class StepMemory:
-    def __init__(
-        self,
-        norms: Mapping[int, nn.Module],
-        exchange: TableExchange,
-        plan: ExchangePlan,
-        inverse: Tensor,
-        row_count: int,
-        timer: PhaseTimer,
-    ) -> None:
-        """`norms` has the Norm of each layer with a table, in the order of the tables."""
-        self._norms, self._table_of = list(norms.values()), {layer: table for table, layer in enumerate(norms)}
+    def __init__(self, tables: Tables, plan: ExchangePlan, inverse: Tensor, row_count: int, timer: PhaseTimer) -> None:
+        self.set, self._norms, exchange = tables.set, tables.norms, tables.exchange
+        self._table_of = {layer: 0 if self.set.shared else table for table, layer in enumerate(self.set.layers)}
         self._exchange, self._inverse, self._row_count, self._timed = exchange, inverse, row_count, timer.phase
         self._training = torch.is_grad_enabled()
         with self._timed("table_update"):
@@ -34,14 +26,15 @@ class StepMemory:
         self._raw_rows: dict[int, list[Tensor]] = {table: [] for table in self._table_of.values()}
         # By the first table of each return: the gradients of all its tables, in one tensor.
         self._gradients: dict[int, Tensor] = {}
-        self._complete: set[int] = set()
+        # By table: how many of the layers that read it have yet to finish their last backward pass.
+        self._unfinished_readers = Counter(self._table_of.values())
 
     def read(self, layer: int, micro_batch: int) -> Tensor:
         table = self._table_of[layer]
         while self._to_fetch and self._to_fetch[0][0].first_use <= (micro_batch, table):
             self._fetch_next()
         if micro_batch == len(self._inverse) - 1 and self._exchange.returns_during_backward:
-            return self._buffers[table].read(micro_batch, functools.partial(self._gradient_is_complete, table))
+            return self._buffers[table].read(micro_batch, functools.partial(self._reader_is_finished, table))
         return self._buffers[table].read(micro_batch)
 
     def finish(self) -> Tensor:
@@ -59,8 +52,9 @@ class StepMemory:
             for table, raw in zip(transfer.tables, self._exchange.fetch(transfer, requested), strict=True):
                 if table not in self._buffers:
                     self._allocate(table, raw)
-                self._buffers[table].values[transfer.rows] = self._norms[table](raw)
-                self._raw_rows[table] += [raw.detach()] * self._training
+                norm = self._norms[table]
+                self._buffers[table].values[transfer.rows] = raw if norm is None else norm(raw)
+                self._raw_rows[table] += [raw.detach()] * (self._training and norm is not None)
 
     def _allocate(self, table: int, raw: Tensor) -> None:
         tables = next(transfer.tables for transfer in self._to_return if table in transfer.tables)
@@ -70,18 +64,20 @@ class StepMemory:
         for number, gradient in zip(tables, gradients, strict=True):
             self._buffers[number] = RowBuffer(raw.new_empty(shape[1:]), gradient, self._inverse)
 
-    def _gradient_is_complete(self, table: int) -> None:
-        self._complete.add(table)
-        while self._to_return and self._complete.issuperset(self._to_return[-1].tables):
+    def _reader_is_finished(self, table: int) -> None:
+        self._unfinished_readers[table] -= 1
+        while self._to_return and not any(self._unfinished_readers[own] for own in self._to_return[-1].tables):
             self._send_back(self._to_return.pop())
 
     def _send_back(self, transfer: Transfer) -> None:
         with self._timed("rows"), torch.enable_grad():
             for table in transfer.tables:
+                gradient, norm = self._buffers.pop(table).gradient, self._norms[table]
+                if norm is None:
+                    continue
                 # Norm is recomputed one table at a time, because keeping its fp32 activations would double the memory.
                 raw = torch.cat(self._raw_rows.pop(table)).float().requires_grad_()
-                gradient = self._buffers.pop(table).gradient
-                self._norms[table](raw).backward(gradient)
+                norm(raw).backward(gradient)
                 assert raw.grad is not None
                 gradient.copy_(raw.grad)
             self._exchange.send_back(transfer, self._gradients.pop(transfer.tables.start))

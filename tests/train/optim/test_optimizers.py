@@ -22,7 +22,7 @@ def test_the_groups_cover_every_weight_once_with_its_settings(variant):
     model = meta_model(config.model.architecture)
     for name, parameter in model.named_parameters():
         (own,) = [group for group in groups_of(model, config) for member in group["params"] if member is parameter]
-        assert own["lr_scale"] == (3 if "m_proj" in name else 1)
+        assert own["lr_scale"] == (3 if name.split(".")[-2] in ("m_proj", "m_ngrams", "table") else 1)
         assert own["weight_decay"] == (0.2 if parameter.dim() == 2 else 0)
 
 

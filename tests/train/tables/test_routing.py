@@ -4,7 +4,6 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.model.table_index import TokenIndex
 from pretrain.train.tables.routing import Router, own_shard, shard_shifts
 from pretrain.train.tables.selection import select_rows
 
@@ -23,9 +22,9 @@ def test_every_rank_gets_its_slice_of_the_rows_that_it_reads(tensor_and_slices, 
     shifts = shard_shifts(tables, tensor * data)
     ranks, vocabulary = range(tensor * data), SHARD_ROWS * tensor * data
     batches = np.random.default_rng(seed).integers(0, vocabulary, (data, micro_batches, 1, 3))
-    selections = [select_rows(TokenIndex(vocabulary), batch) for batch in batches]
+    selections = [select_rows(batch, vocabulary) for batch in batches]
     routers = [Router(rank, tensor, data, SHARD_ROWS, shifts, slices) for rank in ranks]
-    requests = np.stack([routers[0].requests(selection) for selection in selections])
+    requests = np.stack([routers[0].request(selection) for selection in selections])
     plans = [routers[rank].plan(selections[rank // tensor], requests) for rank in ranks]
 
     def sent_by(owner, route):

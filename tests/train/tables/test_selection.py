@@ -1,37 +1,34 @@
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from pretrain.model.table_index import TokenIndex
-from pretrain.train.tables.selection import select_rows
+from pretrain.data.batches import Batch
+from pretrain.model.table_index import NgramIndex
+from pretrain.model.table_sets import NGRAMS, TableSet
+from pretrain.train.tables.selection import recent_tokens_of, select_rows
+from pretrain.train.tables.usage import table_usage
 
 batches = arrays(np.int64, (6, 2, 3), elements=st.integers(0, 49))
 
 
-@dataclass(frozen=True)
-class Remainder:
-    num_rows: int
-
-    def row_ids(self, token_ids):
-        return token_ids % self.num_rows
-
-
-@given(batches)
-def test_the_token_index_selects_each_token_once(token_ids):
-    row_ids, inverse, waves = select_rows(TokenIndex(50), token_ids)
-    assert np.array_equal(np.sort(row_ids), np.unique(token_ids))
+@given(batches, st.sampled_from([1, 2**22]))
+def test_each_row_is_selected_once_in_the_wave_that_first_reads_it(token_ids, spacing):
+    reads = token_ids % 30 * spacing
+    row_ids, inverse, waves = select_rows(reads, 30 * spacing)
+    assert np.array_equal(np.sort(row_ids), np.unique(reads))
     assert list(waves) == [0, 1, 2, 4]
-    for start, stop in itertools.pairwise([*waves, len(token_ids)]):
-        assert np.array_equal(row_ids[waves[start]], np.setdiff1d(token_ids[start:stop], token_ids[:start]))
-    assert np.array_equal(row_ids[inverse], token_ids)
+    for start, stop in itertools.pairwise([*waves, len(reads)]):
+        assert np.array_equal(row_ids[waves[start]], np.setdiff1d(reads[start:stop], reads[:start]))
+    assert np.array_equal(row_ids[inverse], reads)
 
 
-@given(batches)
-def test_the_index_decides_the_rows(token_ids):
-    row_ids, inverse, _ = select_rows(Remainder(7), token_ids)
-    assert np.array_equal(np.sort(row_ids), np.unique(token_ids % 7))
-    assert np.array_equal(row_ids[inverse], token_ids % 7)
+def test_usage_counts_rows_and_ngrams_that_share_one():
+    """The bigrams are (none, 5), (5, 6), (6, 5) and (6, 7), and one row takes them all."""
+    batch = Batch(np.array([[[5, 6, 5, 6, 7]]]), None, None, 5)
+    for rows, wanted in ((1, (1, 0.75)), (2**20, (4, 0))):
+        tables, recent = TableSet(NGRAMS, NgramIndex((2,), rows), (0,), 1, 2), recent_tokens_of(batch, 2)
+        usage = table_usage(tables, recent.numpy(), select_rows(tables.row_ids(recent).numpy(), rows))
+        assert (usage["rows_touched"], usage["collision_rate"]) == wanted

@@ -1,0 +1,90 @@
+"""The tokens before each new one, as transformers' masks, packed samples and caches define them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
+
+from pretrain.inference.recall import RecallCache, RoomyLayer
+from pretrain.model.architecture import Architecture
+from pretrain.model.lookback import document_depth
+
+PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer, RoomyLayer)
+
+
+class CachedLookback(NamedTuple):
+    # [batch, new tokens, reach]: where the token k + 1 back is among the cached and the new ones, or -1 if nowhere.
+    places: Tensor
+    cache: Any
+    # The cache's layer for the token IDs, and for each layer with a convolution. Beams and cropping then cover them.
+    slots: dict[int | None, int]
+
+    def earlier(self, x: Tensor, distances: Sequence[int], layer: int | None) -> list[Tensor]:
+        if self.cache is not None:
+            x = self.cache.update(x[:, None], x[:, None, :, :0], self.slots[layer])[0][:, 0]
+        chosen = (self.places[:, :, back - 1, None].to(x.device) for back in distances)
+        return [x.take_along_dim(places.clamp(min=0), 1).where(places >= 0, 0) for places in chosen]
+
+
+def require_earlier_tokens(arch: Architecture, kernel: str | None) -> None:
+    """These kernels come with an engine that flattens many requests into one row, and keeps a cache of its own."""
+    if kernel and (kernel == "vllm" or kernel.startswith("paged")) and (arch.reach or arch.attention == "latent"):
+        need = "reads the tokens before each new one" if arch.reach else "caches a latent in place of keys and values"
+        raise ValueError(
+            f"This model {need}, which an engine with a paged cache ({kernel}) cannot supply. Use generate, or "
+            "transformers serve without continuous batching."
+        )
+
+
+def cached_lookback(
+    arch: Architecture, mask: Any, positions: Tensor, batch: int, cache: Any, packs: bool
+) -> CachedLookback:
+    """Call it before the cache is updated. `mask` is the attention mask as the caller gave it.
+
+    With `packs`, a sample starts wherever the positions do not go up by one.
+    """
+    tokens, device = positions.shape[1], positions.device
+    first_slot = arch.num_layers + isinstance(cache, RecallCache)
+    slots = {owner: first_slot + n for n, owner in enumerate((None, *(arch.engram_layers or ())))}
+    past, (length, offset) = (
+        (0, (tokens, 0)) if cache is None else (cache.get_seq_length(), cache.get_mask_sizes(tokens, 0))
+    )
+    if cache is not None and len(cache.layers) <= max(slots.values()):
+        _add_layers(cache, max(slots.values()) + 1, arch.window, past)
+    own = (torch.arange(tokens, device=device) + (past - offset)).expand(batch, -1)
+    visible = _visible(mask, offset, length, device).expand(batch, -1, -1)
+    counted = visible.cumsum(-1)
+    before = (counted - visible.long()).gather(2, own.reshape(batch, visible.shape[1], -1)).view(batch, tokens, 1)
+    back = torch.arange(1, arch.reach + 1, device=device)
+    places = torch.searchsorted(counted, (before - back + 1).view(batch, visible.shape[1], -1)).view(batch, tokens, -1)
+    if packs:
+        before = document_depth(positions.diff(prepend=positions[:, :1]) != 1)[..., None]
+    return CachedLookback(places.where(before >= back, -1), cache, slots)
+
+
+def _visible(mask: Any, offset: int, length: int, device: torch.device) -> Tensor:
+    """[batch or 1, new tokens or 1, length], false at padding and at anything else that the mask hides."""
+    if mask is None:
+        return torch.ones(1, 1, length, dtype=torch.bool, device=device)
+    if not isinstance(mask, Tensor):
+        raise ValueError(f"N-grams follow the attention mask, so it must be a tensor, not a {type(mask).__name__}.")
+    if mask.dim() == 2:
+        return nn.functional.pad(mask.bool(), (-offset, offset + length - mask.shape[1]))[:, None]
+    return mask[:, 0, :, :length] if mask.dtype == torch.bool else mask[:, 0, :, :length] > torch.finfo(mask.dtype).min
+
+
+def _add_layers(cache: Any, count: int, window: int | None, past: Any) -> None:
+    """Empty ones, of the same kind as the first."""
+    if cache.layers and cache.layers[0].is_initialized and past > 0:
+        raise ValueError("This cache holds no token IDs, which n-grams need. Let this model fill it from the start.")
+    first = cache.layers[0] if cache.layers else cache.layer_class_to_replicate()
+    if type(first) not in PLAIN_LAYERS or cache.offloading:
+        raise ValueError("N-grams keep token IDs in the cache, so it can be neither quantised nor offloaded.")
+    options = {"max_cache_len": first.max_cache_len} if isinstance(first, StaticLayer) else {}
+    options |= {"sliding_window": window} if first.is_sliding else {}
+    for _ in range(count - len(cache.layers)):
+        cache.layers.append(type(first)(**options))
+        if getattr(first, "record_past", False):
+            cache.layers[-1].activate_past_recording()

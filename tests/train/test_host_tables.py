@@ -1,0 +1,93 @@
+"""A run with n-gram tables on the host, through the commands."""
+
+import json
+import re
+
+import pytest
+
+from pretrain.checkpoint import blocks
+from pretrain.config.load import load_config
+from pretrain.errors import UserError
+from pretrain.export.writer import export
+from tests.support.commands import Job, fingerprint_of
+from tests.support.small import NGRAMS, VARIANTS, small_config
+
+
+def test_a_run_logs_its_rows_resumes_and_exports_in_any_blocks(tmp_path, prepared, monkeypatch):
+    settings = [*NGRAMS, "model.vocab_size=400", "optimizer.eps=1e-15"]
+    whole, resumed = (Job(tmp_path / name, prepared, *settings) for name in ("whole", "resumed"))
+    assert "table weights on the host" in whole.run().ok().err
+    resumed.run("train.stop_at_step=3").ok()
+    resumed.run().ok()
+    resumed.assert_same_as(whole)
+    usage = whole.metrics()[0]["tables"]
+    assert usage["attn.m_proj"]["collision_rate"] == 0 < usage["attn.m_ngrams"]["collision_rate"] < 1
+    assert 53 < usage["attn.m_ngrams"]["rows_touched"] <= 106
+    for block in (2**22, 100):
+        monkeypatch.setattr(blocks, "BLOCK", block)
+        export(str(whole.path), tmp_path / str(block), table_bits=4)
+    assert fingerprint_of(tmp_path / "100") == fingerprint_of(tmp_path / str(2**22))
+
+
+def test_tables_that_cannot_fit_are_refused_with_a_size_that_would(cli, tmp_path, prepared):
+    settings = ["model.vocab_size=400", "model.ngram_orders=[2,3,4,5,6,7,8]", "model.num_layers=64"]
+    job = Job(tmp_path, prepared, *settings, f"model.ngram_rows={2**28}")
+    job.run().refused("--set model.ngram_rows=")
+    assert not job.path.exists()
+
+    def plan(*options):
+        return json.loads(
+            cli("plan", *job.arguments(*options), "--gpu", "cpu", "--gpus", 1, "--gpus-per-node", 1, "--json").out
+        )
+
+    rows = int(re.findall(r"model.ngram_rows=(\d+)", plan()["advice"])[0])
+    assert [plan(f"model.ngram_rows={count}")["fits"] for count in (rows, rows + 1)] == [True, False]
+
+
+def test_a_hundred_billion_table_parameters_fit_on_eight_nodes(cli):
+    def plan(rows):
+        options = ["--gpus", 64, "--set", f"model.ngram_rows={rows}", "--json"]
+        return json.loads(cli("plan", "--config", "ngram_2048_20B", *options).ok().out)
+
+    small, large = plan(1_000_000), plan(25_000_000)
+    assert large["fits"] and large["parameters"]["tables"] > 1e11
+    assert large["memory"]["device"] == small["memory"]["device"]
+    growth = 64 * (large["memory"]["host_bytes_per_rank"] - small["memory"]["host_bytes_per_rank"])
+    assert 12 < growth / (large["parameters"]["tables"] - small["parameters"]["tables"]) < 13
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on_host"),
+    [
+        ([], True),
+        (["parallel.table_weights=device"], False),
+        (["optimizer.eps=1e-8"], False),
+        (["optimizer.eps=1e-8", "parallel.table_weights=host"], True),
+    ],
+)
+def test_where_hashed_tables_are_kept(overrides, on_host):
+    assert load_config("ngram_2048_20B", overrides).keeps_tables_on_host == on_host
+    assert not load_config("ma_2048_20B").keeps_tables_on_host
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        (["model.ngram_rows=5"], "no effect without ngram_orders"),
+        (["model.ngram_orders=[2,2]"], "each order once"),
+        (["model.ngram_orders=[1]"], "greater than or equal to 2"),
+        ([*NGRAMS, "model.attention=standard"], "needs attention 'memory'"),
+        ([*NGRAMS, "model.ngram_layers=[0]", "model.memory_layers=[1]"], "not among memory_layers"),
+        ([*NGRAMS, "model.window=2"], "window must be above 2"),
+        ([*VARIANTS["engram"], "model.residual=attnres"], "only with residual 'sum'"),
+        (["model.engram_layers=[0]", f"model.engram_rows={2**28}"], "4,294,967,296 rows"),
+        (["model.memory_gate=key", "model.memory_target=query"], "only with memory_target 'value'"),
+        (["model.attention=latent"], "set num_kv_heads to null"),
+        (["model.latent_size=8"], "needs attention 'latent'"),
+        (["parallel.table_weights=host", "parallel.table_update=dense"], "takes the touched update"),
+        (["parallel.table_weights=host", "parallel.table_exchange=whole"], "needs parallel.table_exchange 'rows'"),
+    ],
+)
+def test_settings_that_cannot_work_say_why(overrides, reason):
+    with pytest.raises(UserError, match=reason):
+        small_config(*overrides)
