@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.support.commands import run
 from tests.support.models import load, relative_error
+from tests.support.small import VARIANTS
 
 VERSIONS = [Path(folder).resolve() for folder in os.environ.get("PRETRAIN_TEST_TRANSFORMERS", "").split()]
 pytestmark = [
@@ -44,6 +45,7 @@ def test_exports_give_the_same_ids_and_logits(exports, tmp_path, version):
         cases += [(ma, {}, greedy), (ma, {}, static), (ma, {"recall": True}, static)]
         cases += [(ma, {"rope_parameters": scaled}, greedy | {"num_beams": 2})]
         cases += [(str(exports("model.window=3", table_bits=4)), {"recall": True, "tables": "mapped"}, greedy)]
+        cases += [(str(exports(*VARIANTS["every_table"])), {}, options) for options in (greedy, static)]
     env = {"PYTHONPATH": str(version), "HF_MODULES_CACHE": str(tmp_path)}
     lines = run([sys.executable, "-c", PROGRAM, json.dumps([TEXT, cases])], env=env, cwd=tmp_path).ok().out.splitlines()
     for (folder, loading, generating), (used, ids, logits) in zip(cases, map(json.loads, lines), strict=True):

@@ -2,14 +2,12 @@
 
 import os
 import re
-import subprocess
 import urllib.request
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.commands import free_port
 from tests.support.models import load
 from tests.support.serving import SHAPE, fine_tune_as_the_page_says, post, reply_as_the_page_says, server
 from tests.support.small import NGRAMS
@@ -33,6 +31,7 @@ CASES = {
         ["model.num_kv_heads=1", "model.gate=true", "model.qk_norm=true", "model.window=40", "model.memory_layers=[1]"],
         {"fold": False},
     ),
+    "per_layer": (1, ["model.per_layer_size=16", "model.memory_gate=hidden"], {}),
     "llama": (1, ["model.attention=standard"], {}),
 }
 
@@ -62,8 +61,8 @@ def test_from_a_run_to_a_chat_server(tmp_path, prepared):
     assert reply_as_the_page_says(VLLM, tmp_path, env=ON_CPU) == "It is strong."
 
 
-def test_ngrams_are_refused_with_the_reason(exports):
+def test_ngrams_are_refused_with_the_reason(exports, tmp_path):
     command = [VLLM, "serve", exports(*SHAPE, *NGRAMS), "--trust-remote-code", "--dtype", "float32", "--enforce-eager"]
-    command += ["--host", "127.0.0.1", "--port", free_port()]
-    done = subprocess.run(list(map(str, command)), env=os.environ | ON_CPU, capture_output=True, text=True, timeout=600)
-    assert done.returncode and "an engine with a paged cache (vllm) cannot supply" in done.stdout + done.stderr
+    reason = r"an engine with a paged cache \(vllm\) cannot supply"
+    with pytest.raises(AssertionError, match=reason), server(command, tmp_path, ON_CPU):
+        pass
