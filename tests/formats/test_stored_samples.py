@@ -3,7 +3,7 @@
 Each is a run at DP2 that stopped at step 2, with its data and export. expected.json has what it went on to do.
 v2's checkpoint has idle table rows. v3's has Muon's state, tied embeddings and a head_dim of its own.
 v4's records what it was made from, and a change of batch after step 1.
-v5 is an export alone: v4's, with 4-bit tables.
+v5 is an export alone: v4's, with 4-bit tables. v6 is an export with n-grams, Engram and per-layer embeddings.
 """
 
 import json
@@ -65,7 +65,8 @@ def test_one_command_brings_a_first_release_export_up_to_date(cli, tmp_path):
 
 
 @pytest.mark.parametrize("tables", ["device", "mapped"])
-def test_a_stored_quantised_export_gives_its_logits(tables):
-    folder = Path(__file__).parent / "v5"
+@pytest.mark.parametrize("version", ["v5", "v6"])
+def test_a_stored_export_alone_gives_its_logits(version, tables):
+    folder = Path(__file__).parent / version
     logits = load(folder / "export", tables=tables)(torch.tensor([[1, 280, 290, 280]])).logits[0, -1, :8]
     assert logits.tolist() == pytest.approx(json.loads((folder / "expected.json").read_text())["logits"], abs=1e-5)
