@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain.checkpoint.idle_rows import AdamConstants, UpdateHistory
-from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
+from pretrain.checkpoint.slices import KINDS, TensorSlice
 from pretrain.checkpoint.tensors import TensorReader
 
 # A run that updates only touched rows stores these too.
@@ -29,6 +29,8 @@ class StateReader:
     def __init__(self, folder: Path) -> None:
         self.stored = TensorReader(folder)
         self._shapes = self.stored.shapes()
+        # The key, first row and values of the rest of the stored slice that `rows` last read part of.
+        self._ahead = "", 0, torch.empty(0)
         self.history = None
         if HISTORY in self._shapes:
             adam = AdamConstants(*self.stored.whole(ADAM_CONSTANTS).tolist())
@@ -41,8 +43,18 @@ class StateReader:
         return self.rows(key, slice(None))
 
     def rows(self, key: str, rows: slice) -> Tensor:
+        """torch reads a stored slice only whole, so what is left of it is kept for the next call."""
+        (start, stop, _), (ahead_key, ahead_start, ahead) = rows.indices(self._shapes[key][0]), self._ahead
+        known = ahead if (ahead_key, ahead_start) == (key, start) else ahead[:0]
+        if len(known) < stop - start:
+            read = self._read(key, start + len(known), self.stored.stored_end(key, stop - 1))
+            known = torch.cat([known, read]) if len(known) else read
+        if ahead_key == key or len(known) > stop - start:
+            self._ahead = key, stop, known[stop - start :]
+        return known[: stop - start]
+
+    def _read(self, key: str, start: int, stop: int) -> Tensor:
         shape = self._shapes[key]
-        start, stop, _ = rows.indices(shape[0])
         values = torch.empty(stop - start, *shape[1:], dtype=torch.float32)
         self.fill([TensorSlice(key, shape, (start, *(0 for _ in shape[1:])), values)])
         return values
@@ -51,8 +63,15 @@ class StateReader:
         """A table's slices must consist of whole rows."""
         self.stored.fill([part for part in slices if not self._has_idle_rows(part)])
         for part in filter(self._has_idle_rows, slices):
-            for block in in_blocks(part):
-                self._fill_caught_up(block)
+            for piece in self._by_stored_slice(part):
+                self._fill_caught_up(piece)
+
+    def _by_stored_slice(self, part: TensorSlice) -> Iterator[TensorSlice]:
+        while len(part.values):
+            top, left = part.offset
+            count = self.stored.stored_end(part.key, top) - top
+            yield part._replace(values=part.values[:count])
+            part = part._replace(offset=(top + count, left), values=part.values[count:])
 
     def _has_idle_rows(self, part: TensorSlice) -> bool:
         return f"{LAST_UPDATE}/{part.key.partition('/')[2]}" in self._shapes

@@ -73,6 +73,11 @@ class TensorReader:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: tuple(entry.size) for key, entry in self._stored.items()}
 
+    def stored_end(self, key: str, row: int) -> int:
+        """The row at which the stored slices that hold this one end."""
+        spans = ((chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]) for chunk in self._stored[key].chunks)
+        return max(stop for start, stop in spans if start <= row < stop)
+
     def fill(self, slices: Sequence[TensorSlice]) -> None:
         items: list[ReadItem] = []
         for part in slices:

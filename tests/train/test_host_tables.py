@@ -4,8 +4,10 @@ import json
 import re
 
 import pytest
+import torch
 
 from pretrain.checkpoint import blocks
+from pretrain.checkpoint.reader import StateReader
 from pretrain.config.load import load_config
 from pretrain.errors import UserError
 from pretrain.export.writer import export
@@ -27,6 +29,20 @@ def test_a_run_logs_its_rows_resumes_and_exports_in_any_blocks(tmp_path, prepare
         monkeypatch.setattr(blocks, "BLOCK", block)
         export(str(whole.path), tmp_path / str(block), table_bits=4)
     assert fingerprint_of(tmp_path / "100") == fingerprint_of(tmp_path / str(2**22))
+
+
+def test_a_stored_slice_is_read_once_however_it_is_asked_for(tmp_path, monkeypatch):
+    values, reads = torch.randn(50, 3), []
+    torch.distributed.checkpoint.save(
+        {"weights/a": values, "weights/b": values[0]}, checkpoint_id=tmp_path, no_dist=True
+    )
+    reader = StateReader(tmp_path)
+    fill = reader.stored.fill
+    monkeypatch.setattr(reader.stored, "fill", lambda slices: (reads.extend(part.key for part in slices), fill(slices)))
+    for start in range(0, 50, 7):
+        assert torch.equal(reader.rows("weights/a", slice(start, start + 7)), values[start : start + 7])
+        assert torch.equal(reader.whole("weights/b"), values[0])
+    assert reads.count("weights/a") == 1
 
 
 def test_tables_that_cannot_fit_are_refused_with_a_size_that_would(cli, tmp_path, prepared):
