@@ -14,6 +14,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers import DynamicCache, LlamaForCausalLM, StaticCache
 
 from pretrain.bench.llama import llama_config
+from pretrain.bench.llama_twin import require_llama_twin
 from pretrain.bench.timing import machine, summary
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
@@ -127,6 +128,7 @@ def _random_ids(model: Any, batch: int, tokens: int) -> torch.Tensor:
 def bench_inference(
     config: RunConfig, dtype: str | None, batches: Sequence[int], contexts: Sequence[int], rounds: int, prefills: int
 ) -> dict[str, Any]:
+    require_llama_twin(config.model.architecture)
     device = Device(0)
     kind = torch.bfloat16 if (dtype == "bf16" if dtype else device.is_cuda) else torch.float32
     device.prepare_for(kind)

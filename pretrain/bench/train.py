@@ -10,6 +10,7 @@ from typing import Any
 
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.table import Table
+from pretrain.bench.llama_twin import require_llama_twin
 from pretrain.bench.timing import machine, summary
 from pretrain.bench.worker_group import WorkerFailed, WorkerGroup
 from pretrain.config.layout import layout_for
@@ -32,6 +33,7 @@ LINES = {
 
 
 def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int, warmup: int) -> dict[str, Any]:
+    require_llama_twin(config.model.architecture)
     layout = layout_for(config, ranks)
     if config.train.global_batch_size % (ranks * layout.micro_batch_size // layout.tensor):
         raise UserError(

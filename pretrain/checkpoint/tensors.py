@@ -1,9 +1,11 @@
 """Writes and reads tensor slices in torch.distributed.checkpoint's format. No tensor moves between ranks."""
 
+import dataclasses
 import io
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -69,19 +71,30 @@ class TensorReader:
         self._storage.set_up_storage_reader(metadata, is_coordinator=False)
         stored = metadata.state_dict_metadata.items()
         self._stored = {key: entry for key, entry in stored if isinstance(entry, TensorStorageMetadata)}
+        self._row_spans: dict[str, np.ndarray] = {}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: tuple(entry.size) for key, entry in self._stored.items()}
 
     def stored_end(self, key: str, row: int) -> int:
         """The row at which the stored slices that hold this one end."""
-        spans = ((chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]) for chunk in self._stored[key].chunks)
-        return max(stop for start, stop in spans if start <= row < stop)
+        return max(chunk.offsets[0] + chunk.sizes[0] for chunk in self._within(key, row, row + 1).chunks)
+
+    def _within(self, key: str, start: int, stop: int) -> TensorStorageMetadata:
+        """Only the stored slices with some of these rows. A large table has too many to go through for each block."""
+        stored = self._stored[key]
+        if key not in self._row_spans:
+            self._row_spans[key] = np.array([(own.offsets[0], own.offsets[0] + own.sizes[0]) for own in stored.chunks])
+        starts, stops = self._row_spans[key].T
+        return dataclasses.replace(
+            stored, chunks=[stored.chunks[n] for n in np.flatnonzero((starts < stop) & (stops > start))]
+        )
 
     def fill(self, slices: Sequence[TensorSlice]) -> None:
         items: list[ReadItem] = []
         for part in slices:
-            items += create_read_items_for_chunk_list(part.key, self._stored[part.key], [_chunk(part)])
+            stored = self._within(part.key, part.offset[0], part.offset[0] + len(part.values))
+            items += create_read_items_for_chunk_list(part.key, stored, [_chunk(part)])
         self._storage.read_data(LoadPlan(items), _Reading(slices)).wait()
 
     def whole(self, key: str) -> Tensor:

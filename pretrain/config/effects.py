@@ -6,6 +6,7 @@ from typing import Any
 from pretrain.config.schema import RunConfig
 
 TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
+TABLE_SWITCHES = ("model.attention", "model.engram_layers", "model.per_layer_size")
 
 
 def fixed_settings(config: RunConfig) -> dict[str, Any]:
@@ -39,8 +40,9 @@ def validation_settings(config: RunConfig) -> dict[str, Any]:
 def idle_keys(config: RunConfig, varied: Container[str] = ()) -> list[str]:
     """Keys that do nothing in this config, unless the choice that they depend on is among the `varied`."""
     choices = {
-        "model.attention": (not config.model.architecture.has_tables, TABLE_KEYS),
-        "optimizer.name": (config.optimizer.name != "muon", ("optimizer.muon_lr",)),
-        "optimizer.schedule": (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
+        TABLE_SWITCHES: (not config.model.architecture.has_tables, TABLE_KEYS),
+        ("optimizer.name",): (config.optimizer.name != "muon", ("optimizer.muon_lr",)),
+        ("optimizer.schedule",): (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
     }
-    return [key for choice, (unused, keys) in choices.items() if unused and choice not in varied for key in keys]
+    idle = (keys for switches, (unused, keys) in choices.items() if unused and not any(s in varied for s in switches))
+    return [key for keys in idle for key in keys]

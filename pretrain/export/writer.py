@@ -50,7 +50,8 @@ def export(
         raise UserError(
             f"The tokenizer has a vocabulary of {encoder.vocab_size:,}, but the model's is {source.arch.vocab_size:,}."
         )
-    storage = Storage(DTYPES[dtype or source.dtype], fold and source.arch.has_tables, table_bits)
+    folded = fold and (source.folded or bool(foldable_tables(source)))
+    storage = Storage(DTYPES[dtype or source.dtype], folded, table_bits)
     with published_folder(out) as folder:
         tokenizers.write_files(tokenizers.for_export(files) | source.chat_templates, folder)
         metadata.write(folder, source, encoder, storage)

@@ -1,6 +1,7 @@
 """The decoder as a transformers base model, which every head, TRL and vLLM build on."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -242,7 +243,8 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         return Rotation(*(x[:, :, None, : self.arch.head_dim // 2] for x in self.rotary_emb(wide, positions)))
 
     def _lookup(self, tables: TableSet, recent: Tensor, embedded: Tensor) -> Lookup:
-        row_ids, table = tables.row_ids(recent), self.get_submodule(tables.module_names[0]) if tables.shared else None
+        row_ids = tables.row_ids(recent)
+        table = functools.partial(self.get_submodule(tables.module_names[0])) if tables.shared else None
         if self.host_tables:
             return self._prefetched(tables, row_ids, embedded)._replace(table=table)
         # How many rows are distinct depends on the data, which a compiled graph cannot follow.

@@ -12,6 +12,8 @@ from pretrain.model.architecture import Architecture
 from pretrain.model.lookback import document_depth
 
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer, RoomyLayer)
+# An additive mask hides a token with its dtype's minimum, -1e9 or -1e4, depending on who made it.
+HIDING_BIAS = -1e3
 
 
 class CachedLookback(NamedTuple):
@@ -72,7 +74,7 @@ def _visible(mask: Any, offset: int, length: int, device: torch.device) -> Tenso
         raise ValueError(f"N-grams follow the attention mask, so it must be a tensor, not a {type(mask).__name__}.")
     if mask.dim() == 2:
         return nn.functional.pad(mask.bool(), (-offset, offset + length - mask.shape[1]))[:, None]
-    return mask[:, 0, :, :length] if mask.dtype == torch.bool else mask[:, 0, :, :length] > torch.finfo(mask.dtype).min
+    return mask[:, 0, :, :length] if mask.dtype == torch.bool else mask[:, 0, :, :length] > HIDING_BIAS
 
 
 def _add_layers(cache: Any, count: int, window: int | None, past: Any) -> None:

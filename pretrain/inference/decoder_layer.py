@@ -1,6 +1,7 @@
 """A block as transformers and vLLM run it: with their attention kernels, caches and gradient checkpointing."""
 
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -36,8 +37,8 @@ class Lookup(NamedTuple):
     places: Tensor | None = None
     # The rows on their way from tables on the host.
     arrivals: Arrivals | None = None
-    # A table that the layers share.
-    table: nn.Module | None = None
+    # Reads a table that the layers share. Not the module itself, which `device_map` would move to each layer's device.
+    table: Callable[..., Tensor] | None = None
 
 
 class Pass(NamedTuple):
@@ -92,7 +93,8 @@ class MemoryAttentionDecoderLayer(Block, GradientCheckpointingLayer):
         if tables.kind == MEMORY and lookup.places is not None and (bare := bare_table(self.attn)) is not None:
             return TableRows(bare, lookup.row_ids[lookup.places])
         table = self.get_submodule(tables.kind) if lookup.table is None else lookup.table
-        rows = self.finished_rows(tables, table(lookup.row_ids, *[lookup.arrivals] * (lookup.arrivals is not None)))
+        looked_up = table(lookup.row_ids, *[lookup.arrivals] * (lookup.arrivals is not None))
+        rows = self.finished_rows(tables, looked_up.to(lookup.row_ids.device))
         return TableRows(self._own_heads(rows) if tables.split_by_head else rows, lookup.places)
 
     def _attend(

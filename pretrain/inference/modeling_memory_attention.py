@@ -81,6 +81,10 @@ class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin
             self.config.tokenizer_size = new_num_tokens
         return embeddings
 
+    def _get_static_cache_init_shape(self) -> Any:
+        """With None, the cache takes its shape from the first latent that it is given."""
+        return None if self.config.attention == "latent" else super()._get_static_cache_init_shape()
+
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, max_cache_length: int
     ) -> None:

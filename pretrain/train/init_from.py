@@ -41,6 +41,8 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
         raise UserError(
             f"{folder.path} is folded, but training needs the tables and their norm separately. Export with --unfolded."
         )
+    if folder.table_bits:
+        raise UserError(f"{folder.path} has quantised tables, which cannot be trained. Export with --unfolded.")
     for key, value in folder.settings_beyond_training.items():
         raise UserError(
             f"The model in train.init_from has {key} {value}, which training cannot apply. To go on without it, remove "

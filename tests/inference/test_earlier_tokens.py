@@ -32,10 +32,11 @@ def test_padding_between_turns_is_skipped(exports, dimensions):
     assert relative_error(found, model(IDS[real][None]).logits[0]) < 1e-5
 
 
-def test_a_mask_of_documents_cuts_ngrams_too(exports):
+@pytest.mark.parametrize("bias", [torch.finfo(torch.float32).min, -1e4])
+def test_a_mask_of_documents_cuts_ngrams_too(exports, bias):
     model, document = load(exports(*VARIANTS["every_table"])), torch.arange(11) >= 5
     hidden = ~((document[:, None] == document) & torch.ones(11, 11).tril().bool())
-    mask = (hidden * torch.finfo(torch.float32).min)[None, None]
+    mask = (hidden * bias)[None, None]
     assert relative_error(model(IDS, attention_mask=mask).logits[:, 5:], model(IDS[:, 5:]).logits) < 1e-5
 
 
@@ -100,3 +101,15 @@ def test_mla_and_recall_meet_at_equal_cache_bytes(exports):
     latent, recalled = load(exports(*VARIANTS["latent"])), load(exports(), recall=True)
     ids_and_positions = 8 * IDS.numel()
     assert cache_bytes(latent(IDS).cache) == cache_bytes(recalled(IDS).cache) - ids_and_positions
+
+
+def test_mla_prefills_a_static_cache_in_chunks(exports):
+    model = load(exports(*VARIANTS["latent"]))
+    assert torch.equal(generated(model, cache_implementation="static", prefill_chunk_size=4)[0], generated(model)[0])
+
+
+def test_a_shared_table_offloaded_to_disk(exports, tmp_path):
+    folder = exports(*VARIANTS["ngrams_shared_key_gate_window"])
+    places = {f"model.{name}": "cpu" for name, _ in load(folder).model.named_children() if name != "layers"}
+    places |= {"model.m_ngrams": "disk", "model.layers.0": "disk", "model.layers.1": "cpu", "lm_head": "cpu"}
+    assert torch.equal(load(folder, device_map=places, offload_folder=tmp_path)(IDS).logits, load(folder)(IDS).logits)

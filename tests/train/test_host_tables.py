@@ -8,9 +8,11 @@ import torch
 
 from pretrain.checkpoint import blocks
 from pretrain.checkpoint.reader import StateReader
+from pretrain.config.effects import idle_keys
 from pretrain.config.load import load_config
 from pretrain.errors import UserError
 from pretrain.export.writer import export
+from pretrain.train.init_from import initial_model
 from tests.support.commands import Job, fingerprint_of
 from tests.support.small import NGRAMS, VARIANTS, small_config
 
@@ -107,3 +109,22 @@ def test_where_hashed_tables_are_kept(overrides, on_host):
 def test_settings_that_cannot_work_say_why(overrides, reason):
     with pytest.raises(UserError, match=reason):
         small_config(*overrides)
+
+
+def test_an_export_with_nothing_to_fold_can_start_a_run_unless_it_is_quantised(exports):
+    settings = [*NGRAMS, "model.vocab_size=401"]
+    assert initial_model(small_config(*settings, f"train.init_from={exports(*NGRAMS)}"))
+    with pytest.raises(UserError, match="quantised tables"):
+        initial_model(small_config(*settings, f"train.init_from={exports(*NGRAMS, table_bits=8)}"))
+
+
+@pytest.mark.parametrize("switch", ["model.engram_layers", "model.per_layer_size"])
+def test_a_grid_that_turns_tables_on_may_search_their_rate(switch):
+    config = small_config("model.attention=standard")
+    assert "optimizer.table_lr_scale" in set(idle_keys(config)) - set(idle_keys(config, [switch]))
+
+
+@pytest.mark.parametrize("benchmark", ["train", "inference"])
+@pytest.mark.parametrize("preset", ["ngram_tiny", "engram_tiny", "ple_tiny", "mla_tiny"])
+def test_benchmarks_against_llama_refuse_other_kinds_of_model(cli, tmp_path, benchmark, preset):
+    cli("bench", benchmark, "--config", preset, "--out", tmp_path).refused("compares plain MA and Standard")

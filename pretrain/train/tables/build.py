@@ -56,7 +56,9 @@ def build_tables(
         return layers.own_kv_heads(rows) if tables.split_by_head else rows
 
     def touched(state: ShardedOptimizer) -> TableUpdate:
-        return TouchedUpdate(state, config.optimizer, compute_dtype(config), device, device.background_threads)
+        # The sets are updated at the same time, and together must leave a core to feed the GPU.
+        threads = max(device.background_threads // len(decoder.arch.table_sets), 1)
+        return TouchedUpdate(state, config.optimizer, compute_dtype(config), device, threads)
 
     if config.keeps_tables_on_host:
         shards = HostShards(weights, groups.data.rank(), groups.data.size())
