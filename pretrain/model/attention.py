@@ -103,7 +103,7 @@ class Attention(nn.Module):
 
     def mix(self, inputs: Iterable[Tensor], memory: Tensor | None, context: Context, through: Attend | None) -> Tensor:
         """All between the projections. It never communicates, so it compiles whole under tensor parallelism."""
-        projected = list(inputs)
+        projected = list(iter(inputs))  # the compiler would ask a lazy input for its length
         if memory is not None and self.memory_gate == "hidden":
             memory = gated(memory, projected.pop())
         q, k, *others = [self.split_heads(x) for x in projected]

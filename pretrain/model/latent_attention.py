@@ -33,7 +33,7 @@ class LatentAttention(Attention):
 
     def mix(self, inputs: Iterable[Tensor], memory: Tensor | None, context: Context, through: Attend | None) -> Tensor:
         """`through` gets what a cache would hold in place of keys and values: the latent and the shared rotary key."""
-        q, compressed = inputs
+        q, compressed = iter(inputs)
         q, q_rotary = q.unflatten(-1, (-1, self.head_dim + self.rope_size)).split([self.head_dim, self.rope_size], -1)
         q = torch.cat([q, rotate(q_rotary, context.rotation)], dim=-1)
         latent, k_rotary = compressed[:, :, None, : -self.rope_size], compressed[:, :, None, -self.rope_size :]

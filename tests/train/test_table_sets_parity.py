@@ -28,6 +28,7 @@ CASES = {
 }
 COMPILED = {
     "one_rank-compiled": (1, ["train.compile=true", HOST, *EVERY, MASKED]),
+    "tp2-latent-compiled": (2, [TP2, "train.compile=true", *LATENT]),
     "tp2-compiled": (2, [TP2, "train.compile=true", HOST, *VARIANTS["ngrams_in_one_layer_hidden_gate"]]),
 }
 RESUMED = {"one_rank": (1, [HOST]), "dp2_dense": (2, []), "tp2_dp2": (4, [TP2, HOST])}
