@@ -76,7 +76,7 @@ def test_bench_train(tmp_path):
 
 @pytest.mark.slow
 def test_bench_train_says_how_to_leave_out_a_trainer_that_fails(cli, tmp_path):
-    larger_than_any_address_space = f"model.vocab_size={2**44}"
+    larger_than_any_address_space = f"model.intermediate_size={2**44}"
     options = ["--config", "ma_tiny", "--set", larger_than_any_address_space, "--ranks", 1, "--out", tmp_path]
     result = cli("bench", "train", *options, "--lines", "llama_eager")
     assert result.code == 2
