@@ -51,8 +51,9 @@ class StepRows(NamedTuple):
 class MicroBatch(NamedTuple):
     number: int
     targets: Tensor
-    # Both are None unless documents are masked.
+    # None unless documents are masked.
     boundaries: Tensor | None
+    # Also None without Engram, whose convolution is all that looks back on the device.
     depth: Tensor | None
 
 
@@ -85,7 +86,8 @@ class Trainer:
             rows = select_rows(own.row_ids(recent).numpy(), own.index.num_rows) if own.is_hashed else by_token
             indexed.table_rows.append(rows)
             indexed.plans.append(tables.exchange.plan(rows, ranks))
-            indexed.usage[usage_name(own)] = table_usage(own, recent.numpy(), rows)
+            if ranks.rank() == 0:  # no other rank logs it
+                indexed.usage[usage_name(own)] = table_usage(own, recent.numpy(), rows)
         return indexed
 
     def step(self, indexed: IndexedBatch, lr: float, report: Callable[[], Sequence[int]] = tuple) -> StepResult:
@@ -140,7 +142,8 @@ class Trainer:
             if batch.document_starts is not None:
                 boundaries = put(np.flatnonzero(np.append(batch.document_starts[number], True)).astype(np.int32))
                 torch._dynamo.maybe_mark_dynamic(boundaries, 0)
-                depth = put(document_depth(torch.from_numpy(batch.document_starts[number])).numpy())
+                if self.config.model.engram_layers:
+                    depth = put(document_depth(torch.from_numpy(batch.document_starts[number])).numpy())
             yield MicroBatch(number, targets, boundaries, depth)
 
     def hidden_states(self, micro: MicroBatch, rows: StepRows) -> Tensor:

@@ -13,18 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from export_memory import EXPORT
+
 from pretrain.analysis.counts import count_parameters
 from pretrain.bench.worker_group import started
 from pretrain.config.load import config_arguments, load_config
 
 PRESET, ORDERS = "ngram_tiny", "model.ngram_orders=[2,3]"
-# Not ru_maxrss, which a child inherits from the process that forked it.
-EXPORT = """
-import atexit, sys
-from pretrain.cli.main import main
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-main(["export", *sys.argv[1:]])
-"""
 
 
 def step_seconds(sizes: list[int], steps: int) -> list[list[float]]:
