@@ -21,8 +21,9 @@ from pretrain.json_files import Stored, read_stored
 Origin = Mapping[str, Any]
 
 RECORD, RECORD_FORMAT_VERSION = "provenance.json", 1
-# This entry is not a hash but the outputs of a tiny model, whose last digits depend on the CPU.
-MODEL_CODE, MODEL_CODE_TOLERANCE = "model code", 1e-5
+# Entries that end so are not hashes but what some code computes, whose last digits depend on the CPU.
+CODE_SUFFIX, CODE_TOLERANCE = " code", 1e-5
+MODEL_CODE = f"model{CODE_SUFFIX}"
 HASHING_THREADS = 8
 
 
@@ -60,9 +61,9 @@ def differences(recorded: Origin, current: Origin, then: str = "before", now: st
     """A line for each entry that differs. One that either side lacks is unknown, as in what older releases stored."""
     lines = []
     for key in (key for key in current if key in recorded):
-        if key != MODEL_CODE and recorded[key] != current[key]:
+        if not key.endswith(CODE_SUFFIX) and recorded[key] != current[key]:
             lines.append(f"{key}: {_brief(recorded[key])} {then}, {_brief(current[key])} {now}")
-        elif key == MODEL_CODE and not _same_outputs(recorded[key], current[key]):
+        elif key.endswith(CODE_SUFFIX) and not _same_outputs(recorded[key], current[key]):
             lines.append(f"{key}: it computes something else {now} than {then}")
     return lines
 
@@ -78,7 +79,7 @@ def indented(lines: Iterable[str]) -> str:
 
 def _same_outputs(first: Any, second: Any) -> bool:
     try:
-        return all(math.isclose(a, b, abs_tol=MODEL_CODE_TOLERANCE) for a, b in zip(first, second, strict=True))
+        return all(math.isclose(a, b, abs_tol=CODE_TOLERANCE) for a, b in zip(first, second, strict=True))
     except (TypeError, ValueError, OverflowError):
         return False
 

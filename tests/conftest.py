@@ -22,6 +22,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def no_trust_from_earlier_tests():
+    yield
+    os.environ.pop("PRETRAIN_TRUST_PLUGINS", None)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_random_corpus(tmp_path_factory.mktemp("corpus"))

@@ -10,7 +10,7 @@ import numpy as np
 
 from pretrain.analysis.csv_curves import NoValidation, Point, csv_points
 from pretrain.analysis.flops import flops_per_token, muon_flops_per_step
-from pretrain.config.load import load_config
+from pretrain.config.load import read_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.runs.records import METRICS, Record, read_records
@@ -68,7 +68,7 @@ def read_curve(path: Path, metric: str, tokens_per_step: int | None = None) -> C
         raise UserError(f"{run} has no test loss. A run measures one if it has validation.test_split.")
     if len(points) < 2 and metric == "validation":
         raise NoValidation(f"{run} has {len(points)} validation points, too few for a curve. Try --metric training.")
-    config = load_config(run / "config.json") if (run / "config.json").is_file() else None
+    config = read_config(run / "config.json") if (run / "config.json").is_file() else None
     if status.get("state", "finished") != "finished":
         log.warning(
             "%s has not finished (it %s), so its learning rate has not fully decayed. Using its steps so far.",

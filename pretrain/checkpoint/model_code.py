@@ -13,7 +13,7 @@ import torch
 from pretrain.model.architecture import Architecture
 from pretrain.model.decoder import meta_model
 from pretrain.model.kernels import causal_mask
-from pretrain.model.mixes import MIXES, Mix
+from pretrain.model.parts import loaded_part
 from pretrain.model.roles import declared_weights
 from pretrain.provenance import MODEL_CODE, Origin, require_same
 
@@ -21,7 +21,7 @@ TOKENS, VOCABULARY, OUTPUTS = (3, 1, 4, 1, 5, 0), 7, 8
 # The fields that choose which code runs. The others are numbers that users may edit in an export's config.json.
 SWITCHES = (
     *("attention", "qk_norm", "gate", "value_source", "memory_target", "memory_norm", "memory_mix", "residual"),
-    *("head_dim", "memory_gate", "ngram_orders", "ngram_shared", "engram_orders"),
+    *("head_dim", "memory_gate", "ngram_orders", "ngram_shared", "ngram_index", "engram_orders"),
 )
 
 
@@ -43,7 +43,8 @@ def model_code(arch: Architecture) -> list[float]:
         "latent_size": 6,
         "latent_rope_size": 4,
     }
-    return list(_outputs(Architecture(hidden_size=2 * arch.head_dim, **switches | shape), MIXES[arch.memory_mix]))
+    parts = arch.mix, *(loaded_part(*part) for part in arch.plugin_parts.items())
+    return list(_outputs(Architecture(hidden_size=2 * arch.head_dim, **switches | shape), parts))
 
 
 def require_same_model_code(recorded: Origin, arch: Architecture, path: object) -> None:
@@ -56,8 +57,8 @@ def require_same_model_code(recorded: Origin, arch: Architecture, path: object) 
 
 @functools.cache
 @torch.no_grad()
-def _outputs(arch: Architecture, _rule: Mix) -> tuple[float, ...]:
-    """The rule is part of the cache's key, since a program may replace it."""
+def _outputs(arch: Architecture, _parts: tuple[object, ...]) -> tuple[float, ...]:
+    """The parts are in the cache's key, since a program may replace them."""
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         model = meta_model(arch).double().to_empty(device="cpu")
         for name, module, role in declared_weights(model):

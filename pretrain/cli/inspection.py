@@ -32,6 +32,7 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
 
 @click.command()
 @click.argument("paths", type=options.PATH, nargs=-1, required=True, metavar="PATH...")
+@options.trust_plugins
 def verify(paths: tuple[Path, ...]) -> None:
     """Check every byte of prepared data, a run, a checkpoint, a sweep, an export or a report.
 

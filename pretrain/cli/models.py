@@ -20,6 +20,7 @@ dtype_option = click.option(
 @click.option("--table-bits", type=click.Choice([8, 4]), help="Quantise the folded tables to this many bits.")
 @click.option("--tokenizer", metavar="TOKENIZER", help="The tokenizer to include, if the source has none.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in the output directory.")
+@options.trust_plugins
 def export(
     source: str,
     out: Path,
@@ -70,6 +71,7 @@ def export(
 )
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="The random seed for sampling.")
 @dtype_option
+@options.trust_plugins
 def generate(
     model: str,
     prompt: str,
@@ -108,6 +110,7 @@ def generate(
 @click.option("--limit", type=options.COUNT, help="Score at most this many documents per source.")
 @click.option("--batch-size", type=options.COUNT, default=4, help="The number of sequences per forward pass.")
 @dtype_option
+@options.trust_plugins
 def loss(
     model: str,
     sources: tuple[str, ...],
@@ -145,6 +148,7 @@ def loss(
 @click.option("--limit", type=options.COUNT, help="Score at most this many examples per task.")
 @click.option("--batch-size", type=options.COUNT, default=8, help="The number of sequences per forward pass.")
 @dtype_option
+@options.trust_plugins
 def evaluate(
     model: str,
     out: Path,
@@ -189,6 +193,7 @@ def evaluate(
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="The random seed for the needles.")
 @click.option("--batch-size", type=options.COUNT, default=1, help="The number of prompts per forward pass.")
 @dtype_option
+@options.trust_plugins
 def niah(
     model: str,
     out: Path,

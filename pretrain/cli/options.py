@@ -1,12 +1,16 @@
 """Arguments that several commands share."""
 
 import math
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from pretrain.files import user_path
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class UserPath(click.ParamType):
@@ -48,8 +52,32 @@ COUNTS = Several(COUNT)
 NAMES = Several(click.STRING)
 
 CONFIG_HELP = "A JSON config file, or the name of a preset such as ma_tiny."
-config = click.option("--config", "name", required=True, metavar="C", help=CONFIG_HELP)
-optional_config = click.option("--config", "name", metavar="C", help=CONFIG_HELP)
+
+
+def _trust_plugins(_context: click.Context, _option: click.Parameter, given: bool) -> None:
+    if given:
+        from pretrain.config.plugins import TRUST_VARIABLE
+
+        os.environ[TRUST_VARIABLE] = "1"
+
+
+trust_plugins = click.option(
+    "--trust-plugins",
+    is_flag=True,
+    expose_value=False,
+    callback=_trust_plugins,
+    help="Run the plugins that a stored run or export comes with. They are Python code, and can do anything.",
+)
+
+
+def config(command: Command) -> Command:
+    return click.option("--config", "name", required=True, metavar="C", help=CONFIG_HELP)(trust_plugins(command))
+
+
+def optional_config(command: Command) -> Command:
+    return click.option("--config", "name", metavar="C", help=CONFIG_HELP)(trust_plugins(command))
+
+
 overrides = click.option(
     "--set",
     "overrides",

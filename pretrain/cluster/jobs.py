@@ -15,6 +15,7 @@ import pretrain
 from pretrain.cluster.queue import JOB_FOLDER, JOB_ID
 from pretrain.cluster.site import Site
 from pretrain.config.layout import layout_for
+from pretrain.config.plugin_files import copies_in, read_plugins, write_copies
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.files import bundled, write_json, write_text, writing
@@ -128,7 +129,9 @@ def _write_snapshot(job: Job) -> None:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
     if job.config:
-        write_json(job.folder / "config.json", job.config.model_dump())
+        write_copies(job.folder, read_plugins(job.config.plugins))
+        copies = {"plugins": copies_in(job.folder, job.config.plugins)}
+        write_json(job.folder / "config.json", job.config.model_dump() | copies)
     write_text(job.folder / JOB_FOLDER, str(job.folder))
     write_text(job.folder / "job.sbatch", job.script)
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from pretrain.cluster.queue import ask
-from pretrain.config.load import load_config
+from pretrain.config.load import read_config
 from pretrain.errors import UserError
 from pretrain.files import write_json
 from pretrain.json_files import read_json
@@ -55,7 +55,7 @@ def after(job: Path, max_idle_starts: int) -> int:
 
 
 def _status(job: Path) -> dict[str, object]:
-    return read_status(load_config(job / "config.json").run_path)
+    return read_status(read_config(job / "config.json").run_path)
 
 
 def _progress(job: Path) -> tuple[object, int]:

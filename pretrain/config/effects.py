@@ -39,9 +39,10 @@ def validation_settings(config: RunConfig) -> dict[str, Any]:
 
 def idle_keys(config: RunConfig, varied: Container[str] = ()) -> list[str]:
     """Keys that do nothing in this config, unless the choice that they depend on is among the `varied`."""
+    is_muon = config.optimizer.name == "muon"
     choices = {
         TABLE_SWITCHES: (not config.model.architecture.has_tables, TABLE_KEYS),
-        ("optimizer.name",): (config.optimizer.name != "muon", ("optimizer.muon_lr",)),
+        ("optimizer.name",): (True, ("optimizer.matrix_lr_scale" if is_muon else "optimizer.muon_lr",)),
         ("optimizer.schedule",): (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
     }
     idle = (keys for switches, (unused, keys) in choices.items() if unused and not any(s in varied for s in switches))

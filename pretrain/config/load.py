@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from pretrain.config.explain import explain, takes_text
+from pretrain.config.plugin_files import copies_in
+from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
 from pretrain.config.stored import is_own_config, read_own_config
 from pretrain.errors import UserError
@@ -30,7 +32,14 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
-    """Load a file or a shipped preset, with `KEY=VALUE` overrides applied."""
+    """Load a file or a shipped preset, with `KEY=VALUE` overrides applied, and run its plugins."""
+    config = read_config(name, overrides)
+    use_plugins_of(config)
+    return config
+
+
+def read_config(name: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """Runs no plugin."""
     path = _find(str(name), Path())
     settings = _merge({"run_dir": f"runs/{path.stem}"}, _read_with_parents(path, []))
     for override in overrides:
@@ -103,11 +112,14 @@ def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
     if "format_version" in settings:
         check_format_version(settings, RUN_FORMAT_VERSION, path)
     parent = settings.pop("extends", None)
-    if parent is None:
-        return settings
-    if not isinstance(parent, str):
+    if not isinstance(parent, str | None):
         raise UserError(f'{path}: "extends" takes one file or preset name, not {json.dumps(parent)}.')
-    return _merge(_read_with_parents(_find(parent, path.parent), [*children, path]), settings)
+    if parent is not None:
+        settings = _merge(_read_with_parents(_find(parent, path.parent), [*children, path]), settings)
+    if is_own_config(path) and isinstance(entries := settings.get("plugins"), str | list):
+        # Whatever a stored config names, it can run only its run's copies, and those only when the user asks.
+        settings["plugins"] = copies_in(path.parent, [entries] if isinstance(entries, str) else map(str, entries))
+    return settings
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any], section: str = "") -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """Every setting of a run. docs/config.md describes them; the defaults are the paper presets' assumptions."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pretrain.files import user_path
 from pretrain.model.architecture import Architecture
 from pretrain.model.mixes import MIXES
+from pretrain.model.parts import OPTIMIZER, SCHEDULE, TABLE_INDEX, VALUE_RULE
+from pretrain.model.table_index import BUILT_IN_INDEX
 
 RUN_FORMAT_VERSION = 1
 # With a larger Adam epsilon, idle rows often have to be replayed update by update, which saves no time.
@@ -20,12 +22,26 @@ MEMORY_OPTIONS = (
 )
 # The options of each part of the model, after the key that turns the part on.
 PART_OPTIONS = {
-    "ngram_orders": ("ngram_rows", "ngram_layers", "ngram_shared"),
+    "ngram_orders": ("ngram_rows", "ngram_layers", "ngram_shared", "ngram_index"),
     "engram_layers": ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows"),
 }
 LATENT_OPTIONS = ("latent_size", "latent_rope_size")
 # Row numbers travel between ranks as int32.
 MAX_TABLE_ROWS = 2**31 - 1
+
+
+class Choice(NamedTuple):
+    key: str
+    built_in: Collection[str]
+
+
+# For each kind of part that a plugin can add, the key that chooses one.
+CHOICES = {
+    VALUE_RULE: Choice("model.memory_mix", MIXES),
+    TABLE_INDEX: Choice("model.ngram_index", (BUILT_IN_INDEX,)),
+    OPTIMIZER: Choice("optimizer.name", ("adamw", "muon")),
+    SCHEDULE: Choice("optimizer.schedule", ("cosine", "wsd")),
+}
 
 
 def _whole(value: Any) -> Any:
@@ -85,6 +101,7 @@ class ModelConfig(Section):
     ngram_rows: HashedRows = 2**20
     ngram_layers: LayerList | None = None
     ngram_shared: bool = False
+    ngram_index: Text = BUILT_IN_INDEX
     engram_layers: LayerList | None = None
     engram_orders: Annotated[list[Order], Field(min_length=1)] = [2, 3]
     engram_heads: Annotated[Count, Field(le=64)] = 8
@@ -114,8 +131,6 @@ class ModelConfig(Section):
     def _variant_makes_sense(self) -> Self:
         if (changed := self._changed(MEMORY_OPTIONS)) and self.attention != "memory":
             raise ValueError(f"{changed[0]} needs attention 'memory', because {self.attention} attention has no tables")
-        if self.memory_mix not in MIXES:
-            raise ValueError(f"memory_mix {self.memory_mix!r} is not one of {', '.join(MIXES)}")
         if self.value_source == "none" and self.memory_target != "value":
             raise ValueError("value_source 'none' needs memory_target 'value', because attention would have no values")
         if self.memory_target == "hidden" and self.memory_mix != "add":
@@ -235,10 +250,10 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Text = "adamw"
     lr: Positive = 3e-4
     muon_lr: Positive = 0.02
-    schedule: Literal["cosine", "wsd"] = "cosine"
+    schedule: Text = "cosine"
     warmup_steps: CountOrZero = 1024
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -248,6 +263,7 @@ class OptimizerConfig(Section):
     weight_decay: NotNegative = 0.1
     clip: NotNegative = 1.0
     z_loss: NotNegative = 0.0
+    matrix_lr_scale: NotNegative = 1.0
     embedding_lr_scale: NotNegative = 1.0
     table_lr_scale: NotNegative = 1.0
     table_weight_decay: NotNegative | None = None
@@ -300,6 +316,7 @@ class RunConfig(Section):
     format_version: Literal[1] = 1
     run_dir: Text
     seed: CountOrZero = 42
+    plugins: Annotated[list[Text], Field(max_length=100), BeforeValidator(_listed)] = []
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
@@ -309,6 +326,21 @@ class RunConfig(Section):
     validation: ValidationConfig = ValidationConfig()
     wandb: WandbConfig = WandbConfig()
     monitor: MonitorConfig = MonitorConfig()
+
+    @model_validator(mode="after")
+    def _parts_are_known(self) -> Self:
+        if not self.plugins and (unknown := self.plugin_parts):
+            kind, name = next(iter(unknown.items()))
+            key, built_in = CHOICES[kind]
+            raise ValueError(f"{key} {name!r} is not one of {', '.join(built_in)}, and the config has no plugins")
+        return self
+
+    @property
+    def plugin_parts(self) -> dict[str, str]:
+        """By kind, the names of the parts that are not built in."""
+        chosen = {OPTIMIZER: self.optimizer.name, SCHEDULE: self.optimizer.schedule}
+        own = {kind: name for kind, name in chosen.items() if name not in CHOICES[kind].built_in}
+        return self.model.architecture.plugin_parts | own
 
     @model_validator(mode="after")
     def _table_update_can_work(self) -> Self:

@@ -9,6 +9,7 @@ import pretrain
 from pretrain.checkpoint.model_code import model_code
 from pretrain.data.tokenizer import Encoder
 from pretrain.export.model_card import model_card
+from pretrain.export.model_plugins import PLUGINS_KEY
 from pretrain.export.origin import MODEL_CODE_KEY
 from pretrain.export.remote_code import AUTO_MAP
 from pretrain.export.sources import Source
@@ -49,6 +50,8 @@ def write(folder: Path, source: Source, encoder: Encoder, storage: Storage) -> N
         "eos_token_id": encoder.eos_id,
     }
     config = (_llama_keys(source.arch) if llama else _own_keys(source.arch, storage)) | source.settings | shared
+    if source.needed_plugins:
+        config[PLUGINS_KEY] = [plugin.name for plugin in source.needed_plugins]
     if llama and "rope_parameters" in source.settings:  # transformers 4 and other tools read only this name
         config["rope_scaling"] = config["rope_parameters"]
     write_json(folder / "config.json", config)

@@ -12,6 +12,7 @@ from pretrain.config.schema import RunConfig
 from pretrain.data.hub import is_hub_name
 from pretrain.data.manifest import read_manifest
 from pretrain.errors import UserError
+from pretrain.export.model_plugins import listed_files
 from pretrain.files import user_path
 from pretrain.model.architecture import Architecture
 from pretrain.model.table_sets import ENGRAM, MEMORY, NGRAMS, PER_LAYER
@@ -68,7 +69,7 @@ pipeline_tag: text-generation
 
 A model of {count.total:,} parameters in {config["dtype"]}{trained}: {arch.num_layers} layers, hidden size \
 {arch.hidden_size}, context {config["max_position_embeddings"]}. Pretraining includes no instruction or safety tuning.
-{_tables(arch, config) if arch.has_tables else ""}{_unused_ids(config)}
+{_tables(arch, config) if arch.has_tables else ""}{_unused_ids(config)}{_plugins(config)}
 ## Running it
 
 In this directory, with `{config["requirements"]}`:
@@ -101,6 +102,13 @@ def _tables(arch: Architecture, config: dict[str, Any]) -> str:
     return (
         f"\n{count_parameters(arch).tables:,} of the parameters are {kinds}, stored {form}{bits}.\n"
         f'`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU{recall}.\n'
+    )
+
+
+def _plugins(config: dict[str, Any]) -> str:
+    files = ", ".join(f"`{file}`" for file in listed_files(config).values())
+    return f"\nIt needs code of its authors' own, which runs only with `trust_remote_code=True`: {files}.\n" * bool(
+        files
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from pretrain.checkpoint.slices import TensorSlice
 from pretrain.config.load import validate_section
 from pretrain.config.schema import ModelConfig
 from pretrain.errors import UserError
+from pretrain.export.model_plugins import listed_plugins, use_stored_plugins
 from pretrain.json_files import check_format_version, read_json
 from pretrain.model.architecture import Architecture
 from pretrain.model.decoder import tensor_shapes
@@ -104,9 +105,13 @@ def tensor_files(folder: Path) -> dict[str, Path]:
 class ModelFolder:
     """Tensors go by our names, whatever the directory calls them."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, loaded_parts: Mapping[str, str] | None = None) -> None:
+        """The directory's plugins are not run if the caller has loaded parts of the same names."""
         self.path, self.settings = path, model_settings(path)
         self.arch = _architecture(self.settings, path / "config.json")
+        self.needed_plugins = listed_plugins(path, self.settings)
+        if not self.arch.plugin_parts.items() <= (loaded_parts or {}).items():
+            use_stored_plugins(path, self.needed_plugins, self.arch)
         self.folded = bool(self.settings.get("folded"))
         self.table_bits: int | None = self.settings.get("table_bits")
         if self.table_bits not in (None, 8, 4):

@@ -1,7 +1,10 @@
 """The model's code as transformers loads it from an export: one flat directory."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+
+from pretrain.config.plugin_files import EXPORTED_PREFIX, Plugin
 
 PACKAGE = Path(__file__).parents[1]
 INFERENCE_FILES = (
@@ -16,11 +19,22 @@ AUTO_MAP = {"AutoConfig": "configuration_memory_attention.MemoryAttentionConfig"
 }
 
 
-def write_code(folder: Path) -> None:
+def write_code(folder: Path, plugins: Sequence[Plugin] = ()) -> None:
+    """`plugins` are those that the model needs."""
     files = [*(PACKAGE / "model").glob("[!_]*.py"), *(PACKAGE / "inference" / f"{name}.py" for name in INFERENCE_FILES)]
     for file in files:
         source = MODULE_IMPORT.sub(lambda match: f"from .{_flat_name(match[1])} import", file.read_text("utf-8"))
         (folder / f"{_flat_name(file.stem)}.py").write_text(source, encoding="utf-8")
+    write_plugins(folder, plugins)
+    # transformers takes along the files that it finds by relative imports.
+    with (folder / f"{_flat_name('parts')}.py").open("a", encoding="utf-8") as parts:
+        for plugin in plugins:
+            parts.write(f"\n\nfrom .{EXPORTED_PREFIX}{plugin.name} import register\n\nregister(LOADED)\n")
+
+
+def write_plugins(folder: Path, plugins: Sequence[Plugin]) -> None:
+    for plugin in plugins:
+        (folder / f"{EXPORTED_PREFIX}{plugin.name}.py").write_bytes(plugin.source)
 
 
 def _flat_name(module: str) -> str:

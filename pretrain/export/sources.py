@@ -1,7 +1,7 @@
 """What an export is made from: a checkpoint, or another model directory."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ from torch import Tensor
 from pretrain.checkpoint import store
 from pretrain.checkpoint.model_code import require_same_model_code
 from pretrain.checkpoint.reader import StateReader
+from pretrain.config.plugin_files import Plugin, copies_in, exported_plugins, read_plugins
 from pretrain.data import hub
 from pretrain.errors import UserError
 from pretrain.export.model_card import data_of, recipe_of
 from pretrain.export.model_folder import ModelFolder
+from pretrain.export.model_plugins import use_stored_plugins
 from pretrain.export.origin import recorded_model_code, verified_origin
 from pretrain.json_files import read_json
 from pretrain.model.architecture import Architecture
@@ -46,6 +48,9 @@ class Source:
     # What fine-tuning may have left beside a model: its generation config, and chat templates by file name.
     generation: dict[str, Any] = field(default_factory=dict)
     chat_templates: dict[str, bytes] = field(default_factory=dict)
+    # All that it was trained with, and those of them that the model needs.
+    plugins: Sequence[Plugin] = ()
+    needed_plugins: Sequence[Plugin] = ()
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
@@ -79,6 +84,8 @@ def checkpoint_of(path: Path) -> Path:
 def _checkpoint(path: Path) -> Source:
     saved, reader = store.read_metadata(path), StateReader(path)
     config, train_state = saved.config, saved.train_state
+    plugins = read_plugins(copies_in(path, config.plugins))
+    needed_plugins = use_stored_plugins(path, plugins, config.model.architecture)
     require_same_model_code(saved.origin, config.model.architecture, path)
     if train_state.step < (last_step := Schedule(config, train_state).last_step):
         log.warning("%s is at step %d of %d, so its training had not finished.", path, train_state.step, last_step)
@@ -96,6 +103,8 @@ def _checkpoint(path: Path) -> Source:
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
         settings={"recipe": recipe_of(config), "training_data": data_of(config, data)},
+        plugins=plugins,
+        needed_plugins=needed_plugins,
     )
 
 
@@ -120,4 +129,6 @@ def _folder(folder: ModelFolder) -> Source:
         settings=kept | folder.settings_beyond_training,
         generation=read_json(generation) if generation.is_file() else {},
         chat_templates={path.name: path.read_bytes() for path in templates},
+        plugins=exported_plugins(folder.path),
+        needed_plugins=folder.needed_plugins,
     )

@@ -14,7 +14,7 @@ from pretrain.export.metadata import Storage
 from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name, stored_parts, stored_shapes
 from pretrain.export.origin import record_export
 from pretrain.export.read_back import check_export
-from pretrain.export.remote_code import write_code
+from pretrain.export.remote_code import write_code, write_plugins
 from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
 from pretrain.export.tensor_file import TensorFile
 from pretrain.files import published_folder, user_path, write_json
@@ -56,9 +56,10 @@ def export(
         tokenizers.write_files(tokenizers.for_export(files) | source.chat_templates, folder)
         metadata.write(folder, source, encoder, storage)
         if not metadata.is_llama(source.arch):
-            write_code(folder)
+            write_code(folder, source.needed_plugins)
+        write_plugins(folder, source.plugins)
         _write_tensors(folder, source, storage, shard_bytes)
-        check_export(ModelFolder(folder), source, storage.dtype)
+        check_export(ModelFolder(folder, source.arch.plugin_parts), source, storage.dtype)
         record_export(folder, source.origin)
 
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from .mixes import MIXES
+from .mixes import MIXES, Mix
+from .parts import LOADED, TABLE_INDEX, VALUE_RULE, loaded_part
+from .table_index import BUILT_IN_INDEX
 from .table_sets import TableSet, table_sets
 
 ENGRAM_KERNEL = 4
@@ -46,6 +48,7 @@ class Architecture:
     per_layer_size: int | None = None
     latent_size: int = 512
     latent_rope_size: int = 64
+    ngram_index: str = BUILT_IN_INDEX
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -100,9 +103,20 @@ class Architecture:
         return max(self.longest_ngram - 1, convolution)
 
     @property
+    def plugin_parts(self) -> dict[str, str]:
+        """By kind, the names of the parts that are not built in."""
+        rule = {} if self.memory_mix in MIXES else {VALUE_RULE: self.memory_mix}
+        return rule | ({} if self.ngram_index == BUILT_IN_INDEX else {TABLE_INDEX: self.ngram_index})
+
+    @property
+    def mix(self) -> Mix:
+        return MIXES.get(self.memory_mix) or loaded_part(VALUE_RULE, self.memory_mix)
+
+    @property
     def mix_size(self) -> int:
-        mix = MIXES[self.memory_mix]
-        return 0 if mix.start is None else self.head_dim if mix.per_channel else 1
+        """0 if the rule's plugin is not loaded, since a report counts parameters without running it."""
+        mix = MIXES.get(self.memory_mix) or LOADED.by_name.get((VALUE_RULE, self.memory_mix))
+        return 0 if mix is None or mix.start is None else self.head_dim if mix.per_channel else 1
 
     @property
     def why_no_recall(self) -> str | None:

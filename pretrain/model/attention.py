@@ -11,7 +11,6 @@ from .kernels import AttentionMask, attend
 from .layers import Layers
 from .lookback import Lookback
 from .memory_gates import HIDDEN_GATE, KeyGate, gated
-from .mixes import MIXES
 from .norm import RMSNorm
 from .roles import KV_MATRIX, MATRIX, TABLE, ZERO_TABLE, SumOver, declare, vector
 from .rope import Rotation, rotate
@@ -120,7 +119,7 @@ class Attention(nn.Module):
 class MemoryMix(nn.Module):
     def __init__(self, arch: Architecture, sum_over: SumOver) -> None:
         super().__init__()
-        self.rule = MIXES[arch.memory_mix]
+        self.rule = arch.mix
         start = float(self.rule.start or 0)
         self.weight = nn.Parameter(torch.full([arch.mix_size], start)) if arch.mix_size else None
         declare(self, vector(start, sum_over))

@@ -1,11 +1,13 @@
 """A table's index: the rule that maps tokens to the table's rows. Training and inference both go through it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # runs are sized from this file without importing torch
     from torch import Tensor
 
+BUILT_IN_INDEX = "hash"
 WORD = 2**32 - 1
 # Odd, and below 2³¹, so that no product with a 32-bit state overflows int64.
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
@@ -56,6 +58,30 @@ class NgramIndex:
         for back in range(max(self.read_orders)):
             state = _scrambled(state ^ (recent[..., back, None] + 1)).where(orders > back, state)
         return state % self.block_rows + reads * self.block_rows
+
+
+@dataclass(frozen=True)
+class PluginIndex:
+    """A plugin's function takes the place of the hash."""
+
+    read_orders: tuple[int, ...]
+    block_rows: int
+    # None if the plugin is not loaded, which is enough for counting rows.
+    row_of: "Callable[[Tensor], Tensor] | None"
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.read_orders) * self.block_rows
+
+    def row_ids(self, recent: "Tensor") -> "Tensor":
+        if self.row_of is None:
+            raise ValueError("This model's ngram_index is not built in, and its plugin has not been loaded.")
+        row_ids = recent.long().new_empty(*recent.shape[:-1], len(self.read_orders))
+        for read, order in enumerate(self.read_orders):
+            # A copy, so that a function that works in place cannot change the tokens.
+            rows = self.row_of(recent[..., :order].long().clone()).long() % self.block_rows
+            row_ids[..., read] = rows + read * self.block_rows
+        return row_ids
 
 
 def _scrambled(state: "Tensor") -> "Tensor":

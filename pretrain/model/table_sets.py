@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .table_index import NgramIndex, TableIndex, TokenIndex
+from .parts import LOADED, TABLE_INDEX
+from .table_index import BUILT_IN_INDEX, NgramIndex, PluginIndex, TableIndex, TokenIndex
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,7 +52,7 @@ class TableSet:
 
     @property
     def is_hashed(self) -> bool:
-        return isinstance(self.index, NgramIndex)
+        return not isinstance(self.index, TokenIndex)
 
     def row_slices(self, tensor_ranks: int) -> int:
         """Into how many parts tensor parallelism cuts a row. Each rank reads one of them."""
@@ -69,8 +70,8 @@ def table_sets(arch: "Architecture") -> tuple[TableSet, ...]:
     if arch.table_layers:
         sets.append(TableSet(MEMORY, tokens, arch.table_layers, *heads))
     if arch.ngram_orders:
-        index = NgramIndex(arch.ngram_orders, arch.ngram_rows)
-        sets.append(TableSet(NGRAMS, index, arch.ngram_layers or arch.table_layers, *heads, arch.ngram_shared))
+        layers = arch.ngram_layers or arch.table_layers
+        sets.append(TableSet(NGRAMS, _ngram_index(arch), layers, *heads, arch.ngram_shared))
     # Engram gives each layer hashes of its own, so each of its tables is a set.
     orders = tuple(order for order in arch.engram_orders for _ in range(arch.engram_heads))
     for layer in arch.engram_layers or ():
@@ -79,3 +80,9 @@ def table_sets(arch: "Architecture") -> tuple[TableSet, ...]:
     if arch.per_layer_size:
         sets.append(TableSet(PER_LAYER, tokens, tuple(range(arch.num_layers)), 1, arch.per_layer_size))
     return tuple(sets)
+
+
+def _ngram_index(arch: "Architecture") -> TableIndex:
+    if arch.ngram_index == BUILT_IN_INDEX:
+        return NgramIndex(arch.ngram_orders, arch.ngram_rows)
+    return PluginIndex(arch.ngram_orders, arch.ngram_rows, LOADED.by_name.get((TABLE_INDEX, arch.ngram_index)))

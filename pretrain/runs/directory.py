@@ -4,6 +4,7 @@ import datetime
 import json
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.effects import training_settings, validation_settings
 from pretrain.config.layout import Layout
+from pretrain.config.plugin_files import Plugin, write_copies
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
 from pretrain.config.stored import is_run, starts_of
 from pretrain.data.run_data import RunData
@@ -44,8 +46,8 @@ class Start(NamedTuple):
 
 
 class RunDirectory:
-    def __init__(self, config: RunConfig) -> None:
-        self.path, self._config = config.run_path, config
+    def __init__(self, config: RunConfig, plugins: Sequence[Plugin] = ()) -> None:
+        self.path, self._config, self.plugins = config.run_path, config, plugins
         if (self.path / "config.json").exists() and not is_run(self.path):
             raise UserError(f"{self.path} has a config.json but is not a run directory. Choose another run_dir.")
         # Before the lock is taken, which would make a dead run look alive.
@@ -97,6 +99,7 @@ class RunDirectory:
             records = [{"val_text": "earlier"} | record if "val_loss" in record else record for record in records]
         # Replaced and not appended to, in case it is a hard link to another run's.
         write_records(run, records)
+        write_copies(run, self.plugins if takes_effect else ())
         write_json(run / "config.json", self._config.model_dump())
         self._log_start(step, layout)
         last = records[-1] if records and records[-1].get("step") == step else {}

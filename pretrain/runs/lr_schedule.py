@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pretrain.config.schema import OptimizerConfig
+from pretrain.config.schema import CHOICES, OptimizerConfig
+from pretrain.model.parts import SCHEDULE, loaded_part
 
 # Gives the learning rate at a step. Steps count from 1 to the run's total, and may be fractional.
 LRSchedule = Callable[[float], float]
@@ -43,7 +44,23 @@ class WarmupStableDecay:
         return self.peak * min(rising, falling)
 
 
+@dataclass(frozen=True)
+class PluginSchedule:
+    """It looks for the plugin only when asked for a rate, so the length of a stored run is known without it."""
+
+    name: str
+    peak: float
+    warmup_steps: int
+    total_steps: int
+
+    def __call__(self, step: float) -> float:
+        share_of_peak = loaded_part(SCHEDULE, self.name)
+        return self.peak * float(share_of_peak(step, self.warmup_steps, self.total_steps))
+
+
 def build_lr_schedule(config: OptimizerConfig, total_steps: int) -> LRSchedule:
+    if config.schedule not in CHOICES[SCHEDULE].built_in:
+        return PluginSchedule(config.schedule, config.lr, config.warmup_steps, total_steps)
     if config.schedule == "wsd":
         return WarmupStableDecay(
             config.lr, config.final_lr_ratio, config.warmup_steps, total_steps, config.decay_fraction

@@ -9,6 +9,7 @@ from pretrain.config.effects import fixed_settings, recipe_settings
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
+from pretrain.model.parts import SCHEDULE
 from pretrain.provenance import MODEL_CODE, Origin, differences, indented
 from pretrain.runs.schedule import Schedule
 
@@ -72,6 +73,8 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
 
 def budget_bends_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:
     """Whether the steps so far would have had other learning rates under this config's budget."""
+    if SCHEDULE in saved.config.plugin_parts and saved.config.optimizer.schedule != config.optimizer.schedule:
+        return saved.config.total_steps != config.total_steps  # its plugin may be gone
     budget = config.train.model_dump(include={"tokens", "steps"})
     rebudgeted = saved.config.model_copy(update={"train": saved.config.train.model_copy(update=budget)})
     before, after = (Schedule(own, saved.train_state) for own in (saved.config, rebudgeted))

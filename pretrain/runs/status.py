@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pretrain.checkpoint import store
-from pretrain.config.load import load_config
+from pretrain.config.load import read_config
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
 from pretrain.errors import UserError
 from pretrain.json_files import NewerFormat, Stored, read_stored
@@ -45,7 +45,7 @@ def read_status(run: Path) -> dict[str, Any]:
 def stored_config(run: Path) -> RunConfig | None:
     """The config of the run's last start, or None if it cannot be read."""
     with suppress(UserError, FileNotFoundError):
-        return load_config(run / "config.json")
+        return read_config(run / "config.json")
     return None
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pretrain
 from pretrain.config.layout import layout_for
-from pretrain.config.load import config_arguments, load_config
+from pretrain.config.load import config_arguments, read_config
 from pretrain.runtime.resources import local_gpus
 from pretrain.runtime.signals import STOP_SIGNALS
 
@@ -37,7 +37,7 @@ def die_with_parent(how: signal.Signals = signal.SIGKILL) -> Callable[[], object
 
 def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, flags: Sequence[str] = ()) -> int:
     """Returns the job's exit code."""
-    config = load_config(name, overrides)
+    config = read_config(name, overrides)
     arguments = [*config_arguments(name, overrides), *flags]
     return launch(arguments, layout_for(config, ranks or local_gpus() or config.parallel.tensor).ranks)
 

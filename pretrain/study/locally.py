@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+from pretrain.config.load import as_overrides, config_arguments
 from pretrain.config.schema import RunConfig
 from pretrain.files import write_json
 from pretrain.runtime.launcher import die_with_parent, package_environment
@@ -69,9 +70,9 @@ class LocalRunner:
             write_json(run / "requested.json", config.model_dump())
             ranks = [f"--ranks={self._ranks}"] if self._ranks else []
             options = self._training.resume_options(config).arguments()
-            self._call(
-                ["train", "--config", str(run / "requested.json"), "--set", f"run_dir={run}", *ranks, *options], run
-            )
+            # The sweep's plugins, and not the copies that a run's own config stands for.
+            own = as_overrides({"run_dir": str(run)} | ({"plugins": config.plugins} if config.plugins else {}))
+            self._call(["train", *config_arguments(str(run / "requested.json"), own), *ranks, *options], run)
 
     def _call(self, words: list[str], run: Path) -> bool:
         if self._interrupted.is_set():

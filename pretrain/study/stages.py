@@ -1,6 +1,7 @@
 """What is still to do for one run of a sweep. Nothing counts as done unless it was made from what is there now."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from pretrain.analysis.results import PAPER_SUITE, read_result
 from pretrain.checkpoint import store
 from pretrain.config.effects import validation_settings
+from pretrain.config.plugins import is_trusted, stored_plugins, use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData
 from pretrain.data.run_data import RunData
@@ -33,6 +35,7 @@ class Training:
 
     def __init__(self) -> None:
         self._origins: dict[Any, Origin] = {}
+        self._plugins_lock = threading.Lock()
 
     def is_done(self, config: RunConfig) -> bool:
         run, status = config.run_path, read_status(config.run_path)
@@ -76,7 +79,9 @@ class Training:
             return ResumeOptions()
         saved = store.read_metadata(newest)
         step, last_step = saved.train_state.step, Schedule(config, saved.train_state).last_step
-        return ResumeOptions(from_step=0 if last_step < step or budget_bends_schedule(saved, config) else None)
+        with self._plugins_lock:
+            use_plugins_of(config)
+            return ResumeOptions(from_step=0 if last_step < step or budget_bends_schedule(saved, config) else None)
 
     def differences(self, config: RunConfig, apart_from: Sequence[str] = ()) -> list[str] | None:
         """None if the run has no config of its own to compare with."""
@@ -86,15 +91,21 @@ class Training:
         return identity_differences(recorded, identity_of(config, self._origin(config)), apart_from=apart_from)
 
     def _origin(self, config: RunConfig) -> Origin:
-        from pretrain.train.origin import model_origin
+        from pretrain.train.origin import code_origin, weights_origin
 
-        key = config.data.model_dump_json(), config.model.architecture, config.train.init_from
+        code = *config.plugins, *config.plugin_parts.items()
+        key = config.data.model_dump_json(), config.model.architecture, config.train.init_from, code
         if key not in self._origins:
             try:
                 data = RunData(config).origin
             except MissingData:  # finished runs outlast their data
                 data = {}
-            self._origins[key] = data | model_origin(config)
+            origin = data | weights_origin(config)
+            if is_trusted() or not stored_plugins(config):
+                with self._plugins_lock:  # variants may give different parts the same name
+                    use_plugins_of(config)
+                    origin |= code_origin(config)
+            self._origins[key] = origin
         return self._origins[key]
 
 

@@ -57,7 +57,9 @@ class Sweep:
         return [config.run_path.name for config in self.runs() if read_status(config.run_path).get("changes")]
 
     def later_commands(self, config: RunConfig) -> list[list[str]]:
-        return self._scoring.commands(config.run_path, self.training.is_done(config))
+        """A sweep that names plugins asks for its runs' copies of them to be run."""
+        trust = ["--trust-plugins"] * bool(config.model.architecture.plugin_parts)
+        return [[*words, *trust] for words in self._scoring.commands(config.run_path, self.training.is_done(config))]
 
     def outstanding(self) -> dict[str, str]:
         """What is left to do for each run, and for each rung whose runs are not known yet."""

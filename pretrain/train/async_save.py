@@ -13,6 +13,7 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.slices import TensorSlice
 from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.checkpoint.tensors import write_slices
+from pretrain.config.plugin_files import write_copies
 from pretrain.data import tokenizer
 from pretrain.errors import UserError
 from pretrain.provenance import checksum
@@ -68,6 +69,7 @@ class AsyncSaver:
         directory.lock.require_held()
         if self._tokenizer:
             tokenizer.write_files(self._tokenizer, staging / "tokenizer")
+        write_copies(staging, directory.plugins)
         folder = store.publish(staging, self._run, metadata, checksums)
         directory.note_checkpoint(metadata.train_state.step)
         log.info("Saved %s", folder)

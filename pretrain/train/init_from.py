@@ -36,7 +36,7 @@ def check_initial_model(config: RunConfig, run_data: RunData) -> None:
 def initial_model(config: RunConfig) -> ModelFolder | None:
     if config.train.init_from is None:
         return None
-    folder = ModelFolder(hub.model_folder(config.train.init_from))
+    folder = ModelFolder(hub.model_folder(config.train.init_from), config.plugin_parts)
     if folder.folded:
         raise UserError(
             f"{folder.path} is folded, but training needs the tables and their norm separately. Export with --unfolded."

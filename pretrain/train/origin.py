@@ -1,9 +1,10 @@
-"""What a run with this config would be made from today."""
+"""What a run with this config would be made from today. The data's part is `RunData.origin`."""
 
 from contextlib import suppress
 from typing import Any
 
 from pretrain.checkpoint.model_code import model_code
+from pretrain.checkpoint.plugin_code import plugin_code
 from pretrain.config.schema import RunConfig
 from pretrain.data import hub
 from pretrain.errors import UserError
@@ -11,10 +12,14 @@ from pretrain.export.model_folder import tensor_files
 from pretrain.provenance import MODEL_CODE, files_digest
 
 
-def model_origin(config: RunConfig) -> dict[str, Any]:
-    """The data's part is `RunData.origin`. The initial weights are unknown if they are no longer there."""
-    origin: dict[str, Any] = {MODEL_CODE: model_code(config.model.architecture)}
+def code_origin(config: RunConfig) -> dict[str, Any]:
+    """The config's plugins must have been loaded. They are tried first, so that a faulty one is named."""
+    return plugin_code(config) | {MODEL_CODE: model_code(config.model.architecture)}
+
+
+def weights_origin(config: RunConfig) -> dict[str, Any]:
+    """Empty if the initial weights are no longer there."""
     with suppress(UserError):
         name = config.train.init_from
-        origin["initial weights"] = name and files_digest(sorted(set(tensor_files(hub.model_folder(name)).values())))
-    return origin
+        return {"initial weights": name and files_digest(sorted(set(tensor_files(hub.model_folder(name)).values())))}
+    return {}

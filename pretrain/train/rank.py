@@ -13,7 +13,8 @@ from pretrain.analysis.counts import count_parameters
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import TrainState
 from pretrain.config.layout import Layout, layout_for
-from pretrain.config.load import config_arguments, load_config
+from pretrain.config.load import config_arguments, read_config
+from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
@@ -54,7 +55,7 @@ def _leave_exit_code(path: Path, code: int) -> None:
 def _train(
     name: str, overrides: Sequence[str], options: ResumeOptions, info: RankInfo, watchdog: Watchdog, stop: StopRequest
 ) -> None:
-    config = load_config(name, overrides)
+    config = read_config(name, overrides)
     watchdog.heartbeat(max(config.train.stall_minutes, START_UP_MINUTES))
     layout = layout_for(config, info.ranks)
     data_overrides = [override for override in overrides if override.startswith("data")]
@@ -64,10 +65,11 @@ def _train(
     hosts = watchdog.hosts()
     ranks_on_host = hosts.count(hosts[info.rank])
     os.environ.update(rank_environment(ranks_on_host) | dict(os.environ))
+    plugins = use_plugins_of(config)  # not earlier, since a plugin may import torch, which reads those variables
 
     from pretrain.parallel.device import Device
     from pretrain.train.init_from import check_initial_model
-    from pretrain.train.origin import model_origin
+    from pretrain.train.origin import code_origin, weights_origin
     from pretrain.train.preflight import check_machine
 
     device = Device(info.local_rank)
@@ -77,10 +79,11 @@ def _train(
         raise UserError(f"Only one of {hosts[0]} and {hosts[info.rank]} has GPUs. Run `pretrain doctor` on both.")
     directory, start = None, None
     if info.rank == 0:
+        origin = run_data.origin | code_origin(config)
         if options.from_step == 0 or not store.checkpoints_in(config.run_path):
             check_initial_model(config, run_data)
-        origin = run_data.origin | model_origin(config)
-        directory = RunDirectory(config)
+        origin |= weights_origin(config)
+        directory = RunDirectory(config, plugins)
         watchdog.on_exit.append(directory.close)
         start = directory.open(run_data, origin, layout, options)
     start, train_state = Start(*watchdog.broadcast(start)), TrainState()

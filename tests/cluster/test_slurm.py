@@ -9,6 +9,7 @@ from pretrain.config.load import load_config
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.pipeline import prepare
 from tests.support.commands import PRETRAIN, Job, fingerprint_of, wait_for
+from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 from tests.support.slurm import slurm_cluster
 from tests.support.tasks import write_tasks
 from tests.support.texts import json_lines, paragraphs
@@ -206,3 +207,15 @@ def test_a_failed_squeue_is_no_empty_queue_and_a_copy_has_no_jobs(slurm, tmp_pat
     finally:
         slurm.run("scancel", "--user=root").ok()
         slurm.drain()
+
+
+def test_a_job_runs_the_plugin_as_it_was_submitted(slurm, tmp_path, corpus):
+    plugin = write_example(tmp_path / "idea.py")
+    calm, job = (Job(tmp_path / name, corpus, f"plugins={plugin}", *MODEL_PARTS, *TRAINING_PARTS) for name in "ab")
+    calm.run(ranks=2).ok()
+    held = submit(slurm, job, "--sbatch", "hold")
+    plugin.write_text("an edit after submitting")
+    slurm.run("scontrol", "release", held).ok()
+    slurm.drain()
+    assert slurm.field(held, "JobState") == "COMPLETED", log_of(job)
+    job.assert_same_as(calm)

@@ -10,6 +10,7 @@ import pytest
 
 from pretrain.runtime.rank_info import RankInfo, rank_environment
 from tests.support.commands import BIN, Running, free_port, run
+from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, edit, write_example
 
 
 @pytest.mark.slow
@@ -40,6 +41,26 @@ def test_a_mistake_under_the_deepspeed_launcher_is_said_once(job):
     launcher = [BIN / "deepspeed", "--num_accelerators", 2, "--master_port", free_port(), "launch/pretrain.py"]
     with Running([([*launcher, *job.arguments("optimizer.lrr=1")], {})], job.folder / "log") as running:
         running.finish().refused("Did you mean optimizer.lr?")
+
+
+@pytest.mark.slow
+def test_a_plugin_that_imports_torch_under_the_deepspeed_launcher(job):
+    plugin = write_example(job.folder / "idea.py")
+    edit(plugin, "def register", "import torch\nprint('threads', torch.get_num_threads(), flush=True)\ndef register")
+    launcher = [
+        "env",
+        "-u",
+        "OMP_NUM_THREADS",
+        BIN / "deepspeed",
+        "--num_accelerators",
+        2,
+        "--master_port",
+        free_port(),
+    ]
+    arguments = job.arguments(f"plugins={plugin}", "train.steps=3", *MODEL_PARTS, *TRAINING_PARTS)
+    with Running([([*launcher, "launch/pretrain.py", *arguments], {})], job.folder / "log") as running:
+        log = running.finish().ok().err
+    assert (job.step(), log.count(f"threads {rank_environment(2)['OMP_NUM_THREADS']}\n")) == (3, 2)
 
 
 def test_a_busy_port(job):

@@ -1,7 +1,6 @@
-"""The example of docs/variants.md, added to a copy of the package as a researcher would add it."""
+"""A rule that is added to `MIXES` in a copy of the package, and not by a plugin."""
 
 import json
-import re
 import shutil
 import sys
 
@@ -10,14 +9,15 @@ import pytest
 from tests.support.commands import ROOT, Job, run
 from tests.support.tasks import write_tasks
 
+RULE = 'MIXES["gated"] = Mix(lambda k, m, w: k + 2 * (k * w).sigmoid() * m, start=0.0, per_channel=True)'
+
 
 @pytest.mark.slow
 def test_a_new_value_rule_goes_through_tp2_export_and_evaluation(tmp_path, prepared):
-    (example,) = re.findall(r"```python\n(MIXES.*?)```", (ROOT / "docs" / "variants.md").read_text(), re.S)
     for folder in ("pretrain", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     with (tmp_path / "pretrain" / "model" / "mixes.py").open("a") as file:
-        file.write(example)
+        file.write(RULE)
     alone, split = (
         Job(tmp_path / f"tp{n}", prepared, "model.vocab_size=400", "model.memory_mix=gated", f"parallel.tensor={n}")
         for n in (1, 2)

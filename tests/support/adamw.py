@@ -49,6 +49,8 @@ def plain_optimizers(weights, settings):
         elif settings.name == "muon" and ".layers." in name and values.dim() == 2:
             matrices.append(group | {"scale": settings.muon_lr / settings.lr})
             continue
+        elif ".layers." in name and values.dim() == 2:
+            group["scale"] = settings.matrix_lr_scale
         groups.append(group)
     adam = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
     return [adam, torch.optim.Muon(matrices)] if matrices else [adam]

@@ -86,6 +86,7 @@ def run_case(case, device, folder):
     from pretrain.checkpoint.store import TrainState
     from pretrain.checkpoint.tensors import write_slices
     from pretrain.config.layout import layout_for
+    from pretrain.config.plugins import use_plugins_of
     from pretrain.data.run_data import RunData
     from pretrain.runs.schedule import Schedule
     from pretrain.train import state
@@ -95,6 +96,7 @@ def run_case(case, device, folder):
     from tests.support.small import small_config
 
     config = small_config(*case["set"])
+    use_plugins_of(config)
     layout, run_data, size = layout_for(config, dist.get_world_size()), RunData(config), config.train.global_batch_size
     groups = groups_for(layout.tensor, min(config.model.architecture.num_kv_heads, layout.tensor))
     torch._dynamo.reset()

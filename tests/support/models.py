@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.model_code import model_code
+from pretrain.config.plugin_files import read_plugins, write_copies
 from pretrain.export.model_folder import llama_name
 from pretrain.export.writer import export
 from pretrain.provenance import MODEL_CODE
@@ -21,6 +22,7 @@ def write_checkpoint(folder, config, weights, tokenizer):
     state = {f"weights/{name}": values for name, values in weights.items()}
     torch.distributed.checkpoint.save(state, checkpoint_id=staging, no_dist=True)
     shutil.copytree(tokenizer, staging / "tokenizer")
+    write_copies(staging, read_plugins(config.plugins))
     origin = {"data fingerprint": "none", MODEL_CODE: model_code(config.model.architecture)}
     return store.publish(staging, folder, store.CheckpointMetadata(store.TrainState(1, 112), config, origin), {})
 

@@ -19,7 +19,8 @@ from pretrain.model.roles import OptimizerGroup, SumOver
 from pretrain.train.optim.buckets import Bucket, Operand, split_evenly
 from pretrain.train.optim.muon import Muon
 from pretrain.train.optim.norms import clip_factor, squared_norm
-from pretrain.train.optim.optimizers import build_adamw, set_learning_rate, takes_muon
+from pretrain.train.optim.optimizers import build_adamw, set_learning_rate, takes_adamw
+from pretrain.train.optim.plugin_optimizer import PluginOptimizer
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
 from pretrain.train.optim.whole_matrices import MatrixShard
@@ -47,17 +48,13 @@ class BackboneOptimizer(ShardedOptimizer):
         self._bucket_of = {weight.parameter: bucket for bucket in self._buckets for weight in bucket.weights}
         self._masters = {w.name: self._bucket_of[w.parameter].master_shard(w) for w in self.weights}
         shards = [self._as_shard(weight) for weight in self.weights]
-        for_adam = [shard for shard in shards if not takes_muon(config, shard)]
+        for_adam = [shard for shard in shards if takes_adamw(config, shard)]
         self._adam = build_adamw(config, for_adam, on_host=False)
         for shard in for_adam:
             self._adam.state[shard.parameter] = {kind: torch.zeros_like(shard.parameter) for kind in KINDS[1:]}
         self._optimizers = [self._adam]
-        if for_muon := [shard for shard in shards if takes_muon(config, shard)]:
-            matrices_dtype = operands[0].parameter.dtype
-            parts = [
-                MatrixShard(shard.placement, self._masters[shard.name][1], len(shard.parameter)) for shard in for_muon
-            ]
-            self._optimizers.append(Muon([shard.parameter for shard in for_muon], parts, config, matrices_dtype))
+        if others := [shard for shard in shards if not takes_adamw(config, shard)]:
+            self._optimizers.append(self._matrix_optimizer(others, config, operands[0].parameter.dtype))
         self._state = {master: state for optimizer in self._optimizers for master, state in optimizer.state.items()}
         self.set_update_count(0)
 
@@ -133,11 +130,20 @@ class BackboneOptimizer(ShardedOptimizer):
     def set_update_count(self, updates: int) -> None:
         for master, state in self._adam.state.items():
             state["step"] = torch.tensor(float(updates), device=master.device)
+        if isinstance(self._optimizers[-1], PluginOptimizer):
+            self._optimizers[-1].updates = updates
 
     def copy_master_weights(self) -> None:
         for bucket in self._buckets:
             bucket.start_gathering()
         self.wait()
+
+    def _matrix_optimizer(
+        self, shards: Sequence[Weight], config: OptimizerConfig, dtype: torch.dtype
+    ) -> torch.optim.Optimizer:
+        masters = [shard.parameter for shard in shards]
+        parts = [MatrixShard(shard.placement, self._masters[shard.name][1], len(shard.parameter)) for shard in shards]
+        return Muon(masters, parts, config, dtype) if config.name == "muon" else PluginOptimizer(masters, parts, config)
 
     def _as_shard(self, weight: Weight) -> Weight:
         master, _ = self._masters[weight.name]

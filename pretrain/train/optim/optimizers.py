@@ -27,7 +27,7 @@ def group_settings(config: OptimizerConfig) -> dict[OptimizerGroup, GroupSetting
     usual = GroupSettings(1.0, config.weight_decay, (config.beta1, config.beta2))
     table_decay = config.weight_decay if config.table_weight_decay is None else config.table_weight_decay
     return {
-        OptimizerGroup.BLOCK_MATRIX: usual,
+        OptimizerGroup.BLOCK_MATRIX: usual._replace(lr_scale=config.matrix_lr_scale),
         OptimizerGroup.INPUT_EMBEDDING: usual._replace(lr_scale=config.embedding_lr_scale),
         OptimizerGroup.LM_HEAD: usual,
         OptimizerGroup.TABLE: GroupSettings(config.table_lr_scale, table_decay, config.betas_of_tables),
@@ -35,8 +35,8 @@ def group_settings(config: OptimizerConfig) -> dict[OptimizerGroup, GroupSetting
     }
 
 
-def takes_muon(config: OptimizerConfig, weight: Weight) -> bool:
-    return config.name == "muon" and weight.role.optimizer_group is OptimizerGroup.BLOCK_MATRIX
+def takes_adamw(config: OptimizerConfig, weight: Weight) -> bool:
+    return config.name == "adamw" or weight.role.optimizer_group is not OptimizerGroup.BLOCK_MATRIX
 
 
 def param_groups(config: OptimizerConfig, weights: Sequence[Weight]) -> list[ParamGroup]:

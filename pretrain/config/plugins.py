@@ -1,0 +1,94 @@
+"""Runs plugins, and decides whether the user has asked for that. docs/plugins.md describes them."""
+
+import functools
+import os
+import sys
+import traceback
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pretrain.config.plugin_files import PLUGINS_FOLDER, Plugin, read_plugins
+from pretrain.config.schema import CHOICES, RunConfig
+from pretrain.config.stored import is_run
+from pretrain.errors import UserError
+from pretrain.files import user_path
+from pretrain.model.parts import LOADED, Parts
+
+# What --trust-plugins sets, so that the processes which a command starts inherit it.
+TRUST_VARIABLE = "PRETRAIN_TRUST_PLUGINS"
+
+
+def is_trusted() -> bool:
+    return os.environ.get(TRUST_VARIABLE) == "1"
+
+
+def require_trust(owner: object, files: Sequence[Path]) -> None:
+    if not is_trusted():
+        raise UserError(
+            f"{owner} comes with Python code of its own: {', '.join(map(str, files))}. If you trust that code, add "
+            "--trust-plugins to run it."
+        )
+
+
+def stored_plugins(config: RunConfig) -> list[Path]:
+    """Those that are a run's own copies. The user named the run, and perhaps has not seen them."""
+    files = map(user_path, config.plugins)
+    return [file for file in files if file.parent.name == PLUGINS_FOLDER and is_run(file.parent.parent)]
+
+
+def use_plugins_of(config: RunConfig) -> list[Plugin]:
+    if stored := stored_plugins(config):
+        require_trust(stored[0].parent.parent, stored)
+    plugins = read_plugins(config.plugins)
+    use_plugins(plugins, config.plugin_parts)
+    return plugins
+
+
+def use_plugins(plugins: Sequence[Plugin], wanted: Mapping[str, str]) -> list[Plugin]:
+    """Loads the `wanted` names, by their kind. Returns the plugins that they come from."""
+    owners: dict[tuple[str, str], Plugin] = {}
+    for plugin in plugins:
+        for kind, name in _parts_of(plugin):
+            if name in CHOICES[kind].built_in or (kind, name) in owners:
+                other = f"in {owners[kind, name].path}" if (kind, name) in owners else "built in"
+                raise UserError(f"{plugin.path} registers the {kind} {name!r}, which is {other} too. Rename it.")
+            owners[kind, name] = plugin
+    for kind, name in wanted.items():
+        if (kind, name) not in owners:
+            known = [*CHOICES[kind].built_in, *(own for own_kind, own in owners if own_kind == kind)]
+            raise UserError(f"{CHOICES[kind].key} {name!r} is not one of {', '.join(known)}.")
+        LOADED.by_name[kind, name] = _parts_of(owners[kind, name])[kind, name]
+    return list(dict.fromkeys(owners[part] for part in wanted.items()))
+
+
+@functools.cache
+def _parts_of(plugin: Plugin) -> dict[tuple[str, str], Any]:
+    """It runs the bytes that were read, which are the ones that a run keeps."""
+    module, parts = types.ModuleType(f"pretrain_plugin_{plugin.name}"), Parts()
+    module.__file__, module.__package__ = str(plugin.path), ""
+    sys.modules[module.__name__] = module  # dataclasses and the compiler look for it there
+    with naming_the_line(str(plugin.path)):
+        exec(compile(plugin.source, plugin.path, "exec"), vars(module))
+        if not callable(register := vars(module).get("register")):
+            raise UserError(f"The plugin {plugin.path} has no function register(parts).")
+        register(parts)
+    return parts.by_name
+
+
+@contextmanager
+def naming_the_line(file: str, first_line: int = 1) -> Iterator[None]:
+    """Turns an exception into a message with the last line of `file` that ran, or else with `first_line`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        line = [first_line, *(number for frame, number in frames if frame.f_code.co_filename == file)][-1]
+        cause = str(error)
+        if isinstance(error, SyntaxError) and error.filename in (file, None):
+            line, cause = error.lineno or line, error.msg
+        raise UserError(f"The plugin {file} failed at line {line}: {type(error).__name__}: {cause}") from error
