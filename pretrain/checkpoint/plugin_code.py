@@ -25,6 +25,7 @@ SCHEDULE_STEPS = (1, 50, 100, 101, 250, 500, 750, 900, 990, 1000)
 @torch.no_grad()
 def plugin_code(config: RunConfig) -> dict[str, list[float]]:
     """Entries of the run's origin."""
+    probes: dict[str, Callable[[Any, RunConfig], list[float]]]
     probes = {VALUE_RULE: _value_rule, TABLE_INDEX: _table_index, OPTIMIZER: _optimizer, SCHEDULE: _schedule}
     return {
         f"{kind} {name}{CODE_SUFFIX}": [round(value, 9) for value in probes[kind](loaded_part(kind, name), config)]

@@ -3,9 +3,11 @@
 import datetime
 import itertools
 import logging
+import shutil
 from pathlib import Path
 
 from pretrain.checkpoint import store
+from pretrain.config.plugin_files import PLUGINS_FOLDER
 from pretrain.files import write_bytes, writing
 from pretrain.runs.records import METRICS
 from pretrain.runs.status import STATUS
@@ -24,6 +26,8 @@ def set_aside(run: Path, step: int) -> None:
         for file in (run / name for name in (METRICS, "config.json", "starts.jsonl", STATUS)):
             if file.is_file():
                 write_bytes(aside / file.name, file.read_bytes())
+        if (run / PLUGINS_FOLDER).is_dir():
+            shutil.copytree(run / PLUGINS_FOLDER, aside / PLUGINS_FOLDER)
         for folder in later:
             if folder.parent.resolve().is_relative_to(run.resolve()):
                 folder.rename(aside / "checkpoints" / folder.name)

@@ -85,6 +85,8 @@ def test_a_stored_config_cannot_name_code_outside_its_run(copy, cli, settings):
 def test_a_run_goes_on_with_its_own_copy(lab, copy):
     pretrain(copy.folder, "train", "--config", "run/config.json", "--from-step", 3, "--trust-plugins").ok()
     copy.assert_same_as(lab)
+    (aside,) = copy.path.glob("set-aside/*/config.json")
+    pretrain(copy.folder, "plan", "--config", aside, "--trust-plugins").ok()
 
 
 def test_a_resumed_run_refuses_parts_that_compute_something_else(lab, copy):
