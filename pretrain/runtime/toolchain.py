@@ -96,7 +96,13 @@ def build_host_adam() -> None:
         (folder / "cpu_adam" / "lock").unlink(missing_ok=True)
         if not (folder / "cpu_adam" / "cpu_adam.so").exists():
             log.info("Compiling DeepSpeed's CPUAdam. This happens once per machine and takes about a minute.")
-        CPUAdamBuilder().load(verbose=False)
+        # Two versions of ninja rebuild each other's work, so ours is used whether the environment is activated or not.
+        path = os.environ["PATH"]
+        os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), path])
+        try:
+            CPUAdamBuilder().load(verbose=False)
+        finally:
+            os.environ["PATH"] = path
 
 
 def build_library(source: Path) -> ctypes.CDLL:
