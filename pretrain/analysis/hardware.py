@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Positive, RunConfig, Section
 from pretrain.errors import UserError
-from pretrain.json_files import read_json
+from pretrain.yaml_files import read_settings
 
 
 class GPU(NamedTuple):
@@ -60,7 +60,7 @@ def speeds_of(kind: str, file: Path | None) -> Speeds | None:
         }
     if file is None:
         return Speeds(**assumed) if assumed else None
-    given = read_json(file)
+    given = read_settings(file)
     if missing := [name for name in Speeds.model_fields if name not in assumed | given]:
         raise UserError(f"{file} must give every speed of a CPU, but lacks {', '.join(missing)}.")
     return validate_section(Speeds, assumed | given, str(file))

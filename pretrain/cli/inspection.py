@@ -1,33 +1,50 @@
-"""status and verify."""
+"""status, stop and verify."""
 
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from pretrain.cli import options
+
+NONE = "–"
 
 
 @click.command()
 @click.argument("folders", type=options.PATH, nargs=-1, metavar="[RUN]...")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
-    """List runs with their state and step. A RUN may also be a directory of runs, by default `runs`."""
+    """List runs with their state, step, loss and speed. A RUN may also be a directory of runs, by default `runs`."""
     from pretrain.analysis.table import Table
-    from pretrain.runs.listing import list_runs
+    from pretrain.cluster.listing import list_runs
 
     runs = list_runs(folders or [Path("runs")])
-    rows = [
-        [
-            run["run"],
-            run["state"] + f" at step {run['diverged_at']}" * bool(run["diverged_at"]),
-            str(run["step"]),
-            "–" if run["loss"] is None else f"{run['loss']:.5g}",
-        ]
-        for run in runs
+    header = ["run", "state", "step", "loss", "tokens/s", "time left", "Slurm job"]
+    click.echo(json.dumps(runs, indent=2) if as_json else Table(header, list(map(_status_row, runs))).as_text())
+
+
+def _status_row(run: dict[str, Any]) -> list[str]:
+    left = run["seconds_left"]
+    return [
+        run["run"],
+        " ".join(filter(None, [run["state"], run["cause"]])),
+        f"{run['step']}" + f"/{run['last_step']}" * bool(run["last_step"]),
+        NONE if run["loss"] is None else f"{run['loss']:.5g}",
+        NONE if run["tokens_per_second"] is None else f"{run['tokens_per_second']:,.0f}",
+        NONE if left is None else f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d}",
+        run["slurm_job"] or NONE,
     ]
-    click.echo(json.dumps(runs, indent=2) if as_json else Table(["run", "state", "step", "loss"], rows).as_text())
+
+
+@click.command()
+@click.argument("run", type=options.PATH)
+def stop(run: Path) -> None:
+    """Save and end a run, from any machine that sees its directory. Its Slurm jobs are not started again."""
+    from pretrain.cluster.stopping import stop_run
+
+    click.echo(stop_run(run))
 
 
 @click.command()
@@ -48,4 +65,4 @@ def verify(paths: tuple[Path, ...]) -> None:
     sys.exit(int(failed))
 
 
-COMMANDS = [status, verify]
+COMMANDS = [status, stop, verify]

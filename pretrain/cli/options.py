@@ -51,7 +51,7 @@ COUNT = click.IntRange(min=1)
 COUNTS = Several(COUNT)
 NAMES = Several(click.STRING)
 
-CONFIG_HELP = "A JSON config file, or the name of a preset such as ma_tiny."
+CONFIG_HELP = "A JSON or YAML config file, the name of a preset such as ma_tiny, or a run directory."
 
 
 def _trust_plugins(_context: click.Context, _option: click.Parameter, given: bool) -> None:

@@ -134,7 +134,7 @@ def sweep(
 ) -> None:
     """Tune, train, export and evaluate several variants, sizes and seeds.
 
-    SWEEP is a JSON file, or one of the shipped sweeps: paper_main, paper_ablations, ladder_h800, cpu_tuned or cpu.
+    SWEEP is a JSON or YAML file, or the name of a shipped sweep, such as paper_main or ladder_h800.
     """
     from pretrain.cluster import checks
     from pretrain.cluster.site import load_site, under

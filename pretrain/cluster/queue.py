@@ -4,13 +4,16 @@ import functools
 import shutil
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pretrain.errors import UserError
 
 # Seconds before each further try. A busy controller often answers the next time.
 RETRY_PAUSES = (1, 3)
 JOB_ID, JOB_FOLDER = "job-id", "job-folder"
+TRAINING_JOBS = "*-train-*"
 
 
 def ask(*command: str, pauses: tuple[float, ...] = RETRY_PAUSES) -> str:
@@ -20,7 +23,7 @@ def ask(*command: str, pauses: tuple[float, ...] = RETRY_PAUSES) -> str:
             return done.stdout
         time.sleep(pause or 0)
     reason = " ".join(done.stderr.split()) or f"exit code {done.returncode}"
-    raise UserError(f"{command[0]} failed {len(pauses) + 1} times: {reason}.")
+    raise UserError(f"{command[0]} failed{f' {len(pauses) + 1} times' * bool(pauses)}: {reason}.")
 
 
 class Queue:
@@ -28,7 +31,7 @@ class Queue:
 
     def jobs_of(self, parent: Path) -> list[str]:
         """Those that were submitted for this directory, and not for one that it was copied from."""
-        numbers = {file.read_text() for file in (parent / "slurm").glob(f"*/{JOB_ID}") if not _is_copy(file.parent)}
+        numbers = {file.read_text() for file in _id_files(parent, "*")}
         return sorted(numbers & self._numbers, key=int) if numbers else []
 
     @functools.cached_property
@@ -41,6 +44,34 @@ class Queue:
             raise UserError(
                 f"{error} Nothing was submitted, since jobs may be queued already. Try again later."
             ) from None
+
+
+class QueuedJob(NamedTuple):
+    number: str
+    is_pending: bool
+
+
+def has_training_jobs(run: Path) -> bool:
+    """Also ones that have ended."""
+    return bool(_id_files(run, TRAINING_JOBS))
+
+
+def training_jobs(runs: Sequence[Path], pauses: tuple[float, ...] = RETRY_PAUSES) -> dict[Path, list[QueuedJob]]:
+    """Those that are pending or running, whoever submitted them. It asks Slurm once."""
+    files = {run: _id_files(run, TRAINING_JOBS) for run in runs}
+    owners = {str(file.stat().st_uid) for own in files.values() for file in own}
+    if not (owners and shutil.which("squeue")):
+        return {}
+    lines = ask("squeue", f"--user={','.join(sorted(owners))}", "--noheader", "--format=%F %T", pauses=pauses)
+    states = dict(line.split() for line in lines.splitlines() if not line.endswith("COMPLETING"))
+    return {
+        run: [QueuedJob(number, states[number] != "RUNNING") for number in map(Path.read_text, own) if number in states]
+        for run, own in files.items()
+    }
+
+
+def _id_files(parent: Path, jobs: str) -> list[Path]:
+    return sorted(file for file in (parent / "slurm").glob(f"{jobs}/{JOB_ID}") if not _is_copy(file.parent))
 
 
 def _is_copy(job: Path) -> bool:

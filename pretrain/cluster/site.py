@@ -14,7 +14,7 @@ from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
 from pretrain.errors import UserError
 from pretrain.files import user_path
-from pretrain.json_files import read_json
+from pretrain.yaml_files import read_settings
 
 
 def _option_value(value: Any) -> str | int:
@@ -75,7 +75,7 @@ def load_site(path: Path | None, flags: Mapping[str, Any] = {}, sbatch: Sequence
     """The file, then the command line."""
     if path is None and os.environ.get("PRETRAIN_SITE"):
         path = user_path(os.environ["PRETRAIN_SITE"])
-    site = validate_section(Site, read_json(path), str(path)) if path else Site()
+    site = validate_section(Site, read_settings(path), str(path)) if path else Site()
     given = {key: value for key, value in flags.items() if value is not None}
     pairs = [re.split(r"[= ]", option.strip(), maxsplit=1) for option in sbatch]
     options = site.sbatch | {name: value[0] if value else True for name, *value in pairs}

@@ -14,10 +14,11 @@ from pretrain.config.explain import explain, takes_text
 from pretrain.config.plugin_files import copies_in
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
-from pretrain.config.stored import is_own_config, read_own_config
+from pretrain.config.stored import is_own_config, is_run, read_own_config
 from pretrain.errors import UserError
 from pretrain.files import bundled, user_path
-from pretrain.json_files import JSON_ERRORS, MAX_NESTING, bounded_int, check_format_version, is_too_deep, read_json
+from pretrain.json_files import JSON_ERRORS, MAX_NESTING, bounded_int, check_format_version, is_too_deep
+from pretrain.yaml_files import read_settings
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -45,6 +46,19 @@ def read_config(name: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     for override in overrides:
         settings = _merge(settings, _parse_override(override))
     return validate(settings, f"{path} with its --set values" if overrides else str(path))
+
+
+def differing_keys(first: RunConfig, second: RunConfig) -> dict[str, tuple[Any, Any]]:
+    """By dotted key, the two values."""
+    one, other = _by_dotted_key(first), _by_dotted_key(second)
+    return {key: (one[key], other[key]) for key in one if one[key] != other[key]}
+
+
+def _by_dotted_key(config: RunConfig) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in config.model_dump().items():
+        flat |= {f"{name}.{key}": own for key, own in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
 
 
 def config_arguments(name: str, overrides: Sequence[str]) -> list[str]:
@@ -97,6 +111,8 @@ def _find(name: str, folder: Path) -> Path:
     bare = name.removeprefix("configs/").removeprefix("ablations/").removesuffix(".json")
     if bare in shipped:
         return shipped[bare]
+    if is_run(path):
+        return path / "config.json"
     nearest = difflib.get_close_matches(path.stem, shipped, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(shipped)}."
     raise UserError(f"There is no config file {path} and no preset of that name. {hint}")
@@ -108,7 +124,7 @@ def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
         raise UserError(f'These configs extend each other in a cycle: {chain}. Remove one "extends".')
     if len(children) > MAX_NESTING:
         raise UserError(f"{children[0]} is at the end of more than {MAX_NESTING} configs that extend each other.")
-    settings = read_own_config(path) if is_own_config(path) else read_json(path)
+    settings = read_own_config(path) if is_own_config(path) else read_settings(path)
     if "format_version" in settings:
         check_format_version(settings, RUN_FORMAT_VERSION, path)
     parent = settings.pop("extends", None)

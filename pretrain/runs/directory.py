@@ -88,10 +88,11 @@ class RunDirectory:
             "tokenizer_fingerprint": run_data.tokenizer_fingerprint,
             "made_from": origin,
             "changes": changes,
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
         }
-        self.update_status(state="running", **self._checkpoint_status(step))
-
         schedule = Schedule(config, resume.continued_state(saved, config))
+        self.update_status(state="running", last_step=schedule.last_step, **self._checkpoint_status(step))
+
         takes_effect = step < schedule.stop_step or training_settings(saved.config) == training_settings(config)
         if not takes_effect:
             self._config = saved.config.model_copy(update={"run_dir": config.run_dir})

@@ -12,6 +12,7 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,10 +23,12 @@ from pydantic import Field
 from pretrain.errors import UserError
 from pretrain.files import writing
 from pretrain.json_files import Stored, check_shape, read_json
+from pretrain.provenance import digest
 
 log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 10
+STOP_POLL_SECONDS = 1
 LEASE_SECONDS = 180
 
 
@@ -78,13 +81,30 @@ def _is_alive(holder: dict[str, Any], age: float, me: dict[str, Any]) -> bool:
     return not (age > LEASE_SECONDS or was_copied or has_exited)
 
 
-def is_locked(run: Path) -> bool:
-    """Whether a live job holds the run. It writes nothing, so it goes by this machine's clock."""
+def _live_holder(run: Path) -> dict[str, Any] | None:
+    """It writes nothing, so it goes by this machine's clock."""
     with suppress(FileNotFoundError):
         for claim in _claims(run / "lock")[-1:]:
             holder = _holder(claim)
-            return bool(holder and _is_alive(holder, time.time() - claim.stat().st_mtime, _this_process(claim.parent)))
-    return False
+            if holder and _is_alive(holder, time.time() - claim.stat().st_mtime, _this_process(claim.parent)):
+                return holder
+    return None
+
+
+def is_locked(run: Path) -> bool:
+    return _live_holder(run) is not None
+
+
+def request_stop(run: Path) -> bool:
+    """False if no job holds the run. The request names the holder, so it cannot stop a later launch."""
+    if holder := _live_holder(run):
+        with writing(run / "lock"):
+            (run / "lock" / _stop_request(holder)).touch()
+    return holder is not None
+
+
+def _stop_request(holder: dict[str, Any]) -> str:
+    return f"stop-{digest(holder)[:16]}"
 
 
 class RunLock:
@@ -110,7 +130,7 @@ class RunLock:
                 raise UserError(f"Another job has just started in {run}. Choose another run_dir, or let it finish.")
         finally:
             draft.unlink(missing_ok=True)
-        for claim in earlier:
+        for claim in (*earlier, *set(folder.glob("stop-*")) - {folder / _stop_request(self._me)}):
             claim.unlink(missing_ok=True)
         self._released = threading.Event()
         threading.Thread(target=self._renew, daemon=True).start()
@@ -119,6 +139,16 @@ class RunLock:
         """A job that was suspended past its lease may have been replaced."""
         if not self._held():
             raise UserError(f"{self._run} has been moved, or taken over by another job. This job stops without saving.")
+
+    def on_stop_request(self, react: Callable[[], None]) -> None:
+        def watch() -> None:
+            while not self._released.wait(STOP_POLL_SECONDS):
+                # NFS remembers for a minute that a name does not exist, but lists a directory afresh.
+                with suppress(OSError):
+                    if _stop_request(self._me) in (path.name for path in self._claim.parent.iterdir()):
+                        react()
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def release(self) -> None:
         self._released.set()

@@ -33,6 +33,8 @@ class _Record(Stored):
     test_sources: dict[str, float | None] = {}
     val_text: str = ""
     train_seconds: float | None = None
+    tokens_per_second: float | None = None
+    seconds_left: Counter | None = None
 
 
 class Records(NamedTuple):

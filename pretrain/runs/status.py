@@ -24,6 +24,8 @@ class _Status(Stored):
     id: str = ""
     path: str = ""
     step: int = 0
+    last_step: int | None = None
+    slurm_job: str | None = None
     diverged_at: int | None = None
     checkpoint_step: int = 0
     checkpoint_digest: str | None = None
@@ -57,6 +59,7 @@ def state_phrase(status: dict[str, Any]) -> str:
         "running": "is still running",
         "dead": "is dead: its job was killed",
         "failed": "failed",
+        "finished": "has finished",
         "": "has no status",
     }
     return phrases.get(state := status.get("state", ""), f"was {state}")

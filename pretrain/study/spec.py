@@ -10,7 +10,7 @@ from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, Section, Text
 from pretrain.errors import UserError
 from pretrain.files import bundled, user_path
-from pretrain.json_files import read_json
+from pretrain.yaml_files import read_settings
 
 Seeds = Annotated[list[CountOrZero], Field(min_length=1)]
 Name = Annotated[Text, Field(max_length=100)]
@@ -100,4 +100,4 @@ def load_spec(name: str) -> tuple[Spec, Path]:
     found = path if path.is_file() else shipped.get(name.removeprefix("configs/sweeps/").removesuffix(".json"))
     if found is None:
         raise UserError(f"There is no sweep file {name}. The shipped sweeps are {', '.join(shipped)}.")
-    return validate_section(Spec, read_json(found), str(found)), found
+    return validate_section(Spec, read_settings(found), str(found)), found

@@ -26,7 +26,7 @@ from pretrain.runs.directory import RunDirectory, Start
 from pretrain.runs.metrics import Metrics
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.wandb_log import WandbLog
-from pretrain.runtime.signals import StopRequest
+from pretrain.runtime.signals import STOP_COMMAND, StopRequest
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.async_save import AsyncSaver
@@ -179,7 +179,7 @@ class Loop:
         }
         if self._schedule.validates(now.step):
             # After a stop signal there may be time only for the save, so the next launch validates this step.
-            self._validation_put_off = bool(summary.signal_number and config.checkpoint.keep)
+            self._validation_put_off = bool(0 < summary.signal_number < STOP_COMMAND and config.checkpoint.keep)
             record |= {} if self._validation_put_off else self._validate()
             self._restart_clocks()
         if self._metrics and self._job.directory:
@@ -237,12 +237,12 @@ class Loop:
             return
         step = self._train_state.step
         self._metrics.close()
-        is_cut_short = step < self._schedule.stop_step or self._validation_put_off
+        is_cut_short = stop_signal != STOP_COMMAND and (step < self._schedule.stop_step or self._validation_put_off)
         outcome = self._job.directory.conclude(self._train_state, was_interrupted=is_cut_short)
         if outcome == "finished":
             log.info("Finished %d steps in %s.", step, self._config.run_path)
-        elif outcome == "stopped":
+        elif outcome == "stopped" and step == self._schedule.stop_step:
             log.info("Stopped at step %d, as set by train.stop_at_step.", step)
         else:
-            name = signal.Signals(stop_signal).name
+            name = "`pretrain stop`" if stop_signal == STOP_COMMAND else signal.Signals(stop_signal).name
             log.info("Stopped at step %d on %s. Run the same command again to resume.", step, name)

@@ -85,6 +85,7 @@ def _train(
         origin |= weights_origin(config)
         directory = RunDirectory(config, plugins)
         watchdog.on_exit.append(directory.close)
+        directory.lock.on_stop_request(stop.note_stop_command)
         start = directory.open(run_data, origin, layout, options)
     start, train_state = Start(*watchdog.broadcast(start)), TrainState()
     if start.checkpoint:

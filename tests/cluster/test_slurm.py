@@ -219,3 +219,25 @@ def test_a_job_runs_the_plugin_as_it_was_submitted(slurm, tmp_path, corpus):
     slurm.drain()
     assert slurm.field(held, "JobState") == "COMPLETED", log_of(job)
     job.assert_same_as(calm)
+
+
+def test_status_and_stop_follow_a_run_through_the_queue(slurm, tmp_path, corpus):
+    def listed():
+        (run,) = json.loads(slurm.pretrain("status", tmp_path, "--json").ok().out)
+        return run["state"], run["slurm_job"]
+
+    job = Job(tmp_path, corpus, *LONG, "train.steps=100000")
+    held = submit(slurm, job, "--sbatch", "hold")
+    assert listed() == ("queued", held)
+    assert f"Cancelled Slurm job {held}" in slurm.pretrain("stop", job.path).ok().out
+    assert listed() == ("dead", None)
+
+    number = submit(slurm, job)
+    wait_for(lambda: job.step() > 5)
+    second = submit(slurm, job)
+    assert listed() == ("running", number)
+    slurm.pretrain("stop", job.path).ok()
+    slurm.drain()
+    assert [slurm.field(number, "JobState"), slurm.field(number, "Restarts")] == ["COMPLETED", "0"]
+    assert (slurm.field(second, "JobState"), listed()) == ("CANCELLED", ("stopped", number))
+    assert list(job.checkpoints()) == [job.step()]

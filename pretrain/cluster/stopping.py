@@ -1,0 +1,46 @@
+"""`pretrain stop`: ends a run's job after a last save, and keeps Slurm from starting it again."""
+
+import logging
+import time
+from pathlib import Path
+
+from pretrain.cluster.queue import ask, has_training_jobs, training_jobs
+from pretrain.config.stored import is_run
+from pretrain.errors import UserError
+from pretrain.runs.lock import is_locked, request_stop
+from pretrain.runs.status import read_status, state_phrase
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+
+
+def stop_run(run: Path) -> str:
+    """Waits until the job has ended. Returns what became of the run."""
+    if not (is_run(run) or has_training_jobs(run)):
+        raise UserError(f"{run} is not a run directory. `pretrain status {run}` lists any runs inside it.")
+    was_running = request_stop(run)
+    # A second job would start as soon as the first has ended.
+    cancelled = _cancel_jobs(run, only_pending=was_running)
+    if was_running:
+        log.info("Waiting for %s to finish its step and save.", run)
+        while is_locked(run):
+            time.sleep(POLL_SECONDS)
+            request_stop(run)  # of a requeued launch too
+    status = read_status(run)
+    if was_running and status.get("state") not in ("stopped", "finished"):  # its job may be requeued
+        cancelled += _cancel_jobs(run, only_pending=False)
+    jobs = f"Cancelled Slurm job {', '.join(cancelled)}. " * bool(cancelled)
+    if not was_running:
+        return f"{jobs}{run} was not training."
+    saved = (
+        f"Its last checkpoint is at step {step}." if (step := status.get("checkpoint_step")) else "It saved nothing."
+    )
+    return f"{jobs}{run} {state_phrase(status)}. {saved}"
+
+
+def _cancel_jobs(run: Path, only_pending: bool) -> list[str]:
+    jobs = training_jobs([run]).get(run, [])
+    if numbers := [job.number for job in jobs if job.is_pending or not only_pending]:
+        ask("scancel", *numbers)
+    return numbers
