@@ -4,6 +4,7 @@ That finds parts whose result would depend on the layout. Their outputs also ide
 these inputs must never change.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -39,7 +40,11 @@ def _value_rule(rule: Mix, config: RunConfig) -> list[float]:
     weight = _values(arch.mix_size) + (rule.start or 0) if arch.mix_size else None
 
     def combine(context: Tensor, memory: Tensor) -> Tensor:
-        return _like(context, rule.combine(context, memory, weight))  # type: ignore[arg-type]
+        given = context.clone(), memory.clone()
+        values = _like(context, rule.combine(*given, weight))  # type: ignore[call-arg,arg-type]
+        if not (torch.equal(given[0], context) and torch.equal(given[1], memory)):
+            raise ValueError("a value rule must not change its arguments in place")
+        return values
 
     with _blaming(rule.combine):
         whole = combine(context, memory)
@@ -67,25 +72,29 @@ def _table_index(row_of: Callable[[Tensor], Tensor], config: RunConfig) -> list[
 
 
 def _optimizer(rule: UpdateRule, _: RunConfig) -> list[float]:
-    def last_update(gradients: Tensor) -> Tensor:
-        moments = torch.zeros_like(gradients[0]), torch.zeros_like(gradients[0])
+    def updates_for(gradients: Tensor) -> Tensor:
+        moments, updates = (torch.zeros_like(gradients[0]), torch.zeros_like(gradients[0])), []
         for step, gradient in enumerate(gradients, start=1):
-            update = _like(
-                gradient, rule.elementwise(gradient.clone(), OptimizerState(*moments, step, (0.8, 0.9), 1e-8))
-            )
-        return update
+            state = OptimizerState(*moments, step, (0.8, 0.9), 1e-8)
+            updates.append(_like(gradient, rule.elementwise(gradient.clone(), state)).float().clone())
+        return torch.stack(updates)
 
-    gradients = _values(4, 24)
+    gradients = _values(12, 24).float()
+    gradients[-3, :12] *= 100  # a spike, which sets off any clipping
     with _blaming(rule.elementwise):
-        update = last_update(gradients)
-        _require_equal(last_update(gradients[:, 5:9]), update[5:9], "an update must treat each element separately")
+        updates = updates_for(gradients)
+        for piece in (slice(5, 9), slice(17, 20)):
+            alone = updates_for(gradients[:, piece])
+            _require_equal(alone, updates[:, piece], "an update must treat each element separately")
+    update = updates[3]
     if rule.whole_matrices:
         with _blaming(rule.whole_matrices):
             matrices = update.reshape(2, 3, 4)
             update = _like(matrices, rule.whole_matrices(matrices.clone()))
             alone = rule.whole_matrices(matrices[1:].clone())
             _require_equal(alone, update[1:], "whole_matrices must treat each matrix separately")
-    return update.flatten().tolist()
+    # Small enough that another CPU's rounding, even in bf16, stays within what `provenance` tolerates.
+    return (update.flatten() * 1e-3).tolist()
 
 
 def _schedule(share_of_peak: Callable[[float, int, int], float], config: RunConfig) -> list[float]:
@@ -120,6 +129,6 @@ def _require_equal(first: Tensor, second: Tensor, rule: str) -> None:
 
 
 def _blaming(function: Any) -> AbstractContextManager[None]:
-    function = getattr(function, "func", function)  # of a functools.partial
+    function = inspect.unwrap(getattr(function, "func", function))  # from a functools.partial, and from decorators
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return naming_the_line(code.co_filename, code.co_firstlineno) if code else naming_the_line(repr(function))

@@ -118,6 +118,7 @@ def efficiency(
 @options.site
 @click.option("--dry-run", is_flag=True, help="Show the remaining work without starting it.")
 @click.option("--winners-only", is_flag=True, hidden=True)
+@options.trust_plugins
 def sweep(
     spec_name: str,
     out: Path,

@@ -12,6 +12,7 @@ from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments
+from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
@@ -36,6 +37,7 @@ def warning_if(dry_run: bool) -> Iterator[None]:
 
 def check_training(config: RunConfig, name: str, site: Site, nodes: int, options: ResumeOptions, dry_run: bool) -> None:
     origin = {}
+    try_plugins(config)
     with warning_if(dry_run):
         run_data = RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
         run_data.verify()
@@ -48,6 +50,15 @@ def check_training(config: RunConfig, name: str, site: Site, nodes: int, options
         # The job itself passes over a damaged checkpoint, and checks the model's code.
         if found and store.has_sound_description(found):
             check_continuation(store.read_metadata(found), config, origin, options.allow_changes)
+
+
+def try_plugins(config: RunConfig) -> None:
+    """Only a config that uses one waits for torch to load."""
+    if config.plugin_parts:
+        from pretrain.checkpoint.plugin_code import plugin_code
+
+        use_plugins_of(config)
+        plugin_code(config)
 
 
 def check_memory(config: RunConfig, site: Site, nodes: int) -> None:

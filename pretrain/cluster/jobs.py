@@ -60,14 +60,16 @@ def training(config: RunConfig, site: Site, nodes: int, resume: ResumeOptions) -
         "signal": f"USR1@{site.save_seconds}",
     }
     parts = _parts(site, folder, options, MAX_IDLE_STARTS=site.max_idle_starts)
-    return Job(folder, _fill("train.sbatch", parts | {"flags": shlex.join(resume.arguments())}), config)
+    return Job(
+        folder, _fill("train.sbatch", parts | {"flags": shlex.join(resume.arguments() + _trust(config))}), config
+    )
 
 
 def preparation(config: RunConfig, site: Site, parts: int) -> list[Job]:
     """An array of parts, then their merge."""
     if not (config.data.path and config.data.source):
         raise UserError("Preparing data needs data.path and data.source.")
-    line = 'pretrain prepare --config "$JOB/config.json"'
+    line = " ".join(['pretrain prepare --config "$JOB/config.json"', *_trust(config)])
     array = {"job-name": "prepare", "array": f"1-{parts}"}
     return [
         commands(config.run_path, site, [f'{line} --part "$SLURM_ARRAY_TASK_ID/{parts}"'], array, config),
@@ -118,6 +120,11 @@ def rehearse(job: Job) -> None:
     """Asks Slurm whether it would take the job, if it is there to ask."""
     if shutil.which("sbatch"):
         _sbatch("--test-only", script=job.script)
+
+
+def _trust(config: RunConfig) -> list[str]:
+    """A job runs its copies of the plugins that it was submitted with."""
+    return ["--trust-plugins"] * bool(config.plugins)
 
 
 def _write_snapshot(job: Job) -> None:

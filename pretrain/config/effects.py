@@ -6,6 +6,8 @@ from typing import Any
 from pretrain.config.schema import RunConfig
 
 TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
+SCHEDULE_KEYS = ("optimizer.decay_fraction", "optimizer.final_lr_ratio")
+IDLE_UNDER_SCHEDULE = {"wsd": (), "cosine": ("optimizer.decay_fraction",)}
 TABLE_SWITCHES = ("model.attention", "model.engram_layers", "model.per_layer_size")
 
 
@@ -43,7 +45,7 @@ def idle_keys(config: RunConfig, varied: Container[str] = ()) -> list[str]:
     choices = {
         TABLE_SWITCHES: (not config.model.architecture.has_tables, TABLE_KEYS),
         ("optimizer.name",): (True, ("optimizer.matrix_lr_scale" if is_muon else "optimizer.muon_lr",)),
-        ("optimizer.schedule",): (config.optimizer.schedule != "wsd", ("optimizer.decay_fraction",)),
+        ("optimizer.schedule",): (True, IDLE_UNDER_SCHEDULE.get(config.optimizer.schedule, SCHEDULE_KEYS)),
     }
     idle = (keys for switches, (unused, keys) in choices.items() if unused and not any(s in varied for s in switches))
     return [key for keys in idle for key in keys]

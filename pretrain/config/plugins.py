@@ -34,9 +34,9 @@ def require_trust(owner: object, files: Sequence[Path]) -> None:
 
 
 def stored_plugins(config: RunConfig) -> list[Path]:
-    """Those that are a run's own copies. The user named the run, and perhaps has not seen them."""
-    files = map(user_path, config.plugins)
-    return [file for file in files if file.parent.name == PLUGINS_FOLDER and is_run(file.parent.parent)]
+    """Those that are a run's or a job's own copies. The user named the run, and perhaps has not seen them."""
+    copies = [file for file in map(user_path, config.plugins) if file.parent.name == PLUGINS_FOLDER]
+    return [file for file in copies if is_run(owner := file.parent.parent) or (owner / "job.sbatch").exists()]
 
 
 def use_plugins_of(config: RunConfig) -> list[Plugin]:
@@ -91,4 +91,4 @@ def naming_the_line(file: str, first_line: int = 1) -> Iterator[None]:
         cause = str(error)
         if isinstance(error, SyntaxError) and error.filename in (file, None):
             line, cause = error.lineno or line, error.msg
-        raise UserError(f"The plugin {file} failed at line {line}: {type(error).__name__}: {cause}") from error
+        raise UserError(f"The plugin {file} failed at line {line}: {cause} ({type(error).__name__}).") from error

@@ -16,6 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from pretrain.config.plugin_files import EXPORTED_PREFIX
 from pretrain.errors import UserError
 from pretrain.files import user_path, write_json
 from pretrain.json_files import read_json
@@ -102,7 +103,10 @@ def model_folder(name: str) -> Path:
         return path
     if path.exists() or not is_hub_name(name):
         raise UserError(f"There is no model directory {name}.")
-    return snapshot(name, MODEL_FILES, "*.safetensors", "model", "this command again")
+    folder = snapshot(name, MODEL_FILES, "*.safetensors", "model", "this command again")
+    if (folder / "config.json").is_file() and read_json(folder / "config.json").get("plugins"):
+        return snapshot(name, [*MODEL_FILES, f"{EXPORTED_PREFIX}*.py"], "*.safetensors", "model", "this command again")
+    return folder
 
 
 def refusal(what: str, name: str, error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The model's code as transformers loads it from an export: one flat directory."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,8 @@ def write_code(folder: Path, plugins: Sequence[Plugin] = ()) -> None:
 
 def write_plugins(folder: Path, plugins: Sequence[Plugin]) -> None:
     for plugin in plugins:
-        (folder / f"{EXPORTED_PREFIX}{plugin.name}.py").write_bytes(plugin.source)
+        source = plugin.source.removeprefix(codecs.BOM_UTF8)  # transformers would fail to parse it
+        (folder / f"{EXPORTED_PREFIX}{plugin.name}.py").write_bytes(source)
 
 
 def _flat_name(module: str) -> str:

@@ -125,7 +125,8 @@ class MemoryMix(nn.Module):
         declare(self, vector(start, sum_over))
 
     def forward(self, x: Tensor, memory: Tensor) -> Tensor:
-        return self.rule.combine(x, across_query_groups(memory, x.shape[-2]), self.weight)  # type: ignore[arg-type]
+        mixed = self.rule.combine(x, across_query_groups(memory, x.shape[-2]), self.weight)  # type: ignore[arg-type]
+        return mixed.to(torch.result_type(x, memory))  # a rule may compute in a dtype of its own
 
 
 def across_query_groups(memory: Tensor, heads: int) -> Tensor:

@@ -60,11 +60,11 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
     changes = differences(recipe_settings(saved.config), recipe_settings(config), "before", "after")
     if budget_bends_schedule(saved, config):
         changes.append(f"the last step: {before.last_step} before, {after.last_step} after")
+        instead = f" instead of {before.lr(step + 1):.3g}" if _has_its_schedule(saved, config) else ""
         log.warning(
             "The run now ends at step %d, not %d. The schedule is recomputed for the new length, so the next "
-            "step's learning rate is %.3g instead of %.3g. The result will differ from a run that had this length from "
-            "the start.",
-            *(after.last_step, before.last_step, after.lr(step + 1), before.lr(step + 1)),
+            "step's learning rate is %.3g%s. The result will differ from a run that had this length from the start.",
+            *(after.last_step, before.last_step, after.lr(step + 1), instead),
         )
     elif after.last_step != before.last_step:
         log.info("The run now ends at step %d, not %d.", after.last_step, before.last_step)
@@ -73,12 +73,20 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
 
 def budget_bends_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:
     """Whether the steps so far would have had other learning rates under this config's budget."""
-    if SCHEDULE in saved.config.plugin_parts and saved.config.optimizer.schedule != config.optimizer.schedule:
-        return saved.config.total_steps != config.total_steps  # its plugin may be gone
     budget = config.train.model_dump(include={"tokens", "steps"})
     rebudgeted = saved.config.model_copy(update={"train": saved.config.train.model_copy(update=budget)})
     before, after = (Schedule(own, saved.train_state) for own in (saved.config, rebudgeted))
-    return before.lr(saved.train_state.step) != after.lr(saved.train_state.step)
+    if not _has_its_schedule(saved, config):
+        return before.last_step != after.last_step
+    # A built-in schedule that is the same at one step was the same before it.
+    step = saved.train_state.step
+    steps = range(1, step + 1) if SCHEDULE in saved.config.plugin_parts else [step]
+    return saved.config.train != rebudgeted.train and any(before.lr(own) != after.lr(own) for own in steps)
+
+
+def _has_its_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:
+    """A plugin's schedule is loaded only if the config still uses it."""
+    return saved.config.plugin_parts.get(SCHEDULE) in (None, config.optimizer.schedule)
 
 
 def continued_state(saved: CheckpointMetadata, config: RunConfig) -> TrainState:

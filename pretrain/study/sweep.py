@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pretrain.cluster.checks import try_plugins
 from pretrain.config.load import config_arguments
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
@@ -83,6 +84,7 @@ class Sweep:
         for rung in self._rungs:
             for config in rung.example_runs()[:1]:
                 if not self._is_settled(config):
+                    try_plugins(config)
                     RunData(
                         config, shlex.join(config_arguments(rung.variant.config, [f"data.path={config.data.path}"]))
                     )

@@ -219,6 +219,7 @@ def test_a_job_runs_the_plugin_as_it_was_submitted(slurm, tmp_path, corpus):
     slurm.drain()
     assert slurm.field(held, "JobState") == "COMPLETED", log_of(job)
     job.assert_same_as(calm)
+    slurm.pretrain("plan", "--config", next(job.path.glob("slurm/*/config.json"))).refused("--trust-plugins")
 
 
 def test_status_and_stop_follow_a_run_through_the_queue(slurm, tmp_path, corpus):

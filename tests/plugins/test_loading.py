@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from pretrain.checkpoint.plugin_code import plugin_code
-from pretrain.config.load import load_config
+from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.config.load import config_arguments, load_config, with_overrides
 from pretrain.errors import UserError
+from pretrain.model.parts import LOADED
+from pretrain.runs.resume import check_continuation
+from pretrain.train.origin import code_origin
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, edit, write_example
 
 ALL_PARTS = [*MODEL_PARTS, *TRAINING_PARTS]
@@ -27,7 +31,7 @@ def line_of(path, text):
         ("def lion(gradient, state):", "def lion(gradient state):", "def lion", "SyntaxError"),
         ("def register", "import not_installed\ndef register", "not_installed", "No module named 'not_installed'"),
         ("def register", "from . import other\ndef register", "import other", "relative import"),
-        ("def register", "raise SystemExit(3)\ndef register", "SystemExit", "SystemExit: 3"),
+        ("def register", "raise SystemExit(3)\ndef register", "SystemExit", "3 (SystemExit)"),
         ("per_channel=True", "channels=True", "parts.value_rule", "unexpected keyword argument 'channels'"),
         ('"lion", lion', 'lion, "lion"', "parts.optimizer", "needs a name and then a function"),
         ('schedule("inverse_sqrt"', 'optimizer("lion"', "inverse_sqrt)", "'lion' is registered twice"),
@@ -41,6 +45,14 @@ def line_of(path, text):
         ("ngram[..., -1]", "ngram[..., -1].roll(-1, -1)", "def skipgram", "each position separately"),
         ("ngram[..., 0] * 1_000_003 + ngram[..., -1]", "ngram", "def skipgram", "the shape [2, 4, 2]"),
         ("return update", "return update / gradient.norm()", "def lion", "each element separately"),
+        ("return context +", "context += 1\n    return context +", "def gated", "in place"),
+        ("return update", "return gradient / gradient.abs().mean().clamp(min=1)", "def lion", "each element"),
+        (
+            "def lion(gradient, state):",
+            "import torch\n@torch.no_grad()\ndef lion(grad, state):",
+            "gradient.l",
+            "NameError",
+        ),
         ("return update", "return update / 0", "def lion", "not finite"),
         ('"lion", lion', '"lion", lion, whole_matrices=lambda x: x / x.norm()', "parts.optimizer", "each matrix"),
         ("return min(", "return -min(", "def inverse_sqrt", "for the arguments (1, 40, 400)"),
@@ -85,6 +97,29 @@ def test_a_module_and_a_file_from_another_editor_give_the_same_parts(tmp_path, m
     (windows := tmp_path / "my idea-2.py").write_text(plain.read_text(), encoding="utf-8-sig", newline="\r\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert tried("labs_ideas.rules", *ALL_PARTS) == tried(windows, *ALL_PARTS) == tried(plain, *ALL_PARTS) != {}
+
+
+def test_parts_may_choose_their_own_dtypes(tmp_path):
+    edit(plugin := write_example(tmp_path / "idea.py"), "* memory\n", "* memory.float()\n")
+    edit(plugin, "return context + 2 * (context * weight)", "return context.float() + 2 * (context * weight).float()")
+    edit(plugin, "lerp_(gradient,", "lerp_(gradient.float(),")
+    assert len(code_origin(load_config("ma_tiny", [f"plugins={plugin}", *ALL_PARTS]))) == 5
+
+
+def test_submitting_tries_the_parts_first(tmp_path, cli):
+    edit(plugin := write_example(tmp_path / "idea.py"), ".sigmoid()", ".sigmod()")
+    settings = config_arguments("ma_tiny", [f"plugins={plugin}", *MODEL_PARTS])
+    cli("submit", *settings, "--nodes", 1, "--dry-run").refused("sigmod")
+
+
+def test_a_plugins_schedule_and_a_longer_budget(tmp_path):
+    edit(plugin := write_example(tmp_path / "idea.py"), "return min(", "return 0.1 if step > total_steps / 2 else min(")
+    config = load_config("ma_tiny", [f"plugins={plugin}", "optimizer.schedule=inverse_sqrt"])
+    saved = CheckpointMetadata(TrainState(step=400, tokens=400 * config.tokens_per_step), config, {})
+    longer = with_overrides(config, ["train.steps=600"])
+    assert check_continuation(saved, longer, {}, False) == ["after step 400, the last step: 400 before, 600 after"]
+    del LOADED.by_name["schedule", "inverse_sqrt"]
+    assert check_continuation(saved, with_overrides(longer, ["optimizer.schedule=wsd"]), {}, True)
 
 
 def test_each_order_of_a_plugins_index_has_its_own_block_of_rows(tmp_path):
