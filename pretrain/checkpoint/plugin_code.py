@@ -41,7 +41,7 @@ def _value_rule(rule: Mix, config: RunConfig) -> list[float]:
 
     def combine(context: Tensor, memory: Tensor) -> Tensor:
         given = context.clone(), memory.clone()
-        values = _like(context, rule.combine(*given, weight))  # type: ignore[call-arg,arg-type]
+        values = _like(context, rule.combine(*given, weight))  # type: ignore[arg-type]
         if not (torch.equal(given[0], context) and torch.equal(given[1], memory)):
             raise ValueError("a value rule must not change its arguments in place")
         return values

@@ -11,6 +11,7 @@ from typing import Any
 
 from pretrain.config.load import validate
 from pretrain.config.schema import CheckpointConfig, RunConfig
+from pretrain.data.history import DataHistory
 from pretrain.errors import UserError
 from pretrain.files import sync, write_json
 from pretrain.json_files import Stored, read_json, read_stored
@@ -18,7 +19,7 @@ from pretrain.provenance import Origin, changed_files, checksum, digest
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT_VERSION = 4
+CHECKPOINT_FORMAT_VERSION = 5
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 
@@ -39,6 +40,18 @@ class TrainState:
     schedule_tokens_per_step: int = 0
 
 
+class Branch(Stored):
+    """Where a run branched off."""
+
+    parent: str
+    # The parent's in W&B.
+    parent_id: str | None
+    step: int
+    # The `state_digest` of the checkpoint.
+    state: str
+    data: DataHistory
+
+
 @dataclass(frozen=True)
 class CheckpointMetadata:
     train_state: TrainState
@@ -46,6 +59,9 @@ class CheckpointMetadata:
     origin: Origin
     # A sentence for each change that makes the run differ from one that had this config from the start.
     changes: Sequence[str] = ()
+    branch: Branch | None = None
+    # The fingerprint of each corpus. Empty before format version 5.
+    corpora: Sequence[str] = ()
 
 
 class _Description(Stored):
@@ -54,6 +70,8 @@ class _Description(Stored):
     config: dict[str, Any]
     made_from: dict[str, Any] = {}
     changes: list[str] = []
+    branch: Branch | None = None
+    corpora: list[str] = []
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -94,6 +112,11 @@ def digest_of(folder: Path) -> str | None:
         return None
 
 
+def state_digest(folder: Path) -> str:
+    """Identifies its weights and optimizer state alone, as this layout stores them."""
+    return digest(sorted(own for name, own in read_json(folder / CHECKSUMS).items() if name.endswith(".distcp")))
+
+
 def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:
     """The newest checkpoint that matches its checksums, and the damaged ones after it."""
     damaged: list[Path] = []
@@ -113,7 +136,8 @@ def read_metadata(folder: Path) -> CheckpointMetadata:
     position = {"schedule_tokens_per_step": config.tokens_per_step} | content["position"]
     origin = content.get("made_from", {"initial weights": None} if config.train.init_from is None else {})
     origin |= {"data fingerprint": content["data_fingerprint"]}
-    return CheckpointMetadata(TrainState(**position), config, origin, content.get("changes", []))
+    stored = _Description.model_validate(content)
+    return CheckpointMetadata(TrainState(**position), config, origin, stored.changes, stored.branch, stored.corpora)
 
 
 def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checksums: dict[str, str]) -> Path:
@@ -124,6 +148,8 @@ def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checks
         "data_fingerprint": metadata.origin["data fingerprint"],
         "made_from": metadata.origin,
         "changes": list(metadata.changes),
+        "branch": metadata.branch and metadata.branch.model_dump(),
+        "corpora": list(metadata.corpora),
         "config": metadata.config.model_dump(),
     }
     write_json(staging / DESCRIPTION, content)

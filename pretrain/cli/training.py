@@ -22,10 +22,10 @@ from pretrain.cli import options
 @options.from_step
 def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_changes: bool, from_step: int | None) -> None:
     """Train on this machine. If the run has a checkpoint, training resumes from it."""
+    from pretrain.runs.launching import train_here
     from pretrain.runs.resume import ResumeOptions
-    from pretrain.runtime.launcher import train_here
 
-    sys.exit(train_here(name, overrides, ranks, ResumeOptions(allow_changes, from_step).arguments()))
+    sys.exit(train_here(name, overrides, ranks, ResumeOptions(allow_changes, from_step)))
 
 
 @click.command()

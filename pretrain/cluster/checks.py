@@ -16,6 +16,7 @@ from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
+from pretrain.runs.branch import check_branch, require_apart, require_same_parent, starts_as_branch, warn_if_prunable
 from pretrain.runs.resume import ResumeOptions, check_continuation
 from pretrain.runs.starting_point import chosen_checkpoint
 
@@ -42,6 +43,9 @@ def check_training(config: RunConfig, name: str, site: Site, nodes: int, options
         run_data = RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
         run_data.verify()
         origin = run_data.origin
+        require_apart(config)
+        if starts_as_branch(config, options.from_step):
+            warn_if_prunable(config, check_branch(config, run_data)[1])
     with warning_if(dry_run):
         check_memory(config, site, nodes)
     with warning_if(dry_run):
@@ -49,7 +53,8 @@ def check_training(config: RunConfig, name: str, site: Site, nodes: int, options
         found = next(iter(store.checkpoints_in(run).values()), None) if step is None else chosen_checkpoint(run, step)
         # The job itself passes over a damaged checkpoint, and checks the model's code.
         if found and store.has_sound_description(found):
-            check_continuation(store.read_metadata(found), config, origin, options.allow_changes)
+            require_same_parent(config, saved := store.read_metadata(found))
+            check_continuation(saved, config, origin, options.allow_changes)
 
 
 def try_plugins(config: RunConfig) -> None:

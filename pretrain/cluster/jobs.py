@@ -92,11 +92,12 @@ def on_whole_node(parent: Path, site: Site, name: str, line: str) -> Job:
     return commands(parent, site.model_copy(update={"cpus_per_task": site.cpus_per_task * site.tasks}), [line], options)
 
 
-def submit_chain(jobs: Sequence[Job]) -> list[str]:
-    """Each job starts once the one before has succeeded."""
+def submit_chain(jobs: Sequence[Job], after: Sequence[str] = ()) -> list[str]:
+    """Each job starts once the one before has succeeded, and the first once those `after` have."""
     numbers: list[str] = []
     for job in jobs:
-        numbers.append(submit(job, f"afterok:{numbers[-1]}" if numbers else None))
+        awaited = numbers[-1:] or after
+        numbers.append(submit(job, ":".join(["afterok", *awaited]) if awaited else None))
     return numbers
 
 

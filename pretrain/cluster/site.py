@@ -59,9 +59,12 @@ class Site(Section):
         paths["blend"] = data.blend and [
             s.model_copy(update={"path": under(self.data_root, s.path)}) for s in data.blend
         ]
-        return config.model_copy(
-            update={"run_dir": under(self.run_root, config.run_dir), "data": data.model_copy(update=paths)}
-        )
+        parent = config.train.branch_from and under(self.run_root, config.train.branch_from)
+        sections = {
+            "data": data.model_copy(update=paths),
+            "train": config.train.model_copy(update={"branch_from": parent}),
+        }
+        return config.model_copy(update={"run_dir": under(self.run_root, config.run_dir), **sections})
 
 
 def under(root: str, path: str | Path) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 from pretrain.config.schema import RunConfig
 
 TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
+# Fixed within a run, but they shape no weight, so a branch may change them.
+ROPE_SETTINGS = ("model.rope_theta", "model.rope_scaling")
 SCHEDULE_KEYS = ("optimizer.decay_fraction", "optimizer.final_lr_ratio")
 IDLE_UNDER_SCHEDULE = {"wsd": (), "cosine": ("optimizer.decay_fraction",)}
 TABLE_SWITCHES = ("model.attention", "model.engram_layers", "model.per_layer_size")
@@ -14,6 +16,7 @@ TABLE_SWITCHES = ("model.attention", "model.engram_layers", "model.per_layer_siz
 def fixed_settings(config: RunConfig) -> dict[str, Any]:
     """Those that can never change within a run. Neither optimizer can continue from the other's state."""
     model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
+    model["model.rope_scaling"] = config.model.scaled_rope
     return {"seed": config.seed, **model, "optimizer.name": config.optimizer.name}
 
 

@@ -74,7 +74,13 @@ def with_changes(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
 
 
 def as_overrides(changes: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
+    plain = json.loads(json.dumps(dict(changes), default=_as_json))
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in plain.items()]
+
+
+def _as_json(value: Any) -> Any:
+    """A script's paths and NumPy numbers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def extending(name: str, overrides: Sequence[str], folder: Path) -> dict[str, Any]:
@@ -140,6 +146,8 @@ def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
 
 def _merge(base: dict[str, Any], changes: dict[str, Any], section: str = "") -> dict[str, Any]:
     merged = dict(base)
+    if "rope_type" in base and changes.get("rope_type", base["rope_type"]) != base["rope_type"]:
+        merged = {}  # each type has keys of its own
     for owner, *pair in ALTERNATIVES:
         if owner == section and any(changes.get(key) is not None for key in pair):
             merged = {key: value for key, value in merged.items() if key not in pair}

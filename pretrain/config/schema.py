@@ -26,6 +26,16 @@ PART_OPTIONS = {
     "engram_layers": ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows"),
 }
 LATENT_OPTIONS = ("latent_size", "latent_rope_size")
+# For each kind of RoPE scaling, the keys that it needs and those that it may have.
+ROPE_KEYS = {
+    "default": (("rope_theta",), ()),
+    "linear": (("factor",), ()),
+    "yarn": (
+        ("factor", "original_max_position_embeddings"),
+        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+    "llama3": (("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"), ()),
+}
 # Row numbers travel between ranks as int32.
 MAX_TABLE_ROWS = 2**31 - 1
 
@@ -75,6 +85,34 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
+class RopeScaling(Section):
+    """transformers' `rope_parameters`."""
+
+    rope_type: Literal["default", "linear", "yarn", "llama3"]
+    rope_theta: Positive | None = None
+    factor: Annotated[float, Field(ge=1)] | None = None
+    original_max_position_embeddings: Count | None = None
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: Positive | None = None
+    mscale_all_dim: Positive | None = None
+    truncate: bool | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+
+    @model_validator(mode="after")
+    def _keys_fit_the_type(self) -> Self:
+        given, (required, optional) = self.model_dump(exclude_none=True), ROPE_KEYS[self.rope_type]
+        if missing := [key for key in required if key not in given]:
+            raise ValueError(f"rope_type {self.rope_type!r} needs {' and '.join(missing)}")
+        if idle := [key for key in given if key not in ("rope_type", "rope_theta", *required, *optional)]:
+            raise ValueError(f"{idle[0]} has no effect with rope_type {self.rope_type!r}")
+        if self.rope_type == "llama3" and given["high_freq_factor"] <= given["low_freq_factor"]:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
+
+
 class ModelConfig(Section):
     attention: Literal["standard", "memory", "latent"]
     hidden_size: Count
@@ -89,6 +127,7 @@ class ModelConfig(Section):
     gate: bool = False
     window: Annotated[Count, Field(ge=2)] | None = None
     rope_theta: Positive = 10_000.0
+    rope_scaling: RopeScaling | None = None
     norm_eps: Positive = 1e-6
     memory_norm_eps: Positive = 1e-5
     value_source: Literal["key", "rotated_key", "projection", "none"] = "key"
@@ -171,7 +210,7 @@ class ModelConfig(Section):
     def _latent_makes_sense(self) -> Self:
         if self.attention != "latent" and (changed := self._changed(LATENT_OPTIONS)):
             raise ValueError(f"{changed[0]} needs attention 'latent'")
-        if self.attention == "latent" and (changed := self._changed(("qk_norm", "gate"))):
+        if self.attention == "latent" and (changed := self._changed(("qk_norm", "gate", "rope_scaling"))):
             raise ValueError(f"{changed[0]} does not work with attention 'latent'")
         if self.attention == "latent" and self.num_kv_heads not in (None, 1):
             raise ValueError("attention 'latent' has one latent for all heads, so set num_kv_heads to null")
@@ -186,7 +225,15 @@ class ModelConfig(Section):
         resolved: dict[str, Any] = {"num_kv_heads": kv_heads, "head_dim": self.head_dim or 0}
         if self.attention != "memory":  # it is unused there, and a Llama's config has no key for it
             resolved["memory_norm_eps"] = ModelConfig.model_fields["memory_norm_eps"].default
-        return Architecture(**self.model_dump() | resolved)
+        resolved["rope_theta"] = (self.rope_scaling and self.rope_scaling.rope_theta) or self.rope_theta
+        return Architecture(**self.model_dump(exclude={"rope_scaling"}) | resolved)
+
+    @property
+    def scaled_rope(self) -> dict[str, Any] | None:
+        """As transformers' `rope_parameters`. It is no part of `Architecture`, since transformers computes it."""
+        if self.rope_scaling is None or self.rope_scaling.rope_type == "default":
+            return None
+        return {"rope_theta": self.rope_theta} | self.rope_scaling.model_dump(exclude_none=True)
 
 
 class BlendEntry(Section):
@@ -226,6 +273,7 @@ class TrainConfig(Section):
     steps: Count | None = None
     stop_at_step: Count | None = None
     init_from: Text | None = None
+    branch_from: Text | None = None
     global_batch_size: Count = 256
     micro_batch_size: Count = 4
     precision: Literal["bf16", "fp32"] = "bf16"
@@ -289,9 +337,10 @@ class CheckpointConfig(Section):
     every_minutes: NotNegative | None = 30.0
     keep: CountOrZero = 2
     milestone_every_steps: CountOrZero | None = None
+    milestones: list[Count] = []
 
     def is_milestone(self, step: int) -> bool:
-        return bool(self.milestone_every_steps and step % self.milestone_every_steps == 0)
+        return step in self.milestones or bool(self.milestone_every_steps and step % self.milestone_every_steps == 0)
 
 
 class ValidationConfig(Section):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -33,11 +34,45 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
+@dataclass(frozen=True)
+class Epochs:
+    """The sequence that each draw from one corpus gives. Every epoch is shuffled anew."""
+
+    size: int
+    key: str
+    first_epoch: int = 0
+    # If that epoch was begun with another sequence length, the sequences that are left of it.
+    unread: np.ndarray | None = None
+    # The draws that earlier runs have made.
+    skipped: int = 0
+
+    def at(self, draws: np.ndarray) -> np.ndarray:
+        epochs, sequences = self.epoch_and_place(draws)
+        for epoch in set(epochs.tolist()):
+            chosen = epochs == epoch
+            if epoch == self.first_epoch and self.unread is not None:
+                sequences[chosen] = self.unread[shuffled(sequences[chosen], len(self.unread), f"{self.key}/rest")]
+            else:
+                sequences[chosen] = shuffled(sequences[chosen], self.size, f"{self.key}/{epoch}")
+        return sequences
+
+    def epoch_and_place(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        draws, in_first = draws + self.skipped, self.size if self.unread is None else len(self.unread)
+        epochs, places = np.divmod(draws - in_first, self.size)
+        is_later = draws >= in_first
+        return self.first_epoch + (epochs + 1) * is_later, np.where(is_later, places, draws)
+
+
+def shuffle_key(seed: int, corpus: int) -> str:
+    return f"{seed}/{corpus}"
+
+
 class Order:
-    """Interleaves corpora by weight, and reshuffles each one in every epoch."""
+    """Interleaves corpora by weight."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        self._sizes, self._seed = sizes, seed
+        # A branch replaces those of the corpora that it goes on with.
+        self.epochs = [Epochs(size, shuffle_key(seed, corpus)) for corpus, size in enumerate(sizes)]
         fractions = np.array(weights) / sum(weights)
         period = BLEND_PERIOD if len(sizes) > 1 else 1
         self._corpus_at = np.zeros(period, np.int64)
@@ -58,8 +93,7 @@ class Order:
         periods, slots = np.divmod(positions, len(self._corpus_at))
         corpora = self._corpus_at[slots]
         draws = periods * self._taken_before[-1, corpora] + self._taken_before[slots, corpora]
-        passes, sequences = np.divmod(draws, np.array(self._sizes)[corpora])
-        for corpus, lap in set(zip(corpora.tolist(), passes.tolist(), strict=True)):
-            chosen = (corpora == corpus) & (passes == lap)
-            sequences[chosen] = shuffled(sequences[chosen], self._sizes[corpus], f"{self._seed}/{corpus}/{lap}")
+        sequences = np.empty_like(draws)
+        for corpus in set(corpora.tolist()):
+            sequences[corpora == corpus] = self.epochs[corpus].at(draws[corpora == corpus])
         return corpora, sequences

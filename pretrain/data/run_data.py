@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch, Loader, check_ids, sequences_in
 from pretrain.data.corpus import Corpus, MissingData, TokenStream, damage, open_corpus
+from pretrain.data.history import DataHistory, continued_epochs, corpus_names
 from pretrain.data.indexed import Shard
 from pretrain.data.token_bytes import TokenBytes
 from pretrain.errors import UserError
@@ -39,16 +42,32 @@ class RunData:
         self._check_tokenizers()
         self._check_sizes()
         self.train = self._loader([corpus.train for corpus in self.corpora], config.seed)
+        self._history = DataHistory()
         # One seed for every run, so that all are validated on the same sequences.
         # The keys are the prefixes of their metrics.
         self.held_out = {split: self._loader(streams, 0) for split, streams in self._held_out.items()}
         self.validation = self.held_out["val"]
 
+    def continue_after(self, history: DataHistory) -> None:
+        self._history = history
+        for number, name in enumerate(corpus_names(self.corpus_fingerprints)):
+            if reading := history.readings.get(name):
+                tokens = len(self.corpora[number].train)
+                self.train.order.epochs[number] = continued_epochs(reading, tokens, self._config.data.seq_len)
+
+    def position(self, tokens: int) -> int:
+        """In `train`, of the sequence that comes after this many tokens of the run."""
+        return self._history.position(tokens, self._config.data.seq_len)
+
+    @property
+    def corpus_fingerprints(self) -> list[str]:
+        return [corpus.fingerprint for corpus in self.corpora]
+
     @property
     def fingerprint(self) -> str:
         if len(self.corpora) == 1:
             return self.corpora[0].fingerprint
-        return digest([[corpus.fingerprint for corpus in self.corpora], self._fractions])
+        return digest([self.corpus_fingerprints, self._fractions])
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -93,10 +112,15 @@ class RunData:
         for start in range(0, count, size):
             yield self.held_out[split].batch(start, min(size, count - start), layout, data_rank)
 
-    def passes(self) -> list[float]:
-        """How many epochs the whole run makes over each corpus."""
-        taken = self.train.order.taken(self._config.total_steps * self._config.train.global_batch_size)
-        return [count / size for count, size in zip(taken.tolist(), self.train.sizes, strict=True)]
+    def passes(self, tokens: int | None = None) -> list[float]:
+        """How many epochs of each corpus the run has gone through after `tokens`, by default its config's."""
+        order, passes = self.train.order, []
+        taken = order.taken(self.position(tokens or self._config.total_steps * self._config.tokens_per_step))
+        for epochs, draws in zip(order.epochs, taken, strict=True):
+            epoch, place = (int(own[0]) for own in epochs.epoch_and_place(np.array([draws])))
+            lost = epochs.size - len(epochs.unread) if epoch == epochs.first_epoch and epochs.unread is not None else 0
+            passes.append(epoch + (lost + place) / epochs.size)
+        return passes
 
     def verify(self) -> None:
         """Finds most damage before the first step. The rest is found when a batch reads it."""

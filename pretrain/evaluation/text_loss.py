@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents, sources
@@ -21,6 +22,7 @@ from pretrain.progress import Progress
 
 # Unless the user asks for more. A model's own limit may be far more than its logits leave memory for.
 DEFAULT_MAX_CONTEXT = 2048
+POSITION_RANGES = 16
 
 
 class Window(NamedTuple):
@@ -40,6 +42,32 @@ class Totals:
     def figures(self) -> dict[str, Any]:
         counts = {"documents": self.documents, "bytes": self.bytes, "tokens": self.tokens}
         return {"loss": self.nats / self.tokens, "bits_per_byte": self.nats / self.bytes / math.log(2), **counts}
+
+
+class PositionTotals:
+    """The loss by how far into its window a token is predicted, in equal ranges of positions."""
+
+    def __init__(self, context: int) -> None:
+        self._context, self._width = context, -(-context // POSITION_RANGES)
+        self._nats, self._tokens = torch.zeros(2, POSITION_RANGES, dtype=torch.float64)
+
+    def add(self, first: int, losses: Tensor) -> None:
+        ranges = torch.arange(first, first + len(losses)) // self._width
+        self._nats.index_add_(0, ranges, losses)
+        self._tokens.index_add_(0, ranges, torch.ones_like(losses))
+
+    def figures(self) -> list[dict[str, float]]:
+        starts = range(0, self._context, self._width)
+        return [
+            {
+                "start": start,
+                "stop": min(start + self._width, self._context),
+                "loss": nats / count,
+                "tokens": int(count),
+            }
+            for start, nats, count in zip(starts, self._nats.tolist(), self._tokens.tolist(), strict=False)
+            if count
+        ]
 
 
 def windows(ids: Sequence[int], context: int) -> Iterator[Window]:
@@ -65,12 +93,15 @@ def score_text(
     context = context or min(loaded.context or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT)
     loaded.require_positions(context)
     totals, scored = {source: Totals() for source in segments}, hashlib.sha256()
+    positions = PositionTotals(context)
     with Progress("scoring", sum(segment.size for own in segments.values() for segment in own), "B") as progress:
         for source, own in segments.items():
             texts = itertools.islice(_texts(own, data, progress, scored.update), limit)
             pending = _windows_of(texts, loaded, context, totals[source])
             while batch := list(itertools.islice(pending, batch_size)):
-                totals[source].nats += _summed_loss(loaded, batch)
+                for first, losses in _token_losses(loaded, batch):
+                    totals[source].nats += losses.sum().item()
+                    positions.add(first, losses)
             if not totals[source].tokens:
                 raise UserError(f"The tokenizer of {name} finds no tokens in {source}.")
     overall = Totals(**{key: sum(vars(own)[key] for own in totals.values()) for key in vars(Totals())})
@@ -78,7 +109,7 @@ def score_text(
         raise UserError(f"The loss of {name} is not finite. Try --dtype fp32, or an earlier checkpoint.")
     settings = {"context": context, "limit": limit, "text_field": data.text_field, "split_text": data.split_text}
     by_source = {source: own.figures() for source, own in totals.items()}
-    content = overall.figures() | {"sources": by_source, "settings": settings}
+    content = overall.figures() | {"sources": by_source, "positions": positions.figures(), "settings": settings}
     return write_result(out / "loss.json", name, loaded, content, scored.hexdigest())
 
 
@@ -122,14 +153,12 @@ def _windows_of(texts: Iterable[bytes], loaded: Loaded, context: int, totals: To
 
 
 @torch.no_grad()
-def _summed_loss(loaded: Loaded, batch: Sequence[Window]) -> float:
-    """Padding comes last, where causal attention never sees it."""
+def _token_losses(loaded: Loaded, batch: Sequence[Window]) -> Iterator[tuple[int, Tensor]]:
+    """For each window, the first position that is scored, and the losses from there."""
     rows = [torch.tensor(window.ids, device=loaded.model.device) for window in batch]
+    # Padding comes last, where causal attention never sees it.
     inputs = torch.nn.utils.rnn.pad_sequence([row[:-1] for row in rows], batch_first=True)
-    logits, total = loaded.model(input_ids=inputs, use_cache=False).logits, 0.0
-    for own, row, (_, scored) in zip(logits, rows, batch, strict=True):
-        losses = torch.nn.functional.cross_entropy(
-            own[: len(row) - 1][-scored:].float(), row[-scored:], reduction="none"
-        )
-        total += losses.sum(dtype=torch.float64).item()
-    return total
+    for own, row, (_, scored) in zip(loaded.model(input_ids=inputs, use_cache=False).logits, rows, batch, strict=True):
+        first = len(row) - 1 - scored
+        losses = torch.nn.functional.cross_entropy(own[first : len(row) - 1].float(), row[-scored:], reduction="none")
+        yield first, losses.cpu().double()

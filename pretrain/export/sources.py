@@ -92,6 +92,7 @@ def _checkpoint(path: Path) -> Source:
     if train_state.skipped_in_a_row:
         log.warning("The last gradients before %s were not finite, so the run may have diverged.", path)
     data = saved.origin["data fingerprint"]
+    rope = {"rope_parameters": config.model.scaled_rope} if config.model.scaled_rope else {}
     return Source(
         path=path,
         arch=config.model.architecture,
@@ -102,7 +103,7 @@ def _checkpoint(path: Path) -> Source:
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
-        settings={"recipe": recipe_of(config), "training_data": data_of(config, data)},
+        settings={"recipe": recipe_of(config), "training_data": data_of(config, data), **rope},
         plugins=plugins,
         needed_plugins=needed_plugins,
     )

@@ -18,7 +18,7 @@ from .norm import RMSNorm
 from .per_layer import PerLayerEmbedding
 from .residual import Stream, residual_for
 from .roles import INPUT_EMBEDDING, LM_HEAD, MATRIX, ZERO_TABLE, declare
-from .rope import rotation_at
+from .rope import Rotation, rotation_at
 from .table_sets import ENGRAM, MEMORY, PER_LAYER, TableSet
 
 # Gives a layer its rows for the tokens in hand.
@@ -131,10 +131,12 @@ class Decoder(nn.Module):
         mask: AttentionMask,
         lookback: Lookback | None = None,
         recompute: bool = False,
+        scaled_rotation: Rotation | None = None,
     ) -> Tensor:
         """Final hidden states. With `recompute`, the backward pass reruns each block instead of storing its insides."""
         arch = self.arch
-        context = Context(rotation_at(positions, arch.rope_size, arch.rope_theta, embedded.dtype), mask, lookback)
+        rotation = scaled_rotation or rotation_at(positions, arch.rope_size, arch.rope_theta, embedded.dtype)
+        context = Context(rotation, mask, lookback)
 
         def run(layer: int, *stream: Tensor) -> Stream:
             return self.blocks[layer](stream, rows(layer), context, None)

@@ -20,6 +20,7 @@ from pretrain.errors import UserError
 from pretrain.files import user_path, write_json, write_text
 from pretrain.provenance import Origin
 from pretrain.runs import resume, starting_point
+from pretrain.runs.branch import BranchStart, open_branch, require_same_parent
 from pretrain.runs.divergence import diverged_at, recovery_advice
 from pretrain.runs.lock import RunLock
 from pretrain.runs.records import METRICS, Record, read_records, write_records
@@ -43,6 +44,8 @@ class Start(NamedTuple):
     # For the checkpoints to come.
     origin: Origin
     changes: list[str]
+    # A `Branch`, as JSON carries it.
+    branch: dict[str, Any] | None
 
 
 class RunDirectory:
@@ -61,8 +64,11 @@ class RunDirectory:
         from_step = None if starting_point.is_requeued(run) else options.from_step
         checkpoint, damaged = starting_point.find_checkpoint(run, previous, from_step)
         saved = store.read_metadata(checkpoint) if checkpoint else CheckpointMetadata(TrainState(), config, {})
+        parent = open_branch(config, run_data, origin) if config.train.branch_from and not checkpoint else None
+        saved = parent.metadata if parent else saved
         step, goes_back, changes = saved.train_state.step, from_step is not None, []
         if checkpoint:
+            require_same_parent(config, saved)
             changes = resume.check_continuation(saved, config, origin, options.allow_changes)
         elif not goes_back:
             goes_back = not starting_point.is_plain_retry(config, origin, previous)
@@ -76,7 +82,7 @@ class RunDirectory:
         for folder in damaged:
             folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
         self._remove_unfinished()
-        records = self._rewind(step, goes_back)
+        records = self._rewind(step, goes_back) if parent is None else self._inherit(parent, goes_back)
         # W&B cannot take steps back, and a copy must not log to its original.
         same_history = checkpoint and not (is_copy or goes_back or step < previous.get("checkpoint_step", 0))
         origin, changes = {**origin, **saved.origin}, [*saved.changes, *changes]
@@ -89,9 +95,12 @@ class RunDirectory:
             "made_from": origin,
             "changes": changes,
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "branch": saved.branch and saved.branch.model_dump(exclude={"data"}),
         }
         schedule = Schedule(config, resume.continued_state(saved, config))
-        self.update_status(state="running", last_step=schedule.last_step, **self._checkpoint_status(step))
+        self.update_status(
+            state="running", last_step=schedule.last_step, **self._checkpoint_status(0 if parent else step)
+        )
 
         takes_effect = step < schedule.stop_step or training_settings(saved.config) == training_settings(config)
         if not takes_effect:
@@ -106,12 +115,23 @@ class RunDirectory:
         last = records[-1] if records and records[-1].get("step") == step else {}
         is_scored = "val_loss" in last and last.get("val_text", run_data.validation_text) == run_data.validation_text
         validates = bool(checkpoint and takes_effect and schedule.validates(step) and not is_scored)
-        return Start(str(checkpoint) if checkpoint else None, validates, origin, changes)
+        if parent:
+            # So that a curve on new text begins where the branch does.
+            scored = (record.get("val_text") for record in reversed(records) if "val_loss" in record)
+            validates = bool(config.validation.every_steps and next(scored, None) != run_data.validation_text)
+            validates |= schedule.validates(step) and not is_scored
+            checkpoint = parent.checkpoint
+        branch = saved.branch.model_dump() if saved.branch else None
+        return Start(str(checkpoint) if checkpoint else None, validates, origin, changes, branch)
 
     @property
     def id(self) -> str:
         assert self._status is not None
         return str(self._status["id"])
+
+    @property
+    def branch(self) -> dict[str, Any] | None:
+        return self._status and self._status["branch"]
 
     def records(self) -> list[Record]:
         return read_records(self.path / METRICS).sound
@@ -183,6 +203,16 @@ class RunDirectory:
                 *(self.path / METRICS, step - len(kept), step),
             )
         return [kept[own] for own in sorted(kept)]
+
+    def _inherit(self, parent: BranchStart, keep_own: bool) -> list[Record]:
+        """Returns the records that the branch shares with its parent."""
+        if keep_own or store.checkpoints_in(self.path):
+            self._rewind(0, keep_later=True)
+        if len(parent.records) < parent.metadata.train_state.step:
+            log.warning(
+                "The metrics before %s are not all there, so the loss curve will have a gap.", parent.checkpoint
+            )
+        return parent.records
 
     def _log_start(self, step: int, layout: Layout) -> None:
         found = versions()

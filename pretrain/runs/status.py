@@ -19,6 +19,12 @@ log = logging.getLogger(__name__)
 STATUS = "status.json"
 
 
+class _Branch(Stored):
+    parent: str
+    step: int
+    state: str
+
+
 class _Status(Stored):
     state: Literal["running", "finished", "stopped", "interrupted", "failed", "diverged"]
     id: str = ""
@@ -33,6 +39,7 @@ class _Status(Stored):
     tokenizer_fingerprint: str | None = None
     made_from: dict[str, Any] = {}
     changes: list[str] = []
+    branch: _Branch | None = None
 
 
 def read_status(run: Path) -> dict[str, Any]:

@@ -57,8 +57,11 @@ class OfflineProgress:
 
 
 class WandbLog:
-    def __init__(self, config: RunConfig, run_id: str, earlier: Sequence[Record]) -> None:
-        """`earlier` has the steps so far, of which W&B gets those that it lacks."""
+    def __init__(
+        self, config: RunConfig, run_id: str, earlier: Sequence[Record], branch: dict[str, Any] | None = None
+    ) -> None:
+        """`earlier` has the steps so far, of which W&B gets those that it lacks. A branch's include its parent's."""
+        self._branch = branch
         self._records: queue.Queue[Record | None] = queue.Queue()
         self._thread = threading.Thread(target=self._forward, args=(config, run_id, earlier), daemon=True)
         if config.wandb.mode != "disabled":
@@ -90,7 +93,8 @@ class WandbLog:
                 entity=config.wandb.entity,
                 name=config.wandb.name or config.run_path.resolve().name,
                 dir=config.run_path,
-                config=config.model_dump(),
+                config=config.model_dump() | ({"branch": self._branch} if self._branch else {}),
+                notes="Branched from {parent} at step {step}.".format(**self._branch) if self._branch else None,
                 settings=wandb.Settings(console="off", silent=True, login_timeout=1),
             )
             # Online, the server says which step comes next.

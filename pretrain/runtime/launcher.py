@@ -11,9 +11,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pretrain
-from pretrain.config.layout import layout_for
-from pretrain.config.load import config_arguments, read_config
-from pretrain.runtime.resources import local_gpus
 from pretrain.runtime.signals import STOP_SIGNALS
 
 # After one rank has exited the others follow at once, unless they are stopped.
@@ -33,13 +30,6 @@ def die_with_parent(how: signal.Signals = signal.SIGKILL) -> Callable[[], object
     """A `preexec_fn` that keeps a process from outliving a parent that was killed."""
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(PR_SET_PDEATHSIG, how)
-
-
-def train_here(name: str, overrides: Sequence[str], ranks: int | None = None, flags: Sequence[str] = ()) -> int:
-    """Returns the job's exit code."""
-    config = read_config(name, overrides)
-    arguments = [*config_arguments(name, overrides), *flags]
-    return launch(arguments, layout_for(config, ranks or local_gpus() or config.parallel.tensor).ranks)
 
 
 def launch(arguments: Sequence[str], ranks: int) -> int:

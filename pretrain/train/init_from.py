@@ -5,7 +5,7 @@ import logging
 import shlex
 
 from pretrain.checkpoint.model_code import model_code
-from pretrain.config.schema import RunConfig
+from pretrain.config.schema import ROPE_KEYS, RunConfig
 from pretrain.data import hub, tokenizer
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
@@ -43,13 +43,23 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
         )
     if folder.table_bits:
         raise UserError(f"{folder.path} has quantised tables, which cannot be trained. Export with --unfolded.")
-    for key, value in folder.settings_beyond_training.items():
+    beyond, scaling = folder.settings_beyond_training, config.model.rope_scaling
+    if scaling:  # the user has chosen anew
+        beyond.pop("rope_parameters", None)
+    for key, value in beyond.items():
+        if key == "rope_parameters" and value["rope_type"] in ROPE_KEYS:
+            raise UserError(
+                "The model in train.init_from has rope_parameters that this config lacks. To match them, add: --set "
+                + shlex.quote(f"model.rope_scaling={json.dumps(value)}")
+            )
         raise UserError(
             f"The model in train.init_from has {key} {value}, which training cannot apply. To go on without it, remove "
             "it from the config.json of a copy of the model."
         )
     ours = vars(config.model.architecture)
     differing = {key: value for key, value in vars(folder.arch).items() if ours[key] != value}
+    if scaling and scaling.rope_theta:
+        differing.pop("rope_theta", None)
     if folder.arch.tie_embeddings:  # an untied run starts with two copies of the matrix
         differing.pop("tie_embeddings", None)
     if differing and config.model.head_dim is None:  # then it changes with the hidden size and the heads

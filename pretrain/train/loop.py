@@ -15,13 +15,14 @@ import torch
 
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import peak_flops
-from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.checkpoint.store import Branch, CheckpointMetadata, TrainState
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.runs.branch import require_still_there
 from pretrain.runs.directory import RunDirectory, Start
 from pretrain.runs.metrics import Metrics
 from pretrain.runs.schedule import Schedule
@@ -75,7 +76,7 @@ class Loop:
         self._groups = ProcessGroups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
         if job.start.checkpoint:
-            state.load_checkpoint(self._trainer.model, Path(job.start.checkpoint), job.train_state.updates)
+            self._load(Path(job.start.checkpoint))
         elif folder := initial_model(job.config):
             state.import_weights(self._trainer.model, folder)
         else:
@@ -88,10 +89,18 @@ class Loop:
             if scores:
                 job.directory.add_validation(job.train_state, scores)
                 log.info("Step %d has the validation loss %.4f.", job.train_state.step, scores["val_loss"])
-            wandb = WandbLog(job.config, job.directory.id, job.directory.records())
+            wandb = WandbLog(job.config, job.directory.id, job.directory.records(), job.directory.branch)
             self._metrics = Metrics(job.config, wandb, job.train_state.step + 1, self._schedule.stop_step)
 
         self._step_started = time.perf_counter()
+
+    def _load(self, checkpoint: Path) -> None:
+        try:
+            state.load_checkpoint(self._trainer.model, checkpoint, self._train_state.updates)
+        except BaseException:  # as torch's CheckpointException is
+            if self._job.start.branch and not checkpoint.is_relative_to(self._config.run_path):
+                require_still_there(checkpoint)  # its parent may be training, and pruning
+            raise
 
     def run(self) -> None:
         model = self._trainer.model
@@ -126,7 +135,7 @@ class Loop:
         return stop_signal
 
     def _training_batches(self) -> Generator[IndexedBatch, None, None]:
-        size, first = self._config.train.global_batch_size, self._train_state.tokens // self._config.data.seq_len
+        size, first = self._config.train.global_batch_size, self._job.run_data.position(self._train_state.tokens)
         starts = range(first, first + (self._schedule.stop_step - self._train_state.step) * size, size)
 
         def load(start: int) -> IndexedBatch:
@@ -215,7 +224,9 @@ class Loop:
         if routine or stopping or settings.is_milestone(train_state.step):
             if self._metrics:
                 self._metrics.sync()
-            metadata = CheckpointMetadata(train_state, self._config, self._job.start.origin, self._job.start.changes)
+            start, corpora = self._job.start, self._job.run_data.corpus_fingerprints
+            branch = Branch(**start.branch) if start.branch else None
+            metadata = CheckpointMetadata(train_state, self._config, start.origin, start.changes, branch, corpora)
             copies = not self._config.keeps_tables_on_host
             self._saver.start(lambda: state.host_state(self._trainer.model, copy=copies), metadata)
             if not copies:  # a second copy of such tables may not fit, so training waits until they are written

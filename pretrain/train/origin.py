@@ -18,7 +18,9 @@ def code_origin(config: RunConfig) -> dict[str, Any]:
 
 
 def weights_origin(config: RunConfig) -> dict[str, Any]:
-    """Empty if the initial weights are no longer there."""
+    """Empty if the initial weights are no longer there, or are those of a branch's parent."""
+    if config.train.branch_from:
+        return {}
     with suppress(UserError):
         name = config.train.init_from
         return {"initial weights": name and files_digest(sorted(set(tensor_files(hub.model_folder(name)).values())))}

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from pretrain.analysis.counts import count_parameters
 from pretrain.checkpoint import store
-from pretrain.checkpoint.store import TrainState
+from pretrain.checkpoint.store import Branch, TrainState
 from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, read_config
 from pretrain.config.plugins import use_plugins_of
@@ -20,9 +20,11 @@ from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import write_text
 from pretrain.progress import show_messages
+from pretrain.runs.branch import check_branch, require_apart, starts_as_branch
 from pretrain.runs.directory import RunDirectory, Start
 from pretrain.runs.resume import ResumeOptions, continued_state, with_saved_table_update
 from pretrain.runs.schedule import Schedule
+from pretrain.runs.starting_point import is_requeued
 from pretrain.runs.wandb_log import catch_up
 from pretrain.runtime import toolchain
 from pretrain.runtime.rank_info import RankInfo, rank_environment
@@ -60,6 +62,9 @@ def _train(
     layout = layout_for(config, info.ranks)
     data_overrides = [override for override in overrides if override.startswith("data")]
     run_data = RunData(config, shlex.join(config_arguments(name, data_overrides)))
+    require_apart(config)
+    if starts_as_branch(config, None if is_requeued(config.run_path) else options.from_step):
+        check_branch(config, run_data)
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
     hosts = watchdog.hosts()
@@ -80,7 +85,7 @@ def _train(
     directory, start = None, None
     if info.rank == 0:
         origin = run_data.origin | code_origin(config)
-        if options.from_step == 0 or not store.checkpoints_in(config.run_path):
+        if not config.train.branch_from and (options.from_step == 0 or not store.checkpoints_in(config.run_path)):
             check_initial_model(config, run_data)
         origin |= weights_origin(config)
         directory = RunDirectory(config, plugins)
@@ -91,6 +96,8 @@ def _train(
     if start.checkpoint:
         saved = store.read_metadata(Path(start.checkpoint))
         train_state, config = continued_state(saved, config), with_saved_table_update(config, saved.config)
+    if start.branch:
+        run_data.continue_after(Branch(**start.branch).data)
     schedule = Schedule(config, train_state)
     if train_state.step >= schedule.stop_step and not start.validates_first:
         if directory:
@@ -123,7 +130,8 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state:
     tables_update += ", table weights on the host" * config.keeps_tables_on_host
     log.info("%s", f"{devices}: {layout}, threads per rank {os.environ['OMP_NUM_THREADS']}{tables_update}")
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
-    for corpus, passes in zip(run_data.corpora, run_data.passes(), strict=True):
+    final_tokens = train_state.tokens + (last_step - train_state.step) * config.tokens_per_step
+    for corpus, passes in zip(run_data.corpora, run_data.passes(final_tokens), strict=True):
         if passes > 1:
             log.info("%s", f"The run takes {passes:.2f} epochs over the {len(corpus.train):,} tokens of {corpus.path}.")
     validated = run_data.validation_sequences * config.data.seq_len

@@ -19,6 +19,7 @@ from pretrain.model.lookback import WithinBatch, document_depth
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.train.build import build
+from pretrain.train.scaled_rope import scaled_rotation
 from pretrain.train.tables.exchange import ExchangePlan
 from pretrain.train.tables.row_buffer import RowBuffer
 from pretrain.train.tables.selection import RowSelection, recent_tokens_of, select_rows
@@ -74,6 +75,7 @@ class Trainer:
         self.config, self.groups, self.device = config, groups, device
         self.model = build(config, groups, device)
         self.timer = PhaseTimer(device.is_cuda)
+        self._scaled_rotation = scaled_rotation(config, device.torch)
 
     def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
         """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
@@ -162,6 +164,7 @@ class Trainer:
             mask,
             WithinBatch(positions if micro.depth is None else micro.depth),
             recompute=self.config.train.activation_checkpointing and torch.is_grad_enabled(),
+            scaled_rotation=self._scaled_rotation,
         )
         self.model.backbone.wait()  # for the head, which the loss uses next
         return hidden

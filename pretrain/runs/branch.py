@@ -1,0 +1,185 @@
+"""`train.branch_from`: what a new run takes over from another's checkpoint. Nothing here writes."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pretrain.checkpoint import store
+from pretrain.checkpoint.store import Branch, CheckpointMetadata
+from pretrain.config.effects import ROPE_SETTINGS, fixed_settings, recipe_settings
+from pretrain.config.schema import RunConfig
+from pretrain.config.stored import is_run
+from pretrain.data.history import DataHistory
+from pretrain.data.run_data import RunData
+from pretrain.errors import UserError
+from pretrain.files import user_path
+from pretrain.provenance import CODE_SUFFIX, Origin, differences, indented, require_same
+from pretrain.runs.records import METRICS, Record, read_records
+from pretrain.runs.resume import START_AGAIN, budget_bends_schedule, continued_state
+from pretrain.runs.schedule import Schedule
+from pretrain.runs.status import read_status, stored_config
+
+log = logging.getLogger(__name__)
+
+THEN, NOW = "in the parent", "here"
+
+
+class BranchStart(NamedTuple):
+    checkpoint: Path
+    # The parent's state and config, with the branch's origin, changes and ancestry.
+    metadata: CheckpointMetadata
+    # The parent's, up to the checkpoint.
+    records: list[Record]
+
+
+def starts_as_branch(config: RunConfig, from_step: int | None) -> bool:
+    """Once a branch has saved, it no longer needs its parent."""
+    has_own = store.checkpoints_in(config.run_path) if from_step is None else from_step
+    return bool(config.train.branch_from and not has_own)
+
+
+def require_apart(config: RunConfig) -> None:
+    """The parent must never be written to."""
+    if config.train.branch_from:
+        path, own = user_path(config.train.branch_from), config.run_path.resolve()
+        parent = _run_of(path) or path
+        if own == parent.resolve() or own.is_relative_to((parent / "checkpoints").resolve()):
+            raise UserError(f"A branch needs a directory other than its parent's, {parent}. Add --set run_dir=NEW_DIR")
+
+
+def check_branch(config: RunConfig, run_data: RunData) -> tuple[Path, CheckpointMetadata]:
+    """All that can be known without torch, and without reading the checkpoint's tensors."""
+    checkpoint = _named_checkpoint(config)
+    if not store.has_sound_description(checkpoint):
+        raise UserError(f"The checkpoint {checkpoint} is damaged. Branch from another one.")
+    saved = store.read_metadata(checkpoint)
+    ours = {key: value for key, value in fixed_settings(config).items() if key not in ROPE_SETTINGS}
+    if run_data.fingerprint != saved.origin["data fingerprint"] and run_data.tokenizer_fingerprint:
+        ours["tokenizer"] = run_data.tokenizer_fingerprint
+    theirs = fixed_settings(saved.config) | {key: value for key, value in saved.origin.items() if value}
+    if lines := differences(theirs, ours, THEN, NOW):
+        raise UserError(
+            f"This config cannot branch from {checkpoint}:{indented(lines)}\nA branch keeps its parent's model, seed, "
+            "optimizer and tokenizer. To take only the weights, export them and use train.init_from."
+        )
+    step, schedule = saved.train_state.step, Schedule(config, continued_state(saved, config))
+    if schedule.stop_step <= step:
+        cure = "Raise train.steps or train.tokens, which count the parent's too"
+        cure = "Add --set train.stop_at_step=null" if schedule.last_step > step else cure
+        raise UserError(f"{checkpoint} is at step {step}, so this branch would have no step to take. {cure}")
+    return checkpoint, saved
+
+
+def open_branch(config: RunConfig, run_data: RunData, origin: Origin) -> BranchStart:
+    checkpoint, saved = check_branch(config, run_data)
+    if problem := store.damage(checkpoint):
+        require_still_there(checkpoint)
+        raise UserError(f"The checkpoint {checkpoint} is damaged: {problem}. Branch from another one.")
+    code = {key: value for key, value in origin.items() if key.endswith(CODE_SUFFIX)}
+    require_same(saved.origin, code, f"{checkpoint} was trained with other code", "Undo the edit to branch from it.")
+    parent, step = _run_of(checkpoint), saved.train_state.step
+    branch = Branch(
+        parent=str((parent or checkpoint).resolve()),
+        parent_id=read_status(parent).get("id") if parent else None,
+        step=step,
+        state=store.state_digest(checkpoint),
+        data=_data_history(saved, config, run_data),
+    )
+    changes = [f"after step {step}, {change}" for change in _changes(saved, config, run_data)]
+    log.info("Branching from %s%s", checkpoint, f", with these changes:{indented(changes)}" if changes else ".")
+    metadata = CheckpointMetadata(
+        saved.train_state, saved.config, {**saved.origin, **origin}, [*saved.changes, *changes], branch
+    )
+    records = read_records(parent / METRICS).sound if parent else []
+    return BranchStart(checkpoint, metadata, [record for record in records if 0 < record.get("step", 0) <= step])
+
+
+def parent_differences(config: RunConfig, state: str | None) -> list[str]:
+    """`state` is that of the checkpoint which the run did branch from. A parent that is gone is not compared."""
+    if not config.train.branch_from:
+        return []
+    if state is None:
+        return [f"train.branch_from: none before, {config.train.branch_from} now"]
+    with suppress(UserError, OSError):
+        if store.state_digest(user_path(config.train.branch_from)) != state:
+            return [f"train.branch_from: another checkpoint before than {config.train.branch_from} is now"]
+    return []
+
+
+def require_same_parent(config: RunConfig, saved: CheckpointMetadata) -> None:
+    if lines := parent_differences(config, saved.branch.state if saved.branch else None):
+        raise UserError(f"{config.run_path} holds a different run:{indented(lines)}\n{START_AGAIN}")
+
+
+def require_still_there(checkpoint: Path) -> None:
+    if (checkpoint / store.CHECKSUMS).exists():
+        return
+    if not (parent := _run_of(checkpoint)):
+        raise UserError(f"train.branch_from names {checkpoint}, which is neither a checkpoint nor a run.")
+    steps = ", ".join(map(str, reversed(store.checkpoints_in(parent)))) or "none"
+    raise UserError(
+        f"train.branch_from names {checkpoint}, which {parent} has not saved, or has deleted under checkpoint.keep. "
+        f"The steps that it has now are: {steps}. To keep a checkpoint, list its step in checkpoint.milestones."
+    )
+
+
+def warn_if_prunable(config: RunConfig, saved: CheckpointMetadata) -> None:
+    """For a branch that has to wait in a queue."""
+    checkpoint, step = user_path(config.train.branch_from or ""), saved.train_state.step
+    if is_run(checkpoint) or not (parent := _run_of(checkpoint)) or read_status(parent).get("state") == "finished":
+        return
+    if not any(own and own.checkpoint.is_milestone(step) for own in (saved.config, stored_config(parent))):
+        log.warning(
+            "%s is no milestone, so its run may delete it before the branch has saved. To be safe, copy it with "
+            "`cp -al` to a name such as %s, and branch from the copy.",
+            *(checkpoint, checkpoint.with_name(f"kept-{step}")),
+        )
+
+
+def _named_checkpoint(config: RunConfig) -> Path:
+    path = user_path(config.train.branch_from or "")
+    if not is_run(path):
+        require_still_there(path)
+        return path
+    if not (checkpoints := store.checkpoints_in(path)):
+        raise UserError(f"train.branch_from names the run {path}, which has no checkpoint yet.")
+    return checkpoints[max(checkpoints)]
+
+
+def _run_of(checkpoint: Path) -> Path | None:
+    run = checkpoint.parent.parent
+    return run if checkpoint.parent.name == "checkpoints" and is_run(run) else None
+
+
+def _changes(saved: CheckpointMetadata, config: RunConfig, run_data: RunData) -> list[str]:
+    before, after = (
+        recipe_settings(own) | {key: fixed_settings(own)[key] for key in ROPE_SETTINGS} | {"data": fingerprint}
+        for own, fingerprint in ((saved.config, saved.origin["data fingerprint"]), (config, run_data.fingerprint))
+    )
+    changes = differences(before, after, "before", "after")
+    if budget_bends_schedule(saved, config):
+        first, second = Schedule(saved.config, saved.train_state), Schedule(config, continued_state(saved, config))
+        changes.append(f"the last step: {first.last_step} before, {second.last_step} after")
+    return changes
+
+
+def _data_history(saved: CheckpointMetadata, config: RunConfig, run_data: RunData) -> DataHistory:
+    history = saved.branch.data if saved.branch else DataHistory()
+    is_same_data = saved.origin["data fingerprint"] == run_data.fingerprint
+    if is_same_data and saved.config.data.seq_len == config.data.seq_len:
+        return history
+    corpora = run_data.corpus_fingerprints if is_same_data else saved.corpora or _corpora_of_older(saved)
+    return history.until(saved.train_state.tokens, saved.config, corpora)
+
+
+def _corpora_of_older(saved: CheckpointMetadata) -> Sequence[str]:
+    """Before format version 5, a checkpoint had one fingerprint for a whole blend."""
+    if len(saved.config.data.shares) == 1:
+        return [saved.origin["data fingerprint"]]
+    with suppress(UserError):
+        if (data := RunData(saved.config)).fingerprint == saved.origin["data fingerprint"]:
+            return data.corpus_fingerprints
+    paths = ", ".join(share.path for share in saved.config.data.shares)
+    raise UserError(f"To know what the parent has read, this branch needs the parent's data as it was: {paths}.")
