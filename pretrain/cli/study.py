@@ -147,10 +147,11 @@ def sweep(
     from pretrain.study.sweep import Sweep
 
     spec, path = load_spec(spec_name)
-    spec = spec.model_copy(update={"eval": None, "niah": None}) if no_eval else spec
     cluster = load_site(site) if nodes else None
     out = Path(under(cluster.run_root, out)) if cluster else out
     rungs = rungs_of(spec, path.parent, out, overrides, cluster.placed if cluster else lambda config: config)
+    # After the rungs, so that the checkpoints that are to be scored are still kept.
+    spec = spec.model_copy(update={"eval": None, "niah": None}) if no_eval else spec
     work = Sweep(spec, rungs, out, EvaluationFiles(data, haystack))
     if dry_run:
         for name, left in work.outstanding().items():

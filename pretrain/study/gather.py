@@ -37,6 +37,8 @@ class Group:
     curves: list[Curve]
     evals: list[dict[str, Any]]
     niahs: list[dict[str, Any]]
+    # Of checkpoints along the runs.
+    earlier_evals: list[dict[str, Any]]
 
     @property
     def config(self) -> RunConfig:
@@ -120,8 +122,15 @@ def gather(folders: Sequence[Path], baseline: str | None) -> Study:
         for suffix, kept in _seeds(name, [run for run in entry.runs if run in curves], curves, warnings).items():
             evals, niahs = (_results(kept, curves, kind, warnings) for kind in ("eval", "niah"))
             about = name + suffix, entry.variant + suffix, entry.size, baseline or entry.baseline, entry.points_tried
-            groups.append(Group(*about, [curves[run] for run in kept], evals, niahs))
+            groups.append(
+                Group(*about, [curves[run] for run in kept], evals, niahs, _earlier_results(kept, curves, warnings))
+            )
     warnings += [note for curve in curves.values() for note in change_notes(curve)]
+    notes += [
+        f"{run.name} branched from {branch['parent']} at step {branch['step']:,}, and shares its curve up to there."
+        for run in curves
+        if (branch := statuses[run].get("branch"))
+    ]
     if searches and groups and groups[0].curves[0].metric != "test":
         notes.append("Not every run has a test loss, so these losses flatter the variants that were tuned on them.")
     return Study(groups, searches, notes, warnings, runs)
@@ -193,6 +202,25 @@ def result_path(run: Path, kind: str) -> Path | None:
     return next((path for path in (run / kind / f"{kind}.json", run / f"{kind}.json") if path.is_file()), None)
 
 
+def checkpoint_scores_folder(run: Path, step: int) -> Path:
+    return run / "eval" / store.step_folder(run, step).name
+
+
+def _earlier_result_paths(run: Path) -> list[Path]:
+    return sorted(run.glob("eval/step-*/eval.json"))
+
+
+def _earlier_results(runs: list[Path], curves: dict[Path, Curve], warnings: list[str]) -> list[dict[str, Any]]:
+    results = []
+    for run in runs:
+        for path in _earlier_result_paths(run):
+            if is_of_run(result := read_result(path), run, curves[run].status):
+                results.append(result)
+            else:
+                warnings.append(f"{path} is left out: {run.name} no longer has the checkpoint that it scored.")
+    return results
+
+
 def is_of_run(result: dict[str, Any], run: Path, status: dict[str, Any]) -> bool:
     """Whether it scored one of the run's present checkpoints. An earlier release's result does not say."""
     own = {final_checkpoint_digest(run, status), *map(store.digest_of, store.checkpoints_in(run).values())} - {None}
@@ -214,10 +242,8 @@ def _results(runs: list[Path], curves: dict[Path, Curve], kind: str, warnings: l
 
 def origin_of_report(runs: Sequence[Path]) -> dict[str, str]:
     """A digest of all that a report reads from each run."""
-    own = {
-        run: [run / METRICS, run / "config.json", *(result_path(run, kind) for kind in ("eval", "niah"))]
-        for run in runs
-    }
+    results = {run: [result_path(run, "eval"), result_path(run, "niah"), *_earlier_result_paths(run)] for run in runs}
+    own = {run: [run / METRICS, run / "config.json", *results[run]] for run in runs}
     return {
         str(run): digest(
             [read_status(run).get("state"), files_digest(file for file in files if file and file.is_file())]

@@ -15,6 +15,7 @@ from pretrain.config.load import as_overrides, config_arguments
 from pretrain.config.schema import RunConfig
 from pretrain.files import write_json
 from pretrain.runtime.launcher import die_with_parent, package_environment
+from pretrain.study.annealing import awaited_run
 from pretrain.study.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,11 @@ class LocalRunner:
         with ThreadPoolExecutor(self._parallel) as pool:
             try:
                 failed = self._each(pool, self._try_point, self._sweep.open_trials())
-                return failed + self._each(pool, self._complete, self._sweep.runs())
+                ready = [config for config in self._sweep.runs() if not awaited_run(config)]
+                failed += self._each(pool, self._complete, ready)
+                done = {config.run_dir for config in ready}
+                later = [config for config in self._sweep.runs() if config.run_dir not in done]
+                return failed + self._each(pool, self._complete, later)
             finally:
                 self._interrupted.set()
 

@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from pretrain.cluster import jobs
 from pretrain.cluster.checks import check_memory, warning_if
 from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.config.schema import RunConfig
+from pretrain.study.annealing import awaited_run
 from pretrain.study.sweep import Sweep
 
 
@@ -20,7 +22,7 @@ def job_chains(sweep: Sweep, site: Site, nodes: int, queue: Queue, with_trials: 
 
     trials = sweep.open_trials() if with_trials else []
     chains = [training(config) for config in trials if not queue.jobs_of(config.run_path)]
-    for config in sweep.runs():
+    for config in sorted(sweep.runs(), key=lambda config: bool(awaited_run(config))):
         if sweep.training.has_diverged(config) or queue.jobs_of(config.run_path):
             continue
         chain = training(config)
@@ -51,6 +53,18 @@ def _check_memory(planned: Iterable[jobs.Job], site: Site, nodes: int) -> None:
         check_memory(config, site, nodes)
 
 
+def _submit_chains(chains: Sequence[Sequence[jobs.Job]], queue: Queue) -> list[str]:
+    """A branch waits for the job that trains its trunk."""
+    numbers, trained_by = list[str](), dict[Path, list[str]]()
+    for chain in chains:
+        config = chain[0].config
+        trunk = awaited_run(config) if config else None
+        own = jobs.submit_chain(chain, after=trained_by.get(trunk) or queue.jobs_of(trunk)[:1] if trunk else ())
+        trained_by |= {config.run_path: own[:1]} if config else {}
+        numbers += own
+    return numbers
+
+
 def submit(sweep: Sweep, site: Site, nodes: int, submit_winners: Sequence[str] | None) -> list[str]:
     """`submit_winners` is the command that a job runs once the trials have ended, and None within that job.
 
@@ -64,7 +78,7 @@ def submit(sweep: Sweep, site: Site, nodes: int, submit_winners: Sequence[str] |
     running = [number for folder in folders for number in queue.jobs_of(folder)]
     _check_memory((job for chain in chains for job in chain), site, nodes)
     sweep.begin()
-    numbers = [number for chain in chains for number in jobs.submit_chain(chain)]
+    numbers = _submit_chains(chains, queue)
     if numbers or submit_winners is None:
         name, words = "report", ["report", str(sweep.out), "--out", str(sweep.out / "report")]
         if tuning and submit_winners:

@@ -1,17 +1,20 @@
-"""The plots of a grid search and of a ladder."""
+"""The plots of a grid search, a ladder, and scores along runs."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import EngFormatter, NullLocator
 
 from pretrain.analysis import ladder
 from pretrain.analysis.comparable import scale_notes
 from pretrain.analysis.curves import Curve
 from pretrain.analysis.figures import Plot, panels, use_log_x
+from pretrain.analysis.results import metric_label, score
+from pretrain.study.gather import Group
 from pretrain.study.grid import axis_name, describe
 from pretrain.study.tuning import Search
 
@@ -85,4 +88,28 @@ def ladder_plot(sides: Mapping[str, Sequence[Curve]]) -> Plot:
     notes = scale_notes([curve for curves in sides.values() for curve in curves])
     title = "\n".join(["Hollow points are beaten by a rung of no greater cost, and are not fitted.", *notes])
     figure.suptitle(title, fontsize=9.5)
+    return Plot(figure, rows)
+
+
+def scores_plot(groups: Sequence[Group], column: tuple[str, ...]) -> Plot:
+    """One task's score along the runs. A line joins the means of the seeds."""
+    figure, (axes,) = panels(1, size=(6.4, 4.0))
+    rows: list[Sequence[object]] = [("variant", "tokens", "score")]
+    lines = dict[str, Line2D]()
+    for index, group in enumerate(groups):
+        by_tokens = defaultdict(list)
+        for result in (*group.earlier_evals, *group.evals):
+            tokens = (result["training_state"] or {}).get("tokens")
+            if isinstance(tokens, int) and (found := score(result["results"], *column)):
+                by_tokens[tokens].append(found.value)
+        points, color = sorted((tokens, value) for tokens, own in by_tokens.items() for value in own), f"C{index % 10}"
+        axes.plot([tokens for tokens, _ in points], [value for _, value in points], ".", color=color)
+        (lines[group.name],) = axes.plot(
+            sorted(by_tokens), [np.mean(by_tokens[x]) for x in sorted(by_tokens)], color=color
+        )
+        rows += [(group.name, *point) for point in points]
+    axes.set(xlabel="tokens", ylabel=f"{column[0]} {metric_label(*column[1:])}")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    figure.legend(list(lines.values()), list(lines), loc="outside lower center", frameon=False, ncols=2)
     return Plot(figure, rows)

@@ -18,7 +18,7 @@ from pretrain.provenance import read_record, write_record
 from pretrain.study import tables
 from pretrain.study.gather import Group, Study, gather, origin_of_report
 from pretrain.study.grid import keys_of
-from pretrain.study.plots import ladder_plot, tuning_plot
+from pretrain.study.plots import ladder_plot, scores_plot, tuning_plot
 from pretrain.study.spec import folder_name
 from pretrain.study.tuning import Search, unequal_tuning
 
@@ -86,6 +86,7 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
     if tasks := tables.tasks_table(groups):
         page.heading("Tasks")
         page.table("tasks", tasks)
+    _add_scores_along_runs(page, [group for group in groups if group.earlier_evals])
     if needles := tables.needles_table(groups):
         page.heading("Needle in a haystack")
         page.table("niah", needles)
@@ -204,6 +205,16 @@ def _add_efficiency(page: Page, study: Study) -> None:
         plot = efficiency_plot(comparison.result, {baseline.variant: comparison.baseline, name: comparison.candidate})
         title, shown = f"{name} against {baseline.variant}", index == 0 or len(compared) <= 5
         page.figure(f"efficiency-{_stem(name, list(compared))}", title, plot, shown)
+
+
+def _add_scores_along_runs(page: Page, groups: Sequence[Group]) -> None:
+    columns = tables.score_columns([result["results"] for group in groups for result in group.earlier_evals])
+    if columns:
+        page.heading("Tasks against tokens")
+        page.note("Every point but a run's last is from before its learning rate had fully decayed.")
+    names = [" ".join(column) for column in columns]
+    for name, column in zip(names, columns, strict=True):
+        page.figure(f"scores-{_stem(name, names)}", name, scores_plot(groups, column), shown=name in names[:3])
 
 
 def _stem(name: str, names: Sequence[str]) -> str:

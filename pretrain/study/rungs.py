@@ -14,6 +14,7 @@ from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.study import grid
+from pretrain.study.annealing import last_stable_step, with_milestones
 from pretrain.study.grid import Point
 from pretrain.study.spec import Size, Spec, Variant, folder_name
 
@@ -39,6 +40,8 @@ class Rung:
     # The search that chooses its point, which may be another rung's. Empty without a grid.
     trials: Sequence[Trial] = ()
     tuned_on: str | None = None
+    # With `anneal`, the same for the size's longest budget, if that is another one.
+    trunks_at: Callable[[Point], list[RunConfig]] | None = None
 
     @property
     def name(self) -> str:
@@ -103,7 +106,9 @@ class _VariantRuns:
         points, tuned = grid.points_of(self._axes), dict[str | None, Rung]()
         for size, tokens in self._steps:
             runs_at = functools.partial(self._runs, size, tokens)
-            rung = Rung(self._variant, size.name if size else None, tokens, runs_at)
+            longest = self._annealed_budgets(size)[-1:]
+            trunks_at = functools.partial(self._runs, size, longest[0]) if longest not in ([], [tokens]) else None
+            rung = Rung(self._variant, size.name if size else None, tokens, runs_at, trunks_at=trunks_at)
             if rung.size not in tuned:
                 trials = [Trial(point, runs_at(point)[0]) for point in points]
                 _require_equal_budgets(trials)
@@ -113,7 +118,10 @@ class _VariantRuns:
             yield dataclasses.replace(rung, trials=tuned[rung.size].trials, tuned_on=tuned[rung.size].tuned_on)
 
     def _runs(self, size: Size | None, tokens: int | None, point: Point) -> list[RunConfig]:
-        config = self._config(size, tokens, point)
+        config, budgets = self._config(size, tokens, point), self._annealed_budgets(size)
+        config = with_milestones(config, self._spec.eval.steps if self._spec.eval else ())
+        if [tokens] == budgets[-1:]:
+            config = with_milestones(config, [last_stable_step(self._config(size, own, point)) for own in budgets[:-1]])
         parts = [folder_name(self._variant.name), *([folder_name(size.name), f"{tokens}tokens"] if size else [])]
         stem = "-".join([*parts, grid.point_folder(point)] if point else parts)
         return [
@@ -122,6 +130,9 @@ class _VariantRuns:
             )
             for seed in self._seeds
         ]
+
+    def _annealed_budgets(self, size: Size | None) -> list[int]:
+        return sorted(tokens for own, tokens in self._steps if self._spec.anneal and own is size and tokens)
 
     def _config(self, size: Size | None, tokens: int | None, point: Point) -> RunConfig:
         """From the most general settings to the most particular."""

@@ -40,6 +40,8 @@ class Size(Section):
 class EvalSettings(Section):
     tasks: Annotated[list[Text], Field(min_length=1)] | None = None
     limit: Count | None = None
+    # Earlier checkpoints to score as well.
+    steps: Annotated[list[Count], Field(max_length=1000)] = []
 
 
 class NiahSettings(Section):
@@ -54,6 +56,7 @@ class Spec(Section):
     set: dict[str, Any] = {}
     grid: Grid = {}
     ladder: Annotated[list[Size], Field(min_length=1, max_length=100)] | None = None
+    anneal: bool = False
     baseline: Text | None = None
     eval: EvalSettings | None = None
     niah: NiahSettings | None = None
@@ -70,6 +73,8 @@ class Spec(Section):
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
         sizes = self.ladder or []
+        if self.anneal and not any(len(set(size.tokens)) > 1 for size in sizes):
+            raise ValueError("anneal needs a ladder with several budgets for one size")
         _require_own_folders("sizes", [size.name for size in sizes])
         for number, size in enumerate(sizes):
             if size.rates_from not in (None, *(earlier.name for earlier in sizes[:number])):

@@ -1,6 +1,8 @@
 """What is still to do for one run of a sweep. Nothing counts as done unless it was made from what is there now."""
 
 import functools
+import math
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,11 +19,13 @@ from pretrain.errors import UserError
 from pretrain.evaluation.text_digests import haystack_digest, tasks_digest
 from pretrain.json_files import NewerFormat, read_json
 from pretrain.provenance import Origin, differences, indented
+from pretrain.runs.branch import parent_differences
 from pretrain.runs.identity import identity_differences, identity_of
 from pretrain.runs.records import last_record
 from pretrain.runs.resume import ResumeOptions, budget_bends_schedule
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.status import final_checkpoint_digest, read_status, stored_config
+from pretrain.study.gather import checkpoint_scores_folder
 from pretrain.study.spec import EvalSettings, NiahSettings
 
 
@@ -87,14 +91,22 @@ class Training:
         """None if the run has no config of its own to compare with."""
         if (before := stored_config(config.run_path)) is None:
             return None
-        recorded = identity_of(before, read_status(config.run_path).get("made_from", {}))
-        return identity_differences(recorded, identity_of(config, self._origin(config)), apart_from=apart_from)
+        status = read_status(config.run_path)
+        recorded = identity_of(before, status.get("made_from", {}))
+        lines = identity_differences(recorded, identity_of(config, self._origin(config)), apart_from=apart_from)
+        return lines + parent_differences(config, (status.get("branch") or {}).get("state"))
 
     def _origin(self, config: RunConfig) -> Origin:
         from pretrain.train.origin import code_origin, weights_origin
 
         code = *config.plugins, *config.plugin_parts.items()
-        key = config.data.model_dump_json(), config.model.architecture, config.train.init_from, code
+        key = (
+            config.data.model_dump_json(),
+            config.model.architecture,
+            config.train.init_from,
+            bool(config.train.branch_from),
+            code,
+        )
         if key not in self._origins:
             try:
                 data = RunData(config).origin
@@ -115,13 +127,27 @@ class Scoring:
     def __init__(self, tasks: EvalSettings | None, needles: NiahSettings | None, files: EvaluationFiles) -> None:
         self._tasks, self._needles, self.files = tasks, needles, files
 
-    def commands(self, run: Path, is_trained: bool) -> list[list[str]]:
+    def commands(self, config: RunConfig, is_trained: bool) -> list[list[str]]:
+        run = config.run_path
         export, model = str(run / "export"), _current_export(run) if is_trained else None
         commands = [] if model is not None else [["export", str(run), "--out", export, "--overwrite"]]
         for kind, (settings, text, flags) in self._evaluations.items():
             if model is None or not _is_current(run / kind / f"{kind}.json", {**model, "text": text}, settings):
                 commands.append([kind, export, *_flags(out=run / kind, **flags)])
+        for step in self._earlier_steps(config, is_trained):
+            (settings, text, flags), out = self._evaluations["eval"], checkpoint_scores_folder(run, step)
+            checkpoint = store.step_folder(run, step)
+            if not _is_current(out / "eval.json", {"checkpoint": store.digest_of(checkpoint), "text": text}, settings):
+                commands.append(["eval", str(checkpoint), *_flags(out=out, **flags)])
         return commands
+
+    def _earlier_steps(self, config: RunConfig, is_trained: bool) -> list[int]:
+        """Those of the chosen checkpoints that the run has, or will still save."""
+        saved = store.checkpoints_in(config.run_path)
+        start = re.search(r"step-([0-9]+)/?$", config.train.branch_from or "")
+        passed = math.inf if is_trained else max([*saved, int(start[1]) if start else 0])
+        chosen = sorted(set(self._tasks.steps if self._tasks else ()))
+        return [step for step in chosen if step < config.total_steps and (step in saved or step > passed)]
 
     @functools.cached_property
     def _evaluations(self) -> dict[str, tuple[dict[str, Any], str | None, dict[str, Any]]]:

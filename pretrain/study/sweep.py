@@ -10,7 +10,10 @@ from pretrain.config.load import config_arguments
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
+from pretrain.runs.branch import check_branch, starts_as_branch
 from pretrain.runs.status import read_status, state_phrase
+from pretrain.study.annealing import branching_if_possible
+from pretrain.study.grid import Point
 from pretrain.study.index import update_index
 from pretrain.study.rungs import Rung, trials_of
 from pretrain.study.spec import Spec
@@ -42,7 +45,7 @@ class Sweep:
         """A rung has none until its search has a winner. The winning trial is then its first seed's run."""
         points = {name: search.best.point for name, search in self.searches().items() if search.best}
         return {
-            rung.name: rung.runs_at(points.get(rung.tuned_on or "", {})) if rung.tuned_on in (None, *points) else []
+            rung.name: _runs_at(rung, points.get(rung.tuned_on or "", {})) if rung.tuned_on in (None, *points) else []
             for rung in self._rungs
         }
 
@@ -55,12 +58,13 @@ class Sweep:
 
     def changed_runs(self) -> list[str]:
         """Those that the user resumed with other settings."""
-        return [config.run_path.name for config in self.runs() if read_status(config.run_path).get("changes")]
+        changed = (config for config in self.runs() if read_status(config.run_path).get("changes"))
+        return [config.run_path.name for config in changed if not config.train.branch_from]
 
     def later_commands(self, config: RunConfig) -> list[list[str]]:
         """A sweep that names plugins asks for its runs' copies of them to be run."""
         trust = ["--trust-plugins"] * bool(config.model.architecture.plugin_parts)
-        return [[*words, *trust] for words in self._scoring.commands(config.run_path, self.training.is_done(config))]
+        return [[*words, *trust] for words in self._scoring.commands(config, self.training.is_done(config))]
 
     def outstanding(self) -> dict[str, str]:
         """What is left to do for each run, and for each rung whose runs are not known yet."""
@@ -85,9 +89,10 @@ class Sweep:
             for config in rung.example_runs()[:1]:
                 if not self._is_settled(config):
                     try_plugins(config)
-                    RunData(
-                        config, shlex.join(config_arguments(rung.variant.config, [f"data.path={config.data.path}"]))
-                    )
+                    named = config_arguments(rung.variant.config, [f"data.path={config.data.path}"])
+                    run_data = RunData(config, shlex.join(named))
+                    if starts_as_branch(config, None):
+                        check_branch(config, run_data)
         for config in (*self.open_trials(), *self.runs()):
             if not self._is_settled(config):
                 self.training.resume_options(config)
@@ -115,3 +120,8 @@ class Sweep:
             "tuned_on": rung.tuned_on,
             "trials": [{"point": point, "run": config.run_path.name} for point, config in rung.own_trials],
         }
+
+
+def _runs_at(rung: Rung, point: Point) -> list[RunConfig]:
+    runs = rung.runs_at(point)
+    return list(map(branching_if_possible, runs, rung.trunks_at(point))) if rung.trunks_at else runs

@@ -162,13 +162,18 @@ def _unlike_scoring(results: Sequence[dict[str, Any]]) -> list[str]:
     return [f"These scores do not compare exactly, because they differ in: {', '.join(keys)}."] * bool(keys)
 
 
-def tasks_table(groups: Sequence[Group]) -> Table | None:
-    scored = [group for group in groups if group.evals]
-    results = [result["results"] for group in scored for result in group.evals]
+def score_columns(results: Sequence[dict[str, Any]]) -> list[tuple[str, ...]]:
+    """A task and its metric for each score that any of lm-eval's results has."""
     others = {(task, *metric) for found in results for task in found for metric in metrics_of(found, task)}
     wanted: list[tuple[str, ...]] = [*PERPLEXITIES.items(), *AVERAGED.items()]
     wanted += sorted(column for column in others if column[0] not in PAPER_SUITE)
-    columns = [column for column in wanted if any(score(found, *column) for found in results)]
+    return [column for column in wanted if any(score(found, *column) for found in results)]
+
+
+def tasks_table(groups: Sequence[Group]) -> Table | None:
+    scored = [group for group in groups if group.evals]
+    results = [result["results"] for group in scored for result in group.evals]
+    columns = score_columns(results)
     if not columns:
         return None
 

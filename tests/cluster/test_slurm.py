@@ -8,6 +8,7 @@ import pytest
 from pretrain.config.load import load_config
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.pipeline import prepare
+from tests.study.test_annealing import write_sweep
 from tests.support.commands import PRETRAIN, Job, fingerprint_of, wait_for
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 from tests.support.slurm import slurm_cluster
@@ -242,3 +243,14 @@ def test_status_and_stop_follow_a_run_through_the_queue(slurm, tmp_path, corpus)
     assert [slurm.field(number, "JobState"), slurm.field(number, "Restarts")] == ["COMPLETED", "0"]
     assert (slurm.field(second, "JobState"), listed()) == ("CANCELLED", ("stopped", number))
     assert list(job.checkpoints()) == [job.step()]
+
+
+def test_an_annealed_run_waits_for_its_trunk(slurm, tmp_path, prepared):
+    command = ["sweep", write_sweep(tmp_path, prepared, anneal=True), "--out", tmp_path / "out", "--site", "site.json"]
+    slurm.pretrain(*command, "--nodes", 1).ok()
+    slurm.drain()
+    runs = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("out/*/status.json"))]
+    assert [(run["state"], run["branch"] and run["branch"]["step"]) for run in runs] == [
+        ("finished", None),
+        ("finished", 3),
+    ]
