@@ -4,6 +4,7 @@ Each is a run at DP2 that stopped at step 2, with its data and export. expected.
 v2's checkpoint has idle table rows. v3's has Muon's state, tied embeddings and a head_dim of its own.
 v4's records what it was made from, and a change of batch after step 1.
 v5 is an export alone: v4's, with 4-bit tables. v6 is an export with n-grams, Engram and per-layer embeddings.
+v7 is a branch with a longer context, scaled RoPE and a plugin, whose parent is gone.
 """
 
 import json
@@ -21,8 +22,9 @@ from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 
 
-@pytest.fixture(params=["v1", "v2", "v3", "v4"])
-def sample(request, tmp_path):
+@pytest.fixture(params=["v1", "v2", "v3", "v4", "v7"])
+def sample(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRETRAIN_TRUST_PLUGINS", str(int(request.param == "v7")))
     folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")
     return folder, json.loads((folder / "expected.json").read_text())
 
