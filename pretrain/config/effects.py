@@ -17,7 +17,8 @@ def fixed_settings(config: RunConfig) -> dict[str, Any]:
     """Those that can never change within a run. Neither optimizer can continue from the other's state."""
     model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
     model["model.rope_scaling"] = config.model.scaled_rope
-    return {"seed": config.seed, **model, "optimizer.name": config.optimizer.name}
+    optimizer = {"optimizer.name": config.optimizer.name, "train.freeze_backbone": config.train.freeze_backbone}
+    return {"seed": config.seed, **model, **optimizer}
 
 
 def recipe_settings(config: RunConfig) -> dict[str, Any]:

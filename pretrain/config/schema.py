@@ -273,6 +273,8 @@ class TrainConfig(Section):
     steps: Count | None = None
     stop_at_step: Count | None = None
     init_from: Text | None = None
+    graft: bool = False
+    freeze_backbone: bool = False
     branch_from: Text | None = None
     global_batch_size: Count = 256
     micro_batch_size: Count = 4
@@ -382,6 +384,15 @@ class RunConfig(Section):
             kind, name = next(iter(unknown.items()))
             key, built_in = CHOICES[kind]
             raise ValueError(f"{key} {name!r} is not one of {', '.join(built_in)}, and the config has no plugins")
+        return self
+
+    @model_validator(mode="after")
+    def _graft_can_work(self) -> Self:
+        for key in ("graft", "freeze_backbone"):
+            if getattr(self.train, key) and not self.model.architecture.has_tables:
+                raise ValueError(f"train.{key} needs a model with tables")
+        if self.train.graft and not (self.train.init_from or self.train.branch_from):
+            raise ValueError("train.graft needs train.init_from, the model to add the tables to")
         return self
 
     @property

@@ -146,6 +146,9 @@ class ModelFolder:
         }
         return {key: value for key, value in found.items() if value is not None}
 
+    def has(self, name: str) -> bool:
+        return name in self._stored_as
+
     def tensor(self, name: str) -> Tensor:
         return self.rows(name, slice(None))
 

@@ -13,6 +13,7 @@ from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import Fused, MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
+from pretrain.train.graft import backbone_names
 from pretrain.train.optim.backbone import BackboneOptimizer
 from pretrain.train.optim.buckets import Operand
 from pretrain.train.optim.optimizers import require_each_weight_once
@@ -49,6 +50,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     with torch.device("meta"):
         model = LanguageModel(arch, layers).to(dtype)
 
+    frozen = backbone_names(arch) if config.train.freeze_backbone else set()
     dense: list[Weight] = []
     table_weights: dict[str, Weight] = {}
     for name, module, role in declared_weights(model):
@@ -56,7 +58,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         stays_on_host = role.is_table and config.keeps_tables_on_host
         if not stays_on_host:
             nn.init.zeros_(module.to_empty(device=device.torch).get_parameter("weight"))  # padding must stay finite
-        weight = Weight(name, module.get_parameter("weight"), role, placement)
+        weight = Weight(name, module.get_parameter("weight"), role, placement, frozen=name in frozen)
         if not role.is_table:
             dense.append(weight)
             continue

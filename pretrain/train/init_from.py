@@ -12,6 +12,7 @@ from pretrain.errors import UserError
 from pretrain.export.model_folder import ModelFolder
 from pretrain.export.origin import recorded_model_code, verified_origin
 from pretrain.provenance import MODEL_CODE, differences
+from pretrain.train.graft import grafted_keys
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
         )
     ours = vars(config.model.architecture)
     differing = {key: value for key, value in vars(folder.arch).items() if ours[key] != value}
+    for key in grafted_keys(folder.arch, config.model.architecture) if config.train.graft else ():
+        differing.pop(key, None)
     if scaling and scaling.rope_theta:
         differing.pop("rope_theta", None)
     if folder.arch.tie_embeddings:  # an untied run starts with two copies of the matrix
@@ -69,8 +72,10 @@ def initial_model(config: RunConfig) -> ModelFolder | None:
     if differing:
         spelt = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in differing.items()}
         settings = " ".join(f"--set model.{key}={value}" for key, value in spelt.items())
+        has_more = len(config.model.architecture.table_sets) > len(folder.arch.table_sets)
+        graft = "To add tables to it, set train.graft. " * (has_more and not config.train.graft)
         raise UserError(
             f"The model in train.init_from, {config.train.init_from}, has a different architecture from this config. "
-            f"To match it, add: {settings}"
+            f"{graft}To match it, add: {settings}"
         )
     return folder

@@ -78,7 +78,7 @@ class Loop:
         if job.start.checkpoint:
             self._load(Path(job.start.checkpoint))
         elif folder := initial_model(job.config):
-            state.import_weights(self._trainer.model, folder)
+            state.import_weights(self._trainer.model, folder, job.config.seed)
         else:
             state.initialize_weights(self._trainer.model, job.config.seed)
         self._saver = AsyncSaver(job.config.run_path, job.directory, job.run_data.tokenizer_folder, self._groups.saving)

@@ -5,6 +5,7 @@ from pathlib import Path
 from pretrain.checkpoint.reader import StateReader
 from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
 from pretrain.export.model_folder import ModelFolder
+from pretrain.model.roles import ZERO_TABLE
 from pretrain.train import initialization
 from pretrain.train.build import ShardedModel
 
@@ -34,7 +35,13 @@ def host_state(model: ShardedModel, copy: bool = True) -> list[TensorSlice]:
     return [block._replace(values=block.values.to("cpu", copy=copy)) for block in blocks]
 
 
-def import_weights(model: ShardedModel, folder: ModelFolder) -> None:
+def import_weights(model: ShardedModel, folder: ModelFolder, seed: int) -> None:
+    """What the directory lacks is being grafted."""
     for optimizer in model.optimizers:
-        folder.fill(block for part in optimizer.slices("weights") for block in in_blocks(part))
+        for weight in optimizer.weights:
+            for part in optimizer.slices_of(weight, "weights"):
+                if folder.has(weight.name):
+                    folder.fill(in_blocks(part))
+                else:
+                    initialization.initialize(part, ZERO_TABLE if weight.role.is_table else weight.role, seed)
         optimizer.copy_master_weights()

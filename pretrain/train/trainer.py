@@ -103,7 +103,8 @@ class Trainer:
             rows = self.look_up(indexed)
             # 2. The micro-batches read them, and add up their gradients. The last one sends those to their owners.
             loss = self._accumulate(indexed.batch, rows)
-            rows.embeddings.backward(rows.embedded.gradient)
+            if rows.embeddings.requires_grad:
+                rows.embeddings.backward(rows.embedded.gradient)
             table_term = sum((memory.finish() for memory in rows.memories), torch.zeros_like(loss))
             model.backbone.finish_reducing()
             # 3. One gradient norm clips both the tables and the backbone.

@@ -8,10 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from pretrain.config.layout import Layout
+from pretrain.config.load import load_config
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.pipeline import prepare
 from pretrain.data.run_data import RunData
 from pretrain.export.model_folder import ModelFolder
+from pretrain.train.init_from import initial_model
 from tests.support.cases import run_cases
 from tests.support.small import small_config
 from tests.support.texts import json_lines, paragraphs
@@ -65,3 +67,8 @@ def test_the_first_loss_is_transformers_own(hub_model, tmp_path, tensor):
     wanted = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.targets).flatten()).item()
     assert wanted < 5, "an untrained model would have 10.8"
     assert found == pytest.approx(wanted, rel=1e-5)
+
+
+def test_the_graft_preset_fits_it(hub_model):
+    config = load_config("graft_smollm2_135M", [f"train.init_from={hub_model(NAME)}"])
+    assert initial_model(config).arch.attention == "standard"

@@ -108,7 +108,7 @@ def run_case(case, device, folder):
     if first:
         state.load_checkpoint(trainer.model, Path(case["resume_from"]), first)
     elif folder_of_weights := initial_model(config):
-        state.import_weights(trainer.model, folder_of_weights)
+        state.import_weights(trainer.model, folder_of_weights, config.seed)
     else:
         state.initialize_weights(trainer.model, config.seed)
     watcher, schedule, steps = Watcher(trainer.timer), Schedule(config, TrainState()), []

@@ -45,14 +45,17 @@ class BackboneOptimizer(ShardedOptimizer):
             (first if operand.weights[0].role.optimizer_group in FIRST_BUCKET_GROUPS else matrices).append(operand)
         self._buckets = [Bucket(run, data_ranks) for run in (first, *split_evenly(matrices, MATRIX_BUCKETS))]
         self.weights = [weight for bucket in self._buckets for weight in bucket.weights]
+        self._frozen = [weight for weight in self.weights if weight.frozen]
         self._bucket_of = {weight.parameter: bucket for bucket in self._buckets for weight in bucket.weights}
         self._masters = {w.name: self._bucket_of[w.parameter].master_shard(w) for w in self.weights}
-        shards = [self._as_shard(weight) for weight in self.weights]
-        for_adam = [shard for shard in shards if takes_adamw(config, shard)]
-        self._adam = build_adamw(config, for_adam, on_host=False)
-        for shard in for_adam:
-            self._adam.state[shard.parameter] = {kind: torch.zeros_like(shard.parameter) for kind in KINDS[1:]}
-        self._optimizers = [self._adam]
+        shards = [self._as_shard(weight) for weight in self.weights if not weight.frozen]
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._adam_state: dict[Tensor, dict[str, Tensor]] = {}
+        if for_adam := [shard for shard in shards if takes_adamw(config, shard)]:
+            adam = build_adamw(config, for_adam, on_host=False)
+            for shard in for_adam:
+                adam.state[shard.parameter] = {kind: torch.zeros_like(shard.parameter) for kind in KINDS[1:]}
+            self._optimizers, self._adam_state = [adam], adam.state
         if others := [shard for shard in shards if not takes_adamw(config, shard)]:
             self._optimizers.append(self._matrix_optimizer(others, config, operands[0].parameter.dtype))
         self._state = {master: state for optimizer in self._optimizers for master, state in optimizer.state.items()}
@@ -62,9 +65,11 @@ class BackboneOptimizer(ShardedOptimizer):
         # During a step's last backward pass: what each bucket still waits for. A bucket leaves once it is reducing.
         self._awaited: dict[Bucket, set[nn.Parameter]] = {}
         for bucket in self._buckets:
-            for parameter, _ in bucket.operands:
-                add = functools.partial(self._accumulate, bucket, bucket.gradient(parameter))
-                parameter.register_post_accumulate_grad_hook(add)
+            for parameter, members in bucket.operands:
+                parameter.requires_grad_(not all(weight.frozen for weight in members))
+                if parameter.requires_grad:
+                    add = functools.partial(self._accumulate, bucket, bucket.gradient(parameter))
+                    parameter.register_post_accumulate_grad_hook(add)
 
     def gradient_buffer(self, parameter: nn.Parameter) -> Tensor:
         """For a caller that adds the parameter's gradient itself, before each backward pass."""
@@ -82,7 +87,7 @@ class BackboneOptimizer(ShardedOptimizer):
     def reduce_as_ready(self) -> None:
         """Call this before a step's last backward pass. Buckets then travel while earlier layers still compute."""
         self._awaited = {
-            bucket: {parameter for parameter, _ in bucket.operands} - self._written_by_caller
+            bucket: {own for own, _ in bucket.operands if own.requires_grad} - self._written_by_caller
             for bucket in reversed(self._buckets[1:])
         }
         self._reduce_ready_buckets()
@@ -92,6 +97,9 @@ class BackboneOptimizer(ShardedOptimizer):
             bucket.start_reducing()
         self._awaited = {}
         self.wait()
+        # The head has a gradient all the same, and so has a matrix that is fused with one that trains.
+        for weight in self._frozen:
+            self._bucket_of[weight.parameter].gradient_shard(weight, weight).zero_()
         for group in dict.fromkeys(self._summing_ranks.values()):
             if group.size() > 1:
                 self._sum_over(group, [w for w in self.weights if self._summing_ranks.get(w.role.sum_over) is group])
@@ -125,13 +133,14 @@ class BackboneOptimizer(ShardedOptimizer):
         return (master if kind == "weights" else self._state[master][kind]), start
 
     def kinds_of(self, weight: Weight) -> Sequence[str]:
-        return ["weights", *(kind for kind in KINDS if kind in self._state[self._masters[weight.name][0]])]
+        return ["weights", *(kind for kind in KINDS if kind in self._state.get(self._masters[weight.name][0], ()))]
 
     def set_update_count(self, updates: int) -> None:
-        for master, state in self._adam.state.items():
+        for master, state in self._adam_state.items():
             state["step"] = torch.tensor(float(updates), device=master.device)
-        if isinstance(self._optimizers[-1], PluginOptimizer):
-            self._optimizers[-1].updates = updates
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, PluginOptimizer):
+                optimizer.updates = updates
 
     def copy_master_weights(self) -> None:
         for bucket in self._buckets:

@@ -15,3 +15,5 @@ class Weight(NamedTuple):
     placement: Placement
     # Data-parallel rank r holds ZeRO shard number (r + shard_shift) modulo the number of those ranks.
     shard_shift: int = 0
+    # It is never updated, and has no optimizer state.
+    frozen: bool = False
