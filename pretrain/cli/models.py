@@ -1,4 +1,4 @@
-"""export, generate, loss, eval and niah."""
+"""export, generate, loss, inspect, eval and niah."""
 
 from pathlib import Path
 
@@ -9,6 +9,16 @@ from pretrain.cli import options
 DTYPES = click.Choice(["fp32", "bf16"])
 dtype_option = click.option(
     "--dtype", type=DTYPES, help="The dtype to compute in.  [default: the model's on a GPU, fp32 on a CPU]"
+)
+text_field_option = click.option("--text-field", default="text", help="The field or column that holds the text.")
+split_text_option = click.option(
+    "--split-text",
+    type=click.Choice(["file", "paragraph", "line"]),
+    default="file",
+    help="What counts as one document in a plain text file.",
+)
+context_option = click.option(
+    "--context", type=options.COUNT, help="The tokens per forward pass.  [default: the model's context, up to 2048]"
 )
 
 
@@ -97,16 +107,9 @@ def generate(
 @click.argument("model")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @options.out
-@click.option("--text-field", default="text", help="The field or column that holds the text.")
-@click.option(
-    "--split-text",
-    type=click.Choice(["file", "paragraph", "line"]),
-    default="file",
-    help="What counts as one document in a plain text file.",
-)
-@click.option(
-    "--context", type=options.COUNT, help="The tokens per forward pass.  [default: the model's context, up to 2048]"
-)
+@text_field_option
+@split_text_option
+@context_option
 @click.option("--limit", type=options.COUNT, help="Score at most this many documents per source.")
 @click.option("--batch-size", type=options.COUNT, default=4, help="The number of sequences per forward pass.")
 @dtype_option
@@ -134,6 +137,40 @@ def loss(
     data = with_data_flags(None, flags)
     result = score_text(model, data, out, context=context, limit=limit, batch_size=batch_size, dtype=dtype)
     click.echo(loss_table(result).as_text())
+
+
+@click.command()
+@click.argument("model")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@options.out
+@click.option("--baseline", metavar="MODEL", help="A model with the same tokenizer.  [default: MODEL without memory]")
+@click.option("--tokens", type=options.COUNT, default=16_384, help="How many tokens to score, once for each layer.")
+@text_field_option
+@split_text_option
+@context_option
+@dtype_option
+@options.trust_plugins
+def inspect(
+    model: str,
+    sources: tuple[str, ...],
+    out: Path,
+    baseline: str | None,
+    tokens: int,
+    text_field: str,
+    split_text: str,
+    context: int | None,
+    dtype: str | None,
+) -> None:
+    """Write a page that shows what a model's memory contributes on your own text.
+
+    MODEL is an export or a run directory. A SOURCE is anything that `pretrain prepare` reads.
+    """
+    from pretrain.config.load import with_data_flags
+    from pretrain.evaluation.inspection import inspect_memory
+
+    flags = {"path": str(out), "source": list(sources), "text_field": text_field, "split_text": split_text}
+    data = with_data_flags(None, flags)
+    click.echo(inspect_memory(model, data, out, baseline=baseline, tokens=tokens, context=context, dtype=dtype))
 
 
 @click.command("eval")
@@ -216,4 +253,4 @@ def niah(
     click.echo(niah_table(result).as_text())
 
 
-COMMANDS = [export, generate, loss, evaluate, niah]
+COMMANDS = [export, generate, loss, inspect, evaluate, niah]

@@ -6,30 +6,21 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pretrain.config.schema import DataConfig
-from pretrain.data.prepare import documents, sources
+from pretrain.data.prepare import documents
 from pretrain.data.prepare.documents import Segment
-from pretrain.data.prepare.units import SHARD_BYTES
 from pretrain.errors import UserError
-from pretrain.evaluation.evaluated_model import OWN_EXPORT, load_for_evaluation, write_result
+from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
+from pretrain.evaluation.user_text import Window, document_ids, segments_of, token_losses, window_size, windows
 from pretrain.inference.load import Loaded
 from pretrain.progress import Progress
 
-# Unless the user asks for more. A model's own limit may be far more than its logits leave memory for.
-DEFAULT_MAX_CONTEXT = 2048
 POSITION_RANGES = 16
-
-
-class Window(NamedTuple):
-    """One forward pass reads all of `ids` but the last, and predicts the last `scored` of them."""
-
-    ids: Sequence[int]
-    scored: int
 
 
 @dataclass
@@ -70,13 +61,6 @@ class PositionTotals:
         ]
 
 
-def windows(ids: Sequence[int], context: int) -> Iterator[Window]:
-    """Every token after the first is predicted once. A short last window reaches back, as lm-eval's does."""
-    for start in range(1, len(ids), context):
-        stop = min(start + context, len(ids))
-        yield Window(ids[max(stop - context - 1, 0) : stop], stop - start)
-
-
 def score_text(
     name: str,
     data: DataConfig,
@@ -88,10 +72,9 @@ def score_text(
     dtype: str | None,
 ) -> dict[str, Any]:
     """Writes loss.json. `limit` is a number of documents from each source."""
-    segments = {source: _segments(data, source, out) for source in data.source}
+    segments = {source: segments_of(data, source, out) for source in data.source}
     loaded = load_for_evaluation(name, out, dtype)
-    context = context or min(loaded.context or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT)
-    loaded.require_positions(context)
+    context = window_size(loaded, context)
     totals, scored = {source: Totals() for source in segments}, hashlib.sha256()
     positions = PositionTotals(context)
     with Progress("scoring", sum(segment.size for own in segments.values() for segment in own), "B") as progress:
@@ -99,7 +82,7 @@ def score_text(
             texts = itertools.islice(_texts(own, data, progress, scored.update), limit)
             pending = _windows_of(texts, loaded, context, totals[source])
             while batch := list(itertools.islice(pending, batch_size)):
-                for first, losses in _token_losses(loaded, batch):
+                for first, losses in token_losses(loaded, batch):
                     totals[source].nats += losses.sum().item()
                     positions.add(first, losses)
             if not totals[source].tokens:
@@ -111,18 +94,6 @@ def score_text(
     by_source = {source: own.figures() for source, own in totals.items()}
     content = overall.figures() | {"sources": by_source, "positions": positions.figures(), "settings": settings}
     return write_result(out / "loss.json", name, loaded, content, scored.hexdigest())
-
-
-def _segments(data: DataConfig, source: str, out: Path) -> list[Segment]:
-    """It reads the first document, so that a mistake shows before the model loads."""
-    files = sources.resolve(data.model_copy(update={"source": [source], "path": None})).files
-    # An earlier result may lie among the sources.
-    results, export = (out / "loss.json").resolve(), (out / OWN_EXPORT).resolve()
-    files = [file for file in files if file.path.resolve() != results and export not in file.path.resolve().parents]
-    segments = [segment for file in files for segment in documents.segments_of(file, SHARD_BYTES)]
-    if not any(document.text for segment in segments for document in documents.read(segment, data)):
-        raise UserError(f"{source} has no text to score.")
-    return segments
 
 
 def _texts(
@@ -138,27 +109,9 @@ def _texts(
 
 
 def _windows_of(texts: Iterable[bytes], loaded: Loaded, context: int, totals: Totals) -> Iterator[Window]:
-    tokenizer = loaded.tokenizer
-    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if first is None:
-        raise UserError(
-            f"The tokenizer of {loaded.folder} has neither a BOS nor an EOS token to begin a document with."
-        )
     for text in texts:
-        ids = tokenizer.encode(text.decode(), add_special_tokens=False, split_special_tokens=True, verbose=False)
+        ids = document_ids(loaded, text.decode())
         totals.documents += 1
         totals.bytes += len(text)
-        totals.tokens += len(ids)
-        yield from windows([first, *ids], context)
-
-
-@torch.no_grad()
-def _token_losses(loaded: Loaded, batch: Sequence[Window]) -> Iterator[tuple[int, Tensor]]:
-    """For each window, the first position that is scored, and the losses from there."""
-    rows = [torch.tensor(window.ids, device=loaded.model.device) for window in batch]
-    # Padding comes last, where causal attention never sees it.
-    inputs = torch.nn.utils.rnn.pad_sequence([row[:-1] for row in rows], batch_first=True)
-    for own, row, (_, scored) in zip(loaded.model(input_ids=inputs, use_cache=False).logits, rows, batch, strict=True):
-        first = len(row) - 1 - scored
-        losses = torch.nn.functional.cross_entropy(own[first : len(row) - 1].float(), row[-scored:], reduction="none")
-        yield first, losses.cpu().double()
+        totals.tokens += len(ids) - 1
+        yield from windows(ids, context)

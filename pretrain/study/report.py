@@ -10,6 +10,7 @@ from pathlib import Path
 import pretrain
 from pretrain.analysis.efficiency import Comparison, compare
 from pretrain.analysis.figures import Plot, efficiency_plot, loss_plot, niah_plot
+from pretrain.analysis.html_page import heading, html_page, note
 from pretrain.analysis.table import Table, csv_text
 from pretrain.errors import UserError
 from pretrain.files import write_text
@@ -24,23 +25,6 @@ from pretrain.study.tuning import Search, unequal_tuning
 
 log = logging.getLogger(__name__)
 
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c;
-  background: #fff }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
-img { max-width: 100% }
-.wide { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1rem }
-th, td { padding: .2rem .7rem; text-align: right }
-td { white-space: nowrap }
-th:first-child, td:first-child { text-align: left }
-thead { border-bottom: 2px solid #444 }
-tbody tr:nth-child(even) { background: #f3f3f3 }
-.note { color: #555; font-size: .88rem; margin: .3rem 0 }
-.warning { background: #fff3cd; border-left: 4px solid #c90; padding: .3rem .7rem; margin: .4rem 0 }
-summary { cursor: pointer; margin-top: .4rem }
-"""
-
 
 class Page:
     def __init__(self, folder: Path) -> None:
@@ -49,10 +33,10 @@ class Page:
             (folder / name).mkdir(parents=True, exist_ok=True)
 
     def heading(self, text: str) -> None:
-        self.parts.append(f"<h2>{html.escape(text)}</h2>")
+        self.parts.append(heading(text))
 
     def note(self, text: str) -> None:
-        self.parts.append(f'<p class="note">{html.escape(text)}</p>')
+        self.parts.append(note(text))
 
     def warning(self, text: str) -> None:
         self.parts.append(f'<p class="warning">Warning: {html.escape(text)}</p>')
@@ -95,14 +79,12 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
                 title = f"{group.name}, run {number} of {len(group.niahs)}"
                 stem = _stem(group.name, [other.name for other in groups])
                 page.figure(f"niah-{stem}-{number}", title, niah_plot(result), shown=number == 1)
-    title = html.escape(", ".join(folder.resolve().name for folder in folders))
-    write_text(
-        out / "report.html",
-        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
-        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style></head><body>'
-        f"<h1>{title}</h1><p>Every figure was measured in these runs, unless it is labelled as the paper's (arXiv "
-        f"2609.28399). Written by pretrain {pretrain.__version__}.</p>\n" + "\n".join(page.parts) + "</body></html>\n",
+    introduction = (
+        "Every figure was measured in these runs, unless it is labelled as the paper's (arXiv 2609.28399). Written by "
+        f"pretrain {pretrain.__version__}."
     )
+    title = ", ".join(folder.resolve().name for folder in folders)
+    write_text(out / "report.html", html_page(title, introduction, page.parts))
     # A figure that this report no longer has would otherwise pass for one of its own.
     for path in earlier - set(page.files):
         path.unlink()
@@ -132,8 +114,8 @@ def _add_runs(page: Page, study: Study) -> None:
         if sources := tables.sources_table(groups):
             page.table(f"sources{suffix}", sources)
         page.figure(f"loss{suffix}", "Loss curves", loss_plot({group.name: group.curves for group in groups}))
-    for note in study.notes:
-        page.note(note)
+    for text in study.notes:
+        page.note(text)
 
 
 def _add_warnings(page: Page, study: Study) -> None:
@@ -198,8 +180,8 @@ def _add_efficiency(page: Page, study: Study) -> None:
     if compared:
         rows = [(name, by_size[name][-1][1], comparison.result) for name, comparison in compared.items()]
         page.table("efficiency", tables.efficiency_table(rows))
-    for note in notes:
-        page.note(note)
+    for text in notes:
+        page.note(text)
     for index, (name, comparison) in enumerate(compared.items()):
         baseline = by_size[name][0][0]
         plot = efficiency_plot(comparison.result, {baseline.variant: comparison.baseline, name: comparison.candidate})

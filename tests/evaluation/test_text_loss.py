@@ -2,14 +2,16 @@ import json
 import math
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import get_rolling_token_windows
+from transformers import AutoTokenizer
 
-from pretrain.evaluation.text_loss import windows
-from tests.support.models import random_export
+from pretrain.evaluation.user_text import windows
+from tests.support.models import load, random_export
 from tests.support.texts import json_lines, paragraphs
 
 TEXTS = [*paragraphs(3), "naïve 日本語"]
@@ -60,3 +62,22 @@ def test_sources_are_scored_apart_and_an_earlier_result_is_not_text(cli, tmp_pat
 def test_bad_text_is_refused_before_the_model_is_looked_for(cli, tmp_path, content, message):
     (tmp_path / "a.txt").write_bytes(content)
     cli("loss", tmp_path / "no-model", tmp_path / "a.txt", "--out", tmp_path / "out").refused(message)
+
+
+def test_the_loss_by_position(cli, exports, tmp_path):
+    (tmp_path / "a.txt").write_text(text := "The state of the Union is strong, and the people of the Union are free.")
+    cli("loss", exports(), tmp_path / "a.txt", "--out", tmp_path / "out", "--context", 32).ok()
+    ids, model = torch.tensor(AutoTokenizer.from_pretrained(exports())(text).input_ids), load(exports())
+    first, last = (
+        torch.nn.functional.cross_entropy(model(own[None, :-1]).logits[0], own[1:], reduction="none")
+        for own in (ids[:33], ids[-33:])
+    )
+    found = json.loads((tmp_path / "out" / "loss.json").read_text())["positions"]
+    assert 34 < len(ids) < 60 and [(own["start"], own["stop"]) for own in found] == [
+        (n, n + 2) for n in range(0, 32, 2)
+    ]
+    assert (found[0]["tokens"], found[0]["loss"]) == (2, pytest.approx(first[:2].mean().item(), rel=1e-5))
+    assert (found[-1]["tokens"], found[-1]["loss"]) == (
+        4,
+        pytest.approx((first + last)[-2:].mean().item() / 2, rel=1e-5),
+    )
