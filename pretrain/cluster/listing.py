@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pretrain.cluster.queue import QueuedJob, has_training_jobs, training_jobs
+from pretrain.cluster.queue import TRAINING_JOBS, QueuedJob, has_training_jobs, queued_jobs
 from pretrain.config.stored import is_run
 from pretrain.errors import UserError
 from pretrain.runs.records import last_record
@@ -27,7 +27,7 @@ def list_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
         for run in sorted(found, key=Path.is_symlink):
             runs.setdefault(run.resolve(), run)
     try:
-        jobs = training_jobs(list(runs.values()), pauses=())
+        jobs = queued_jobs(list(runs.values()), TRAINING_JOBS, pauses=())
     except UserError as error:
         log.warning("%s Queued runs are not shown as such.", error)
         jobs = {}
@@ -64,7 +64,8 @@ def _summary(run: Path, jobs: Sequence[QueuedJob]) -> dict[str, Any]:
 def _state(run: Path, status: dict[str, Any], jobs: Sequence[QueuedJob]) -> tuple[str, str | None]:
     state = status.get("state")
     # The job that ended the run may still be in the queue for a moment.
-    coming = [job for job in jobs if job.is_pending or job.number != status.get("slurm_job")]
+    ended_by = status.get("slurm_job") if state in ("finished", "stopped", "diverged") else None
+    coming = [job for job in jobs if job.is_pending or job.number != ended_by]
     if state != "running" and coming:
         return ("queued", None) if all(job.is_pending for job in coming) else ("running", "starting")
     if state is None:

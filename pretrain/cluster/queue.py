@@ -13,7 +13,8 @@ from pretrain.errors import UserError
 # Seconds before each further try. A busy controller often answers the next time.
 RETRY_PAUSES = (1, 3)
 JOB_ID, JOB_FOLDER = "job-id", "job-folder"
-TRAINING_JOBS = "*-train-*"
+# Patterns of the jobs' directories.
+TRAINING_JOBS, ALL_JOBS = "*-train-*", "*"
 
 
 def ask(*command: str, pauses: tuple[float, ...] = RETRY_PAUSES) -> str:
@@ -31,7 +32,7 @@ class Queue:
 
     def jobs_of(self, parent: Path) -> list[str]:
         """Those that were submitted for this directory, and not for one that it was copied from."""
-        numbers = {file.read_text() for file in _id_files(parent, "*")}
+        numbers = {file.read_text() for file in _id_files(parent, ALL_JOBS)}
         return sorted(numbers & self._numbers, key=int) if numbers else []
 
     @functools.cached_property
@@ -56,9 +57,11 @@ def has_training_jobs(run: Path) -> bool:
     return bool(_id_files(run, TRAINING_JOBS))
 
 
-def training_jobs(runs: Sequence[Path], pauses: tuple[float, ...] = RETRY_PAUSES) -> dict[Path, list[QueuedJob]]:
+def queued_jobs(
+    runs: Sequence[Path], kind: str, pauses: tuple[float, ...] = RETRY_PAUSES
+) -> dict[Path, list[QueuedJob]]:
     """Those that are pending or running, whoever submitted them. It asks Slurm once."""
-    files = {run: _id_files(run, TRAINING_JOBS) for run in runs}
+    files = {run: _id_files(run, kind) for run in runs}
     owners = {str(file.stat().st_uid) for own in files.values() for file in own}
     if not (owners and shutil.which("squeue")):
         return {}

@@ -4,7 +4,7 @@ import logging
 import time
 from pathlib import Path
 
-from pretrain.cluster.queue import ask, has_training_jobs, training_jobs
+from pretrain.cluster.queue import ALL_JOBS, ask, has_training_jobs, queued_jobs
 from pretrain.config.stored import is_run
 from pretrain.errors import UserError
 from pretrain.runs.lock import is_locked, request_stop
@@ -20,7 +20,7 @@ def stop_run(run: Path) -> str:
     if not (is_run(run) or has_training_jobs(run)):
         raise UserError(f"{run} is not a run directory. `pretrain status {run}` lists any runs inside it.")
     was_running = request_stop(run)
-    # A second job would start as soon as the first has ended.
+    # A second job, or a sweep's evaluation, would start as soon as the first has ended.
     cancelled = _cancel_jobs(run, only_pending=was_running)
     if was_running:
         log.info("Waiting for %s to finish its step and save.", run)
@@ -40,7 +40,7 @@ def stop_run(run: Path) -> str:
 
 
 def _cancel_jobs(run: Path, only_pending: bool) -> list[str]:
-    jobs = training_jobs([run]).get(run, [])
+    jobs = queued_jobs([run], ALL_JOBS).get(run, [])
     if numbers := [job.number for job in jobs if job.is_pending or not only_pending]:
         ask("scancel", *numbers)
     return numbers

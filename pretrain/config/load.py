@@ -23,7 +23,12 @@ from pretrain.yaml_files import read_settings
 AnySection = TypeVar("AnySection", bound=Section)
 
 # The keys of a pair are alternatives, so setting one removes an inherited value of the other.
-ALTERNATIVES = [("train", "tokens", "steps"), ("data", "path", "blend"), ("data", "tokenizer", "train_tokenizer")]
+ALTERNATIVES = [
+    ("train", "tokens", "steps"),
+    ("train", "init_from", "branch_from"),
+    ("data", "path", "blend"),
+    ("data", "tokenizer", "train_tokenizer"),
+]
 NOT_PRESETS = ("base", "sweeps")
 
 
@@ -86,7 +91,7 @@ def _as_json(value: Any) -> Any:
 def extending(name: str, overrides: Sequence[str], folder: Path) -> dict[str, Any]:
     """The contents of a config file in `folder` that is the config `name` with `overrides`."""
     path = user_path(name)
-    parent = os.path.relpath(path.resolve(), folder.resolve()) if path.is_file() else name
+    parent = os.path.relpath(path.resolve(), folder.resolve()) if path.is_file() or is_run(path) else name
     return functools.reduce(_merge, map(_parse_override, overrides), {"extends": parent})
 
 

@@ -91,6 +91,8 @@ def _checkpoint(path: Path) -> Source:
         log.warning("%s is at step %d of %d, so its training had not finished.", path, train_state.step, last_step)
     if train_state.skipped_in_a_row:
         log.warning("The last gradients before %s were not finite, so the run may have diverged.", path)
+    # Not its steps times its batch, which may have changed.
+    budget = {"train.tokens": train_state.tokens + (last_step - train_state.step) * config.tokens_per_step}
     data = saved.origin["data fingerprint"]
     rope = {"rope_parameters": config.model.scaled_rope} if config.model.scaled_rope else {}
     return Source(
@@ -103,7 +105,7 @@ def _checkpoint(path: Path) -> Source:
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
-        settings={"recipe": recipe_of(config), "training_data": data_of(config, data), **rope},
+        settings={"recipe": recipe_of(config) | budget, "training_data": data_of(config, data), **rope},
         plugins=plugins,
         needed_plugins=needed_plugins,
     )

@@ -1,10 +1,10 @@
 """`train.branch_from`: what a new run takes over from another's checkpoint. Nothing here writes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Branch, CheckpointMetadata
@@ -24,6 +24,7 @@ from pretrain.runs.status import read_status, stored_config
 log = logging.getLogger(__name__)
 
 THEN, NOW = "in the parent", "here"
+RATE_JUMP = 2
 
 
 class BranchStart(NamedTuple):
@@ -45,8 +46,8 @@ def require_apart(config: RunConfig) -> None:
     if config.train.branch_from:
         path, own = user_path(config.train.branch_from), config.run_path.resolve()
         parent = _run_of(path) or path
-        if own == parent.resolve() or own.is_relative_to((parent / "checkpoints").resolve()):
-            raise UserError(f"A branch needs a directory other than its parent's, {parent}. Add --set run_dir=NEW_DIR")
+        if own.is_relative_to(parent.resolve()) and (is_run(parent) or own == parent.resolve()):
+            raise UserError(f"A branch needs a directory outside its parent's, {parent}. Add --set run_dir=NEW_DIR")
 
 
 def check_branch(config: RunConfig, run_data: RunData) -> tuple[Path, CheckpointMetadata]:
@@ -93,23 +94,32 @@ def open_branch(config: RunConfig, run_data: RunData, origin: Origin) -> BranchS
         saved.train_state, saved.config, {**saved.origin, **origin}, [*saved.changes, *changes], branch
     )
     records = read_records(parent / METRICS).sound if parent else []
-    return BranchStart(checkpoint, metadata, [record for record in records if 0 < record.get("step", 0) <= step])
+    records = [record for record in records if 0 < record.get("step", 0) <= step]
+    rate, last_rate = (
+        Schedule(config, continued_state(saved, config)).lr(step + 1),
+        records[-1].get("lr") if records else None,
+    )
+    if changes and isinstance(last_rate, float) and rate > RATE_JUMP * last_rate:
+        log.warning("The learning rate jumps from %.3g to %.3g, with no warm-up.", last_rate, rate)
+    return BranchStart(checkpoint, metadata, records)
 
 
-def parent_differences(config: RunConfig, state: str | None) -> list[str]:
-    """`state` is that of the checkpoint which the run did branch from. A parent that is gone is not compared."""
-    if not config.train.branch_from:
+def parent_differences(config: RunConfig, before: RunConfig, branch: Mapping[str, Any] | None) -> list[str]:
+    """`before` and `branch` are what the run has recorded. A parent that has since been deleted is not compared."""
+    if not (name := config.train.branch_from):
         return []
-    if state is None:
-        return [f"train.branch_from: none before, {config.train.branch_from} now"]
-    with suppress(UserError, OSError):
-        if store.state_digest(user_path(config.train.branch_from)) != state:
-            return [f"train.branch_from: another checkpoint before than {config.train.branch_from} is now"]
-    return []
+    path, is_same = user_path(name), bool(branch) and before.train.branch_from in (None, name)
+    if branch and is_run(path):
+        is_same = str(path.resolve()) == branch["parent"] or read_status(path).get("id", "") == branch.get("parent_id")
+    elif branch:
+        with suppress(UserError, OSError):
+            is_same = store.state_digest(path) == branch["state"]
+    earlier = f"step {branch['step']} of {branch['parent']}" if branch else "none"
+    return [] if is_same else [f"train.branch_from: {earlier} before, and {name} is something else"]
 
 
 def require_same_parent(config: RunConfig, saved: CheckpointMetadata) -> None:
-    if lines := parent_differences(config, saved.branch.state if saved.branch else None):
+    if lines := parent_differences(config, saved.config, saved.branch.model_dump() if saved.branch else None):
         raise UserError(f"{config.run_path} holds a different run:{indented(lines)}\n{START_AGAIN}")
 
 

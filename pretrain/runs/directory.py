@@ -48,6 +48,10 @@ class Start(NamedTuple):
     branch: dict[str, Any] | None
 
 
+def _sequences_of(config: RunConfig) -> tuple[int, bool]:
+    return config.data.seq_len, config.data.mask_documents
+
+
 class RunDirectory:
     def __init__(self, config: RunConfig, plugins: Sequence[Plugin] = ()) -> None:
         self.path, self._config, self.plugins = config.run_path, config, plugins
@@ -95,6 +99,7 @@ class RunDirectory:
             "made_from": origin,
             "changes": changes,
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "milestones": [own for own in previous.get("milestones", []) if checkpoint and own["step"] <= step],
             "branch": saved.branch and saved.branch.model_dump(exclude={"data"}),
         }
         schedule = Schedule(config, resume.continued_state(saved, config))
@@ -105,6 +110,9 @@ class RunDirectory:
         takes_effect = step < schedule.stop_step or training_settings(saved.config) == training_settings(config)
         if not takes_effect:
             self._config = saved.config.model_copy(update={"run_dir": config.run_dir})
+        elif _sequences_of(saved.config) != _sequences_of(config):
+            # The digest of the text does not cover how it is cut.
+            records = [record | {"val_text": "earlier"} if "val_loss" in record else record for record in records]
         elif validation_settings(saved.config) != validation_settings(config):
             records = [{"val_text": "earlier"} | record if "val_loss" in record else record for record in records]
         # Replaced and not appended to, in case it is a hard link to another run's.
@@ -150,7 +158,11 @@ class RunDirectory:
         write_json(self.path / STATUS, self._status)
 
     def note_checkpoint(self, step: int) -> None:
-        self.update_status(**self._checkpoint_status(step))
+        """A milestone's digest is kept, so that its scores still count once it has been deleted."""
+        assert self._status is not None
+        status, milestones = self._checkpoint_status(step), self._status["milestones"]
+        milestone = [{"step": step, "digest": status["checkpoint_digest"]}] * self._config.checkpoint.is_milestone(step)
+        self.update_status(milestones=[*milestones, *milestone], **status)
 
     def conclude(self, train_state: TrainState, was_interrupted: bool = False) -> str:
         """Returns the state in which the launch ends. If that is `diverged`, it raises an error instead."""

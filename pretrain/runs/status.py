@@ -25,6 +25,11 @@ class _Branch(Stored):
     state: str
 
 
+class _Milestone(Stored):
+    step: int
+    digest: str | None
+
+
 class _Status(Stored):
     state: Literal["running", "finished", "stopped", "interrupted", "failed", "diverged"]
     id: str = ""
@@ -39,6 +44,7 @@ class _Status(Stored):
     tokenizer_fingerprint: str | None = None
     made_from: dict[str, Any] = {}
     changes: list[str] = []
+    milestones: list[_Milestone] = []
     branch: _Branch | None = None
 
 

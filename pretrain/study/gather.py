@@ -217,13 +217,14 @@ def _earlier_results(runs: list[Path], curves: dict[Path, Curve], warnings: list
             if is_of_run(result := read_result(path), run, curves[run].status):
                 results.append(result)
             else:
-                warnings.append(f"{path} is left out: {run.name} no longer has the checkpoint that it scored.")
+                warnings.append(f"{path} is left out: it scored other weights than those of {run.name}.")
     return results
 
 
 def is_of_run(result: dict[str, Any], run: Path, status: dict[str, Any]) -> bool:
-    """Whether it scored one of the run's present checkpoints. An earlier release's result does not say."""
+    """Whether it scored one of the run's checkpoints. An earlier release's result does not say."""
     own = {final_checkpoint_digest(run, status), *map(store.digest_of, store.checkpoints_in(run).values())} - {None}
+    own |= {milestone["digest"] for milestone in status.get("milestones", ())}
     return "made_from" not in result or not own or result["made_from"].get("checkpoint") in own
 
 

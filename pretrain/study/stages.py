@@ -94,7 +94,7 @@ class Training:
         status = read_status(config.run_path)
         recorded = identity_of(before, status.get("made_from", {}))
         lines = identity_differences(recorded, identity_of(config, self._origin(config)), apart_from=apart_from)
-        return lines + parent_differences(config, (status.get("branch") or {}).get("state"))
+        return lines + parent_differences(config, before, status.get("branch"))
 
     def _origin(self, config: RunConfig) -> Origin:
         from pretrain.train.origin import code_origin, weights_origin

@@ -45,9 +45,17 @@ class Sweep:
         """A rung has none until its search has a winner. The winning trial is then its first seed's run."""
         points = {name: search.best.point for name, search in self.searches().items() if search.best}
         return {
-            rung.name: _runs_at(rung, points.get(rung.tuned_on or "", {})) if rung.tuned_on in (None, *points) else []
+            rung.name: self._runs_at(rung, points.get(rung.tuned_on or "", {}))
+            if rung.tuned_on in (None, *points)
+            else []
             for rung in self._rungs
         }
+
+    def _runs_at(self, rung: Rung, point: Point) -> list[RunConfig]:
+        if rung.trunks_at is None:
+            return rung.runs_at(point)
+        pairs = zip(rung.runs_at(point), rung.trunks_at(point), strict=True)
+        return [run if self.training.differences(trunk) else branching_if_possible(run, trunk) for run, trunk in pairs]
 
     def runs(self) -> list[RunConfig]:
         return [config for configs in self.runs_by_rung().values() for config in configs]
@@ -91,8 +99,8 @@ class Sweep:
                     try_plugins(config)
                     named = config_arguments(rung.variant.config, [f"data.path={config.data.path}"])
                     run_data = RunData(config, shlex.join(named))
-                    if starts_as_branch(config, None):
-                        check_branch(config, run_data)
+                    for seed in (own for own in rung.example_runs() if starts_as_branch(own, None)):
+                        check_branch(seed, run_data)
         for config in (*self.open_trials(), *self.runs()):
             if not self._is_settled(config):
                 self.training.resume_options(config)
@@ -120,8 +128,3 @@ class Sweep:
             "tuned_on": rung.tuned_on,
             "trials": [{"point": point, "run": config.run_path.name} for point, config in rung.own_trials],
         }
-
-
-def _runs_at(rung: Rung, point: Point) -> list[RunConfig]:
-    runs = rung.runs_at(point)
-    return list(map(branching_if_possible, runs, rung.trunks_at(point))) if rung.trunks_at else runs

@@ -1,6 +1,6 @@
 import json
 
-from pretrain.config.load import load_config, presets
+from pretrain.config.load import extending, load_config, presets
 
 
 def test_presets_lists_each_with_its_size(cli):
@@ -30,3 +30,8 @@ def test_what_differs_between_configs_and_runs(cli, tmp_path):
         "3.0",
     ]
     assert "are the same" in cli("config", "--config", run, "--against", run).ok().out
+
+
+def test_a_config_elsewhere_can_extend_a_run(tmp_path):
+    (tmp_path / "tuned.json").write_text(json.dumps(extending("tests/formats/v1/run", ["seed=1"], tmp_path)))
+    assert load_config(tmp_path / "tuned.json").model == load_config("tests/formats/v1/run").model

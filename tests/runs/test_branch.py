@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from pretrain.analysis.curves import read_curve
 from pretrain.checkpoint import store
 from pretrain.config.layout import layout_for
 from pretrain.config.load import read_config
@@ -73,7 +74,8 @@ def test_annealing_early_gives_the_run_that_had_that_budget_from_the_start(branc
         ("train.stop_at_step=4", "train.stop_at_step=null"),
         ("train.branch_from=nowhere", "neither a checkpoint nor a run"),
         ("train.branch_from={parent}/checkpoints/step-00000008", "The steps that it has now are: 4, 12."),
-        ("run_dir={parent}", "other than its parent's"),
+        ("run_dir={parent}", "outside its parent's"),
+        ("run_dir={parent}/inside", "outside its parent's"),
     ],
 )
 def test_a_branch_that_cannot_work_is_refused_before_the_ranks_start(
@@ -106,6 +108,8 @@ def test_a_branch_needs_its_parent_only_until_it_has_saved(parent, tmp_path, pre
     branch.run("checkpoint.keep=0", "train.stop_at_step=6").ok()
     branch.run("train.stop_at_step=5").ok()
     branch.run(f"train.branch_from={store.step_folder(copy, 12)}").refused("holds a different run", "train.branch_from")
+    for other in ("nowhere", "tests/formats/v1/run"):
+        cli("submit", *branch.arguments(f"train.branch_from={other}"), "--nodes", 1).refused("is something else")
     shutil.rmtree(store.step_folder(copy, 4))
     branch.run().ok()
     branch.assert_same_as(parent)
@@ -123,6 +127,10 @@ def test_submitting_warns_of_a_checkpoint_that_may_be_pruned(tmp_path, corpus, c
     first.run().ok()
     second = Job(tmp_path / "b", corpus, f"train.branch_from={first.checkpoints()[2]}")
     assert "may delete it" in cli("submit", *second.arguments(), "--nodes", 1, "--dry-run").ok().err
+
+
+def test_other_initial_weights_replace_an_inherited_parent(branch):
+    assert read_config(branch.config, ["train.init_from=model"]).train.branch_from is None
 
 
 def drawn(config, data, start, stop):
@@ -184,9 +192,12 @@ def test_a_first_release_checkpoint_can_be_branched(tmp_path, monkeypatch):
 
 def test_a_longer_context_reaches_the_export(branch, cli):
     branch.run("data.seq_len=32", YARN).ok()
+    curve = read_curve(branch.path, "validation")
+    assert (curve.tokens[0], curve.flops_per_token) == (4 * 7 * 16, None)
     branch.run("data.seq_len=32").refused("holds a different run", "model.rope_scaling")
     cli("export", branch.path, "--out", branch.folder / "export").ok()
     model, config = load(branch.folder / "export"), read_config(branch.path)
+    assert model.config.recipe["train.tokens"] == branch.metrics()[-1]["tokens"]
     assert (model.config.max_position_embeddings, model.config.rope_parameters["rope_type"]) == (32, "yarn")
     torch.testing.assert_close(generated(load(branch.folder / "export", recall=True)), generated(model))
     (batch,) = RunData(config).held_out_batches("val", layout_for(config, 1), 0)

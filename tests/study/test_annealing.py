@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 import torch
@@ -38,6 +39,18 @@ def test_each_budget_waits_for_the_last_step_before_its_decay(tmp_path, prepared
     assert [awaited_run(run) for run in (short, trunk, shortest)] == [trunk.run_path, None, None]
 
 
+def test_a_trunk_that_was_made_with_other_settings_is_not_branched_from(tmp_path, prepared):
+    spec = Spec(**json.loads(write_sweep(tmp_path, prepared, anneal=True).read_text()))
+
+    def runs(*overrides):
+        return Sweep(spec, rungs_of(spec, tmp_path, tmp_path, overrides), tmp_path, EvaluationFiles()).runs()
+
+    trunk = runs()[1]
+    Job(tmp_path, prepared, *WSD).run(f"run_dir={trunk.run_dir}", "train.steps=12", "train.stop_at_step=3").ok()
+    assert runs()[0].train.branch_from and not awaited_run(runs()[0])
+    assert runs("optimizer.lr=0.001")[0].train.branch_from is None
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [({"set": {"optimizer.schedule": "cosine"}}, "needs optimizer.schedule wsd"), ({"ladder": None}, "needs a ladder")],
@@ -61,6 +74,8 @@ def test_an_annealed_ladder_has_the_weights_of_a_plain_one_and_scores_along_the_
     ours, theirs = (load_file(run / "export" / "model.safetensors") for run in (short, fresh.path))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
+    (scored,) = tmp_path.glob("out/*/checkpoints/step-00000002")
+    shutil.rmtree(scored)
     cli("report", tmp_path / "out", "--out", tmp_path / "report").ok()
     with (tmp_path / "report" / "figures" / "scores-wikitext_word_perplexity.csv").open() as file:
         points = list(csv.DictReader(file))
