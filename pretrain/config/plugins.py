@@ -88,7 +88,7 @@ def naming_the_line(file: str, first_line: int = 1) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = traceback.walk_tb(error.__traceback__)
         line = [first_line, *(number for frame, number in frames if frame.f_code.co_filename == file)][-1]
-        cause = str(error)
+        cause = str(error) or "no message"
         if isinstance(error, SyntaxError) and error.filename in (file, None):
             line, cause = error.lineno or line, error.msg
         raise UserError(f"The plugin {file} failed at line {line}: {cause} ({type(error).__name__}).") from error

@@ -126,7 +126,7 @@ class MemoryMix(nn.Module):
 
     def forward(self, x: Tensor, memory: Tensor) -> Tensor:
         mixed = self.rule.combine(x, across_query_groups(memory, x.shape[-2]), self.weight)  # type: ignore[arg-type]
-        return mixed.to(torch.result_type(x, memory))  # a rule may compute in a dtype of its own
+        return mixed.to(torch.promote_types(x.dtype, memory.dtype))  # a rule may compute in a dtype of its own
 
 
 def across_query_groups(memory: Tensor, heads: int) -> Tensor:

@@ -103,8 +103,8 @@ def test_a_resumed_run_refuses_parts_that_compute_something_else(lab, copy):
 
 def test_a_failure_during_training_shows_the_plugins_line(tmp_path, prepared):
     plugin = write_example(tmp_path / "my-idea.py")
-    edit(plugin, "    beta1, beta2 =", "    assert state.step < 5\n    beta1, beta2 =")
-    line = plugin.read_text().splitlines().index("    assert state.step < 5") + 1
+    edit(plugin, "    beta1, beta2 =", "    assert len(gradient) < 100\n    beta1, beta2 =")
+    line = plugin.read_text().splitlines().index("    assert len(gradient) < 100") + 1
     outcome = Job(tmp_path, prepared, *SETTINGS).run(cwd=tmp_path)
     assert outcome.code and f'File "my-idea.py", line {line}, in lion' in outcome.err
 
