@@ -36,7 +36,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise UserError(f"{path}, line {line}: the YAML is invalid ({cause}).") from None
+        raise UserError(f"{path}, line {line}: the YAML is invalid ({cause}).{_pasted_space_hint(stored)}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
@@ -46,6 +46,14 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold keys and values, as in `seed: 1`.")
     return dict(_Values(path).of(root, 0))
+
+
+def _pasted_space_hint(stored: bytes) -> str:
+    """Web pages leave no-break spaces. They cannot be seen, and the parser stumbles only on a later line."""
+    for number, line in enumerate(stored.splitlines(), 1):
+        if "\N{NO-BREAK SPACE}".encode() in line:
+            return f" Line {number} has a no-break space, which YAML does not count as a space."
+    return ""
 
 
 class _Values:

@@ -61,6 +61,7 @@ def test_anchors_and_merges(tmp_path):
     [
         ("train:\n  steps: 1\n  steps: 2", "line 3: the key 'steps' comes twice"),
         ("train:\n\tsteps: 1", "line 2: the YAML is invalid"),
+        ("seed:\N{NO-BREAK SPACE}1\nrun_dir: a", "Line 1 has a no-break space"),
         ("seed: 1\n---\nseed: 2", "expected a single document"),
         ("seed: !!python/name:os.system ''", "tags are not supported"),
         ("[a]: 1", "a key must be plain text"),
