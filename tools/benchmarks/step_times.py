@@ -1,6 +1,6 @@
 """The time of a training step for several configs, which take turns so that a noisy machine slows them alike.
 
-python tools/benchmarks/step_times.py runs/ngrams/*-2048000tokens-*-seed1
+python tools/benchmarks/step_times.py runs/ngrams/{standard,ma,ngram_ma,engram,ple}-*-2048000tokens-*-seed1
 """
 
 import argparse
