@@ -19,7 +19,7 @@ from pretrain.train.optim.weights import Weight
 from pretrain.train.preflight import compute_dtype
 from pretrain.train.tables.exchange import ExchangePlan
 from pretrain.train.tables.host_shards import HostShards
-from pretrain.train.tables.routing import Router, shard_shifts
+from pretrain.train.tables.routing import Requests, Router
 from pretrain.train.tables.selection import select_rows
 from pretrain.train.tables.touched_update import TouchedUpdate
 
@@ -32,8 +32,7 @@ class SimulatedRank:
         self._config, self._layout, self._arch = config, layout, config.model.architecture
         (own,) = self._arch.table_sets
         tables, rows = len(own.layers), -(-own.index.num_rows // layout.ranks)
-        shifts, slices = shard_shifts(tables, layout.ranks), own.row_slices(layout.tensor)
-        self._router = Router(0, layout.tensor, layout.data, rows, shifts, slices)
+        self._router = Router(0, layout.tensor, layout.data, rows, tables, own.row_slices(layout.tensor))
         placement = Placement((rows, own.width), (rows, own.width), (0, 0))
         shards = HostShards([Weight(name, nn.Parameter(), TABLE, placement) for name in own.module_names], 0, 1)
         self._update = TouchedUpdate(shards, config.optimizer, compute_dtype(config), Device(0), threads)
@@ -58,13 +57,17 @@ class SimulatedRank:
         self._update.wait()
         return results
 
-    def _batches(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+    def _batches(self, step: int) -> tuple[np.ndarray, Requests]:
         """This rank's token IDs, and the requests that it would receive from all data ranks."""
         ids = [random_batch(self._config, self._layout, [step, rank]).input_ids for rank in range(self._layout.data)]
-        return ids[0], np.stack([self._router.request(select_rows(own, self._arch.vocab_size)) for own in ids])
+        everyone = [self._router.requests(select_rows(own, self._arch.vocab_size)) for own in ids]
+        counts = np.stack([own.counts[0] for own in everyone])
+        return ids[0], Requests(counts, np.concatenate([own.rows[: own.counts[0].sum()] for own in everyone]))
 
-    def _plan(self, batches: tuple[np.ndarray, np.ndarray]) -> ExchangePlan:
-        return self._router.plan(select_rows(batches[0], self._arch.vocab_size), batches[1])
+    def _plan(self, batches: tuple[np.ndarray, Requests]) -> ExchangePlan:
+        selection = select_rows(batches[0], self._arch.vocab_size)
+        self._router.requests(selection)
+        return self._router.plan(selection, batches[1])
 
     def _step(self, plan: ExchangePlan) -> None:
         requests = list(zip(plan.reads, self._update.read([read.route.rows for read in plan.reads]), strict=True))

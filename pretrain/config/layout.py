@@ -13,6 +13,7 @@ MATRIX_BUCKETS, TABLE_GROUPS = 7, 4
 # Table rows are fetched in waves, which begin at these micro-batches. A wave has the rows that are first read between
 # its beginning and the next wave's. Later micro-batches bring fewer new rows, so later waves span more of them.
 WAVE_STARTS = (0, 1, 2, 4)
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Layout:
             f"TP{self.tensor} × DP{self.data}, micro-batch size {self.micro_batch_size}, gradient accumulation "
             f"{self.accumulation}"
         )
+
+
+def shard_shifts(tables: int, ranks: int) -> list[int]:
+    """Gives each table's first shard to a different rank. It holds the frequent low IDs, which every rank asks for.
+
+    Steps of the golden ratio keep the shifts far apart within any group of consecutive tables too.
+    """
+    in_turn = sorted(range(tables), key=lambda table: table * GOLDEN_RATIO % 1)
+    return [in_turn.index(table) * ranks // tables for table in range(tables)]
 
 
 def why_not_tensor_size(arch: Architecture, tensor: int) -> str | None:

@@ -22,7 +22,7 @@ from pretrain.train.build import build
 from pretrain.train.scaled_rope import scaled_rotation
 from pretrain.train.tables.exchange import ExchangePlan
 from pretrain.train.tables.row_buffer import RowBuffer
-from pretrain.train.tables.selection import RowSelection, recent_tokens_of, select_rows
+from pretrain.train.tables.selection import RowSelection, hashed_rows, recent_tokens_of, select_rows
 from pretrain.train.tables.step_memory import StepMemory
 from pretrain.train.tables.usage import table_usage, usage_name
 from pretrain.train.timer import PhaseTimer
@@ -85,7 +85,7 @@ class Trainer:
         indexed = IndexedBatch(batch, by_token, [], [], {})
         for tables in self.model.tables:
             own = tables.set
-            rows = select_rows(own.row_ids(recent).numpy(), own.index.num_rows) if own.is_hashed else by_token
+            rows = select_rows(hashed_rows(own, recent), own.index.num_rows) if own.is_hashed else by_token
             indexed.table_rows.append(rows)
             indexed.plans.append(tables.exchange.plan(rows, ranks))
             if ranks.rank() == 0:  # no other rank logs it

@@ -113,9 +113,8 @@ def run_case(case, device, folder):
         state.initialize_weights(trainer.model, config.seed)
     watcher, schedule, steps = Watcher(trainer.timer), Schedule(config, TrainState()), []
     for step in range(first + 1, schedule.stop_step + 1):
+        batch = trainer.index(run_data.train.batch((step - 1) * size, size, layout, groups.data.rank()), groups.host)
         with watcher if case.get("watch") and step == schedule.stop_step else nullcontext():
-            batch = run_data.train.batch((step - 1) * size, size, layout, groups.data.rank())
-            batch = trainer.index(batch, groups.host)
             steps.append(trainer.step(batch, schedule.lr(step)))
         # Validating on the way must not disturb the steps after it.
         if step % 3 == 0 or step == schedule.stop_step:

@@ -104,7 +104,11 @@ def gradients_accumulate_in_bf16(patch):
 
 def row_gradients_travel_in_bf16(patch):
     exchange = row_exchange._all_to_all
-    patch.setattr(row_exchange, "_all_to_all", lambda rows, *counts: exchange(rows.bfloat16(), *counts).to(rows.dtype))
+
+    def rounded(rows, *counts):
+        return exchange(rows.bfloat16() if rows.is_floating_point() else rows, *counts).to(rows.dtype)
+
+    patch.setattr(row_exchange, "_all_to_all", rounded)
 
 
 def muon_orthogonalises_each_shard_alone(patch):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pretrain.config.layout import shard_shifts
 from pretrain.config.schema import RunConfig
 from pretrain.model.decoder import Decoder
 from pretrain.model.table_sets import TableSet
@@ -20,7 +21,7 @@ from pretrain.train.preflight import compute_dtype
 from pretrain.train.tables.dense_update import DenseUpdate
 from pretrain.train.tables.exchange import TableExchange
 from pretrain.train.tables.host_shards import HostShards
-from pretrain.train.tables.routing import own_shard, shard_shifts
+from pretrain.train.tables.routing import own_shard
 from pretrain.train.tables.row_exchange import RowExchange
 from pretrain.train.tables.touched_update import TouchedUpdate
 from pretrain.train.tables.update import TableUpdate

@@ -1,15 +1,16 @@
-"""Which rows travel between which ranks, and when. It is all NumPy, and runs in the data loader's thread."""
+"""Which rows travel between which ranks, and when. It is all NumPy, and runs in the data loader's thread.
+
+A rank tells each owner only which of that owner's rows it reads, so its work follows its own share of the batch.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.config.layout import TABLE_GROUPS
+from pretrain.config.layout import TABLE_GROUPS, shard_shifts
 from pretrain.train.tables.exchange import ExchangePlan, Transfer
-from pretrain.train.tables.selection import RowSelection
-
-GOLDEN_RATIO = (1 + 5**0.5) / 2
+from pretrain.train.tables.selection import RowSelection, distinct
 
 
 class Delivery(NamedTuple):
@@ -18,9 +19,9 @@ class Delivery(NamedTuple):
     # As an owner: the slices of the route's rows that the ranks read, rank after rank, and how many each reads.
     served: np.ndarray
     served_counts: list[int]
-    # As a reader: the permutation that orders [tables × rows] by owner, its inverse, and how many each owner has.
-    by_owner: np.ndarray
-    by_table: np.ndarray
+    # As a reader: how many rows each owner has. In a read, `order` takes what arrives to [tables × rows]. In a return,
+    # it takes [tables × rows] to the order of their owners.
+    order: np.ndarray
     owner_counts: list[int]
 
 
@@ -31,25 +32,36 @@ class Route(NamedTuple):
     delivery: Delivery | None
 
 
-class _Asked(NamedTuple):
-    """The requests for this rank's rows, in the order of the rows."""
+class Requests(NamedTuple):
+    """Between one rank and each data rank of its own tensor rank."""
 
-    # Numbered as `TableUpdate` does.
+    # [data ranks, tables, waves]
+    counts: np.ndarray
+    # That many rows for each of those in turn, numbered within the owner's shard of the table.
     rows: np.ndarray
-    data_ranks: np.ndarray
-    waves: np.ndarray
-
-    def only(self, chosen: np.ndarray | slice) -> "_Asked":
-        return _Asked(*(part[chosen] for part in self))
 
 
-def shard_shifts(tables: int, ranks: int) -> list[int]:
-    """Gives each table's first shard to a different rank. It holds the frequent low IDs, which every rank asks for.
+class _Runs(NamedTuple):
+    """Runs of consecutive positions in a flat array. Both fields have the same shape."""
 
-    Steps of the golden ratio keep the shifts far apart within any group of consecutive tables too.
-    """
-    places = np.argsort(np.argsort(np.arange(tables) * GOLDEN_RATIO % 1))
-    return (places * ranks // tables).tolist()
+    starts: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def back_to_back(cls, counts: np.ndarray) -> "_Runs":
+        return cls(np.cumsum(counts).reshape(counts.shape) - counts, counts)
+
+    def part(self, tables: range, waves: slice) -> "_Runs":
+        """Of runs that are shaped [ranks, tables, waves]."""
+        return _Runs(*(field[:, tables.start : tables.stop, waves] for field in self))
+
+    def positions(self) -> np.ndarray:
+        """All of them, run after run."""
+        counts = self.counts.ravel()
+        jumps = self.starts.ravel() - (np.cumsum(counts) - counts)
+        positions = np.repeat(jumps.astype(np.int32), counts)
+        positions += np.arange(len(positions), dtype=np.int32)
+        return positions
 
 
 def own_shard(rank: int, tensor: int, data: int, shift: int) -> int:
@@ -59,74 +71,76 @@ def own_shard(rank: int, tensor: int, data: int, shift: int) -> int:
 
 
 class Router:
-    """A rank's number is its data rank × the tensor size + its tensor rank."""
+    """A rank's number is its data rank × the tensor size + its tensor rank. Those of a data rank read the same rows."""
 
-    def __init__(self, rank: int, tensor: int, data: int, shard_rows: int, shifts: Sequence[int], slices: int) -> None:
-        self._tensor, self._data, self._shard_rows, self._slices = tensor, data, shard_rows, slices
-        self._shifts = np.array(shifts)
-        self._own_shards = np.array([own_shard(rank, tensor, data, shift) for shift in shifts])
-        groups = np.array_split(np.arange(len(shifts)), min(TABLE_GROUPS, len(shifts)))
+    def __init__(self, rank: int, tensor: int, data: int, shard_rows: int, tables: int, slices: int) -> None:
+        self._tensor, self._ranks, self._shard_rows, self._slices = tensor, tensor * data, shard_rows, slices
+        # The ranks that this one exchanges requests with.
+        self.peers = slice(rank % tensor, None, tensor)
+        shifts = shard_shifts(tables, self._ranks)
+        # [ranks, tables]
+        self._shards = np.array([[own_shard(n, tensor, data, shift) for shift in shifts] for n in range(self._ranks)])
+        self._tables = range(tables)
+        groups = np.array_split(np.arange(tables), min(TABLE_GROUPS, tables))
         self._groups = [range(group[0], group[-1] + 1) for group in groups]
 
-    def request(self, selection: RowSelection) -> np.ndarray:
-        """The size of each wave, then the row IDs, padded to a length that is the same on every rank."""
-        sizes = [rows.stop - rows.start for rows in selection.waves.values()]
-        most = min(selection.inverse.size, self._shard_rows * self._data * self._tensor)
-        return np.concatenate([sizes, selection.row_ids, np.zeros(most - len(selection.row_ids), int)]).astype(np.int32)
+    def requests(self, selection: RowSelection) -> Requests:
+        """What this rank asks of its peers."""
+        runs = _Runs(*(field[self.peers] for field in self._runs_by_owner(selection)))
+        return Requests(runs.counts, (selection.row_ids.astype(np.int32) % self._shard_rows).take(runs.positions()))
 
-    def plan(self, selection: RowSelection, requests: np.ndarray) -> ExchangePlan:
-        """`requests` has every data rank's. The tensor ranks of one data rank read the same rows."""
-        asked = self._asked(requests, len(selection.waves)) if self._tensor * self._data > 1 else None
+    def plan(self, selection: RowSelection, asked: Requests) -> ExchangePlan:
+        """`asked` is what the peers ask of this rank."""
+        wanted, received = self._runs_by_owner(selection), _Runs.back_to_back(asked.counts)
 
-        def transfer(tables: range, rows: slice, micro_batch: int, wave: int | None) -> Transfer:
-            own = asked if asked is None or wave is None else asked.only(asked.waves == wave)
-            return Transfer(tables, rows, micro_batch, self._route(tables, selection.row_ids[rows], own))
+        def transfer(tables: range, rows: slice, micro_batch: int, waves: slice, is_read: bool) -> Transfer:
+            served, delivery = self._asked_rows(asked.rows, received.part(tables, waves), tables), None
+            if self._ranks > 1:
+                served, places = distinct(served)
+                own = wanted.part(tables, waves)
+                order = _arrival_order(own) if is_read else _departure_order(own, len(selection.row_ids))
+                slices, counts = self._served_slices(places, received.part(tables, waves).counts.sum((1, 2)))
+                delivery = Delivery(slices, counts, order, own.counts.sum((1, 2)).tolist())
+            return Transfer(tables, rows, micro_batch, Route(served, delivery))
 
         # Only the first wave is awaited layer by layer.
         reads = [
-            transfer(tables, rows, micro_batch, wave)
+            transfer(tables, rows, micro_batch, slice(wave, wave + 1), is_read=True)
             for wave, (micro_batch, rows) in enumerate(selection.waves.items())
-            for tables in ([range(len(self._shifts))] if wave else self._groups)
+            for tables in ([self._tables] if wave else self._groups)
         ]
-        if len(selection.waves) == 1:
-            return ExchangePlan(reads, reads)
-        return ExchangePlan(reads, [transfer(tables, slice(None), 0, None) for tables in self._groups])
+        returns = [transfer(tables, slice(None), 0, slice(None), is_read=False) for tables in self._groups]
+        return ExchangePlan(reads, returns)
 
-    def _asked(self, requests: np.ndarray, waves: int) -> _Asked:
-        sizes, askers = requests[:, :waves], self._data * waves
-        row_ids = np.concatenate(
-            [own[waves : waves + count] for own, count in zip(requests, sizes.sum(1), strict=True)]
-        )
-        # One number for each request, since sorting values is far quicker than argsort.
-        keys = np.sort(row_ids.astype(np.int64) * askers + np.repeat(np.arange(askers), sizes.ravel()))
-        span = self._shard_rows * askers
-        own = [
-            keys[slice(*np.searchsorted(keys, [shard * span, (shard + 1) * span]))] + (table - shard) * span
-            for table, shard in enumerate(self._own_shards)
-        ]
-        rows, asker = np.divmod(np.concatenate(own), askers)
-        return _Asked(rows, *np.divmod(asker.astype(np.uint16), waves))
+    def _runs_by_owner(self, selection: RowSelection) -> _Runs:
+        """[ranks, tables, waves] of the selection's rows. A wave is sorted, so each shard's part of it is one run."""
+        edges = np.arange(self._ranks + 1) * self._shard_rows
+        waves = selection.waves.values()
+        bounds = np.stack([rows.start + np.searchsorted(selection.row_ids[rows], edges) for rows in waves], axis=1)
+        return _Runs(bounds[self._shards], np.diff(bounds, axis=0)[self._shards])
 
-    def _route(self, tables: range, row_ids: np.ndarray, asked: _Asked | None) -> Route:
-        tensor, data, shard_rows, numbers = self._tensor, self._data, self._shard_rows, np.array(tables)
-        if asked is None:
-            return Route((numbers[:, None] * shard_rows + row_ids).ravel(), None)
+    def _asked_rows(self, rows: np.ndarray, runs: _Runs, tables: range) -> np.ndarray:
+        """Numbered as `TableUpdate` does."""
+        first_rows = np.broadcast_to(np.array(tables)[:, None] * self._shard_rows, runs.counts.shape)
+        numbered = np.repeat(first_rows.ravel(), runs.counts.ravel())
+        numbered += rows.take(runs.positions())
+        return numbered
 
-        asked = asked.only(slice(*np.searchsorted(asked.rows, [tables.start * shard_rows, tables.stop * shard_rows])))
-        is_first = np.diff(asked.rows, prepend=-1) > 0
-        place = (np.cumsum(is_first) - 1)[np.argsort(asked.data_ranks, kind="stable")] * self._slices
-        by_reader = np.split(place, np.cumsum(np.bincount(asked.data_ranks, minlength=data))[:-1])
-        served = [rows + own for rows in by_reader for own in np.arange(tensor) * self._slices // tensor]
+    def _served_slices(self, places: np.ndarray, counts: Sequence[int]) -> tuple[np.ndarray, list[int]]:
+        """Each data rank's rows go to all of its tensor ranks."""
+        by_reader = np.split(places * self._slices, np.cumsum(counts)[:-1])
+        own_slices = [rank * self._slices // self._tensor for rank in range(self._tensor)]
+        served = [rows + own if own else rows for rows in by_reader for own in own_slices]
+        return np.concatenate(served), [len(rows) for rows in served]
 
-        # An owner sends table after table, each in the order of its row IDs.
-        by_id = np.argsort(row_ids)
-        unshifted = (row_ids[by_id] // shard_rows - self._shifts[numbers, None]) % (tensor * data)
-        owners = (unshifted % data * tensor + unshifted // data).ravel()
-        positions = (np.arange(len(tables))[:, None] * len(row_ids) + by_id).ravel()
-        # NumPy sorts 16-bit keys in linear time.
-        by_owner = positions[np.argsort(owners.astype(np.uint16), kind="stable")]
-        by_table = np.empty_like(by_owner)
-        by_table[by_owner] = np.arange(len(by_owner))
-        owner_counts = np.bincount(owners, minlength=tensor * data).tolist()
-        delivery = Delivery(np.concatenate(served), list(map(len, served)), by_owner, by_table, owner_counts)
-        return Route(asked.rows[is_first], delivery)
+
+def _arrival_order(wave: _Runs) -> np.ndarray:
+    """For [tables × rows], where each is among what arrives, owner after owner."""
+    arrived = _Runs.back_to_back(wave.counts)
+    by_row = np.argsort(wave.starts, axis=0)
+    return _Runs(*(np.take_along_axis(field, by_row, axis=0).swapaxes(0, 1) for field in arrived)).positions()
+
+
+def _departure_order(runs: _Runs, rows: int) -> np.ndarray:
+    tables = np.arange(runs.counts.shape[1])[:, None]
+    return _Runs(runs.starts + tables * rows, runs.counts).positions()

@@ -6,6 +6,7 @@ On a GPU, the copies and collectives run on a side stream, so they overlap with 
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,7 +19,7 @@ from pretrain.parallel.streams import SideStream
 from pretrain.train.optim.norms import squared_norm
 from pretrain.train.optim.weights import Weight
 from pretrain.train.tables.exchange import ExchangePlan, Transfer
-from pretrain.train.tables.routing import Router
+from pretrain.train.tables.routing import Requests, Router
 from pretrain.train.tables.selection import RowSelection
 from pretrain.train.tables.update import TableUpdate
 
@@ -35,17 +36,24 @@ class RowExchange:
         self._row_width, self._slice_width = tables.width, tables.width // self._slices
         # A row that is not split by head gets its whole gradient from every tensor rank.
         self._senders = 1 if tables.split_by_head else self._tensor
-        shifts, shard_rows = [table.shard_shift for table in weights], weights[0].placement.local[0] // self._data
-        self._router = Router(dist.get_rank(), self._tensor, self._data, shard_rows, shifts, self._slices)
+        shard_rows = weights[0].placement.local[0] // self._data
+        self._router = Router(dist.get_rank(), self._tensor, self._data, shard_rows, len(weights), self._slices)
         self._squares: list[Tensor] = []
 
     def plan(self, selection: RowSelection, ranks: ProcessGroup) -> ExchangePlan:
-        own = self._router.request(selection)[None]
-        if self._data == 1:
-            return self._router.plan(selection, own)
-        gathered = torch.empty(ranks.size(), own.shape[1], dtype=torch.int32)
-        dist.all_gather_into_tensor(gathered, torch.from_numpy(own), group=ranks)
-        return self._router.plan(selection, gathered.numpy()[:: self._tensor])
+        requests = self._router.requests(selection)
+        return self._router.plan(selection, self._swap(requests, ranks) if self._data > 1 else requests)
+
+    def _swap(self, own: Requests, ranks: ProcessGroup) -> Requests:
+        """Sends each peer its part of this rank's requests, and returns theirs."""
+
+        def swap(values: np.ndarray, sent: np.ndarray | int, received: np.ndarray | int) -> np.ndarray:
+            counts = np.zeros((2, ranks.size()), int)
+            counts[0, self._router.peers], counts[1, self._router.peers] = sent, received
+            return _all_to_all(torch.from_numpy(values.ravel()), *counts.tolist(), ranks).numpy()
+
+        counts = swap(own.counts, own.counts[0].size, own.counts[0].size).reshape(own.counts.shape)
+        return Requests(counts, swap(own.rows, own.counts.sum((1, 2)), counts.sum((1, 2))))
 
     def request(self, plan: ExchangePlan) -> Sequence[Future[Tensor]]:
         requested = self._update.read([transfer.route.rows for transfer in plan.reads])
@@ -60,7 +68,7 @@ class RowExchange:
             if delivery:
                 served = rows.index_select(0, put(delivery.served))
                 rows = _all_to_all(served, delivery.served_counts, delivery.owner_counts)
-                rows = rows.index_select(0, put(delivery.by_table))
+                rows = rows.index_select(0, put(delivery.order))
         self._side.hand_to_main(rows)
         tables, heads = len(transfer.tables), self._slice_width // self._head_dim
         return rows.view(tables, len(rows) // tables, heads, self._head_dim).unbind()
@@ -72,7 +80,7 @@ class RowExchange:
             summed = gradient.view(-1, self._slice_width)
             if delivery:
                 # The sum is taken on the device, so that with offload each row is copied to the host only once.
-                sent = summed.index_select(0, put(delivery.by_owner))
+                sent = summed.index_select(0, put(delivery.order))
                 arrived = _all_to_all(sent, delivery.owner_counts, delivery.served_counts)
                 summed = arrived.new_zeros(len(rows) * self._slices, self._slice_width)
                 summed.index_add_(0, put(delivery.served), arrived, alpha=1 / self._senders)
@@ -87,7 +95,9 @@ class RowExchange:
         return torch.stack(squares).sum()
 
 
-def _all_to_all(rows: Tensor, sent_counts: list[int], received_counts: list[int]) -> Tensor:
-    received = rows.new_empty(sum(received_counts), rows.shape[1])
-    dist.all_to_all_single(received, rows, received_counts, sent_counts)
+def _all_to_all(
+    rows: Tensor, sent_counts: list[int], received_counts: list[int], group: ProcessGroup | None = None
+) -> Tensor:
+    received = rows.new_empty(sum(received_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows, received_counts, sent_counts, group)
     return received

@@ -4,10 +4,18 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.train.tables.routing import Router, own_shard, shard_shifts
+from pretrain.config.layout import shard_shifts
+from pretrain.train.tables.routing import Requests, Router, own_shard
 from pretrain.train.tables.selection import select_rows
 
 SHARD_ROWS = 5
+
+
+def asked_of(owner, requests, tensor):
+    """What the all-to-all of every rank's requests leaves with one of them."""
+    peers, own = requests[owner % tensor :: tensor], owner // tensor
+    rows = [np.split(peer.rows, np.cumsum(peer.counts.sum((1, 2))))[own] for peer in peers]
+    return Requests(np.stack([peer.counts[own] for peer in peers]), np.concatenate(rows))
 
 
 @given(
@@ -23,9 +31,9 @@ def test_every_rank_gets_its_slice_of_the_rows_that_it_reads(tensor_and_slices, 
     ranks, vocabulary = range(tensor * data), SHARD_ROWS * tensor * data
     batches = np.random.default_rng(seed).integers(0, vocabulary, (data, micro_batches, 1, 3))
     selections = [select_rows(batch, vocabulary) for batch in batches]
-    routers = [Router(rank, tensor, data, SHARD_ROWS, shifts, slices) for rank in ranks]
-    requests = np.stack([routers[0].request(selection) for selection in selections])
-    plans = [routers[rank].plan(selections[rank // tensor], requests) for rank in ranks]
+    routers = [Router(rank, tensor, data, SHARD_ROWS, tables, slices) for rank in ranks]
+    requests = [routers[rank].requests(selections[rank // tensor]) for rank in ranks]
+    plans = [routers[rank].plan(selections[rank // tensor], asked_of(rank, requests, tensor)) for rank in ranks]
 
     def sent_by(owner, route):
         """(table, row ID, slice) for each reader."""
@@ -35,11 +43,23 @@ def test_every_rank_gets_its_slice_of_the_rows_that_it_reads(tensor_and_slices, 
         labels = np.stack([table, shard * SHARD_ROWS + row, piece], axis=1)
         return np.split(labels, np.cumsum(route.delivery.served_counts)[:-1])
 
-    for transfers in zip(*(plan.reads + plan.returns for plan in plans), strict=True):
+    for number, transfers in enumerate(zip(*(plan.reads + plan.returns for plan in plans), strict=True)):
         sent = [sent_by(owner, transfer.route) for owner, transfer in enumerate(transfers)]
-        for reader, (own_tables, rows, _, (_, delivery)) in enumerate(transfers):
+        for reader, (own_tables, rows, _, (served_rows, delivery)) in enumerate(transfers):
+            assert np.all(np.diff(served_rows) > 0)
             assert [len(parts[reader]) for parts in sent] == delivery.owner_counts
-            arrived = np.concatenate([parts[reader] for parts in sent])
+            at_owners = np.concatenate([parts[reader] for parts in sent])
             row_ids, piece = selections[reader // tensor].row_ids[rows], reader % tensor * slices // tensor
-            assert arrived[delivery.by_table].tolist() == [[t, row, piece] for t in own_tables for row in row_ids]
-            assert np.array_equal(arrived[delivery.by_table][delivery.by_owner], arrived)
+            at_reader = np.array([[t, row, piece] for t in own_tables for row in row_ids], int).reshape(-1, 3)
+            source, target = (at_owners, at_reader) if number < len(plans[0].reads) else (at_reader, at_owners)
+            assert len(source) == len(target)
+            assert np.array_equal(source[delivery.order], target)
+
+
+def test_what_a_rank_sends_and_gets_follows_its_own_share_of_the_batch():
+    rows, reads, rng = 2**22, 4096, np.random.default_rng(0)
+    for data in (4, 32):
+        selections = [select_rows(rng.integers(0, rows, (1, reads)), rows) for _ in range(data)]
+        requests = [Router(rank, 1, data, rows // data, 1, 1).requests(own) for rank, own in enumerate(selections)]
+        assert len(requests[0].rows) == len(selections[0].row_ids)
+        assert 0.9 * reads < len(asked_of(0, requests, 1).rows) < 1.1 * reads
