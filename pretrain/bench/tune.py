@@ -19,9 +19,9 @@ from pretrain.config.layout import layout_for
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.model.kernels import why_no_flash
 from pretrain.runtime.resources import host_memory_bytes, local_gpus
-from pretrain.train.preflight import compute_dtype, require_usable_gpus
+from pretrain.train.attention_kernel import why_no_flash_attn
+from pretrain.train.preflight import require_usable_gpus
 
 log = logging.getLogger(__name__)
 
@@ -87,11 +87,8 @@ class Tuner:
         return [changes for changes, _ in fitting]
 
     def _settings(self) -> list[list[Changes]]:
-        settings, head_dim = (
-            layouts.choices(self.config, self.ranks, self.ranks),
-            self.config.model.architecture.head_dim,
-        )
-        if self._gpu and why_no_flash(torch.device("cuda", 0), compute_dtype(self.config), head_dim) is None:
+        settings = layouts.choices(self.config, self.ranks, self.ranks)
+        if self._gpu and why_no_flash_attn(self.config, self._gpu.major) is None:
             settings.append([{"train.attention_kernel": kernel} for kernel in ("sdpa", "flash")])
         return settings
 

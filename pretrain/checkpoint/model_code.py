@@ -70,6 +70,5 @@ def _outputs(arch: Architecture, _parts: tuple[object, ...]) -> tuple[float, ...
             scale = weight.shape[-1] ** -0.5 if weight.dim() == 2 and len(weight) != VOCABULARY else 0.5
             weight.copy_((role.initial_value or 0) + scale * angles.sin().view_as(weight))
         ids, decoder = torch.tensor([TOKENS]), model.model
-        mask = causal_mask(len(TOKENS), len(TOKENS), ids.device, flash=False, window=None)
-        hidden = decoder.with_resident_tables(ids, mask)
+        hidden = decoder.with_resident_tables(ids, causal_mask(ids))
         return tuple(round(value, 9) for value in hidden[0, -2:, : OUTPUTS // 2].nan_to_num().flatten().tolist())

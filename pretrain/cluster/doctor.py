@@ -71,15 +71,15 @@ def _compiler() -> str:
 def _devices() -> str:
     import torch
 
-    from pretrain.model.kernels import why_no_flash
     from pretrain.runtime.resources import host_memory_bytes
+    from pretrain.train.attention_kernel import why_no_flash_attn
     from pretrain.train.preflight import require_usable_gpus
 
     require_usable_gpus()
     host = f"{torch.get_num_threads()} cores and {host_memory_bytes() / 2**30:.0f} GiB of host memory"
     if not torch.cuda.is_available():
         return f"no GPU; {host}"
-    reason = why_no_flash(torch.device("cuda"), torch.bfloat16, 64)
+    reason = why_no_flash_attn(load_config("ma_2048_20B"), torch.cuda.get_device_capability()[0])
     kernel = f"flash-attn cannot be used, because {reason}" if reason else "flash-attn is available"
     return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; {host}; {kernel}"
 

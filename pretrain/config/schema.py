@@ -444,6 +444,18 @@ class RunConfig(Section):
         return self.updates_touched_rows and (choice == "host" or (choice == "auto" and is_hashed))
 
     @property
+    def masks_attention(self) -> bool:
+        """Whether attention hides more than the later tokens."""
+        return self.data.mask_documents or (self.model.window or self.data.seq_len) < self.data.seq_len
+
+    @property
+    def why_no_flash(self) -> str | None:
+        """Why FlashAttention cannot run this config on any GPU."""
+        if self.train.precision != "bf16":
+            return "it needs bf16"
+        return "it needs a head dimension of at most 256" if self.model.architecture.score_size > 256 else None
+
+    @property
     def run_path(self) -> Path:
         return user_path(self.run_dir)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from pretrain.data import hub
 from pretrain.errors import UserError
@@ -48,7 +49,16 @@ def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype
         raise UserError(f"{name} cannot be loaded: {str(error).splitlines()[0]}") from None
     if report["missing_keys"]:
         raise UserError(f"{name} lacks the tensor {min(report['missing_keys'])}. Copy or export the model again.")
+    if on_gpu:
+        _avoid_cudnn(model.base_model)
     return Loaded(model.cuda() if on_gpu else model, tokenizer, folder, origin)
+
+
+def _avoid_cudnn(decoder: Any) -> None:
+    """The commands meet a new length with nearly every call, whatever the model's class."""
+    from pretrain.inference.decoder_layer import CUDA_ATTENTION
+
+    decoder.forward = sdpa_kernel(CUDA_ATTENTION)(decoder.forward)
 
 
 def _checked_options(folder: Path, tables: str, recall: bool) -> dict[str, Any]:

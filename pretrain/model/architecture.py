@@ -8,6 +8,8 @@ from .table_index import BUILT_IN_INDEX
 from .table_sets import TableSet, table_sets
 
 ENGRAM_KERNEL = 4
+# SDPA takes a document mask or a window only as a matrix, which is built for this many queries at a time.
+MASKED_QUERIES = 512
 
 
 @dataclass(frozen=True)

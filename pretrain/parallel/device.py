@@ -35,6 +35,11 @@ class Device:
         return torch.cuda.get_device_name(self.torch) if self.is_cuda else "CPU"
 
     @property
+    def generation(self) -> int | None:
+        """A GPU's major compute capability."""
+        return torch.cuda.get_device_capability(self.torch)[0] if self.is_cuda else None
+
+    @property
     def memory_bytes(self) -> int | None:
         """None where the device's memory is the host's."""
         return torch.cuda.get_device_properties(self.torch).total_memory if self.is_cuda else None

@@ -13,13 +13,14 @@ from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import Fused, MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
+from pretrain.train.attention_kernel import uses_flash
 from pretrain.train.graft import backbone_names
 from pretrain.train.optim.backbone import BackboneOptimizer
 from pretrain.train.optim.buckets import Operand
 from pretrain.train.optim.optimizers import require_each_weight_once
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
-from pretrain.train.preflight import compute_dtype, uses_flash
+from pretrain.train.preflight import compute_dtype
 from pretrain.train.tables.build import Tables, build_tables
 
 
@@ -44,7 +45,7 @@ class ShardedModel:
 
 def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedModel:
     arch, dtype = config.model.architecture, compute_dtype(config)
-    flash = uses_flash(config, device)
+    flash = uses_flash(config, device.generation)
     device.prepare_for(dtype)
     layers = MegatronLayers(groups, dtype, device.torch, config.parallel.sequence)
     with torch.device("meta"):

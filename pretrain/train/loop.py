@@ -31,7 +31,9 @@ from pretrain.runtime.signals import STOP_COMMAND, StopRequest
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.async_save import AsyncSaver
+from pretrain.train.attention_kernel import kernel_that_runs
 from pretrain.train.init_from import initial_model
+from pretrain.train.preflight import compute_dtype
 from pretrain.train.timer import OTHER
 from pretrain.train.trainer import IndexedBatch, StepResult, Trainer
 from pretrain.train.validation import validate
@@ -75,6 +77,8 @@ class Loop:
         self._schedule = Schedule(job.config, job.train_state)
         self._groups = ProcessGroups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
+        if job.directory:
+            log.info("Attention uses %s.", kernel_that_runs(job.config, job.device, compute_dtype(job.config)))
         if job.start.checkpoint:
             self._load(Path(job.start.checkpoint))
         elif folder := initial_model(job.config):

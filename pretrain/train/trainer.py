@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
 from pretrain.model.attention import Rows
-from pretrain.model.kernels import causal_mask, document_mask
+from pretrain.model.kernels import causal_mask
 from pretrain.model.lookback import WithinBatch, document_depth
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
@@ -150,14 +150,9 @@ class Trainer:
             yield MicroBatch(number, targets, boundaries, depth)
 
     def hidden_states(self, micro: MicroBatch, rows: StepRows) -> Tensor:
-        (sequences, tokens), device = micro.targets.shape, self.device.torch
-        flash, window = self.model.flash, self.config.model.window
-        if micro.boundaries is None:
-            mask = causal_mask(tokens, tokens, device, flash=flash, window=window)
-        else:
-            mask = document_mask(micro.boundaries, sequences, tokens, flash=flash, window=window)
-
-        positions = torch.arange(tokens, device=device)[None]
+        window = self.config.model.window
+        mask = causal_mask(micro.targets, flash=self.model.flash, window=window, boundaries=micro.boundaries)
+        positions = torch.arange(micro.targets.shape[1], device=self.device.torch)[None]
         hidden = self.model.decoder(
             rows.embedded.read(micro.number),
             functools.partial(rows.of_layer, micro.number),

@@ -7,7 +7,7 @@ from transformers import LlamaForCausalLM
 from pretrain.bench.llama import llama_config
 from pretrain.export.model_folder import llama_name
 from pretrain.model.decoder import LanguageModel
-from pretrain.model.kernels import causal_mask, document_mask
+from pretrain.model.kernels import causal_mask
 from pretrain.model.layers import Layers
 from tests.support import reference
 from tests.support.small import VARIANTS, random_weights, seeded_weights, small_config
@@ -23,8 +23,8 @@ def built(overrides):
 
 
 def logits(model, ids, mask=None, recompute=False, depth=None):
-    decoder, tokens = model.model, ids.shape[1]
-    mask = mask or causal_mask(tokens, tokens, ids.device, flash=False, window=decoder.arch.window)
+    decoder = model.model
+    mask = mask or causal_mask(ids, window=decoder.arch.window)
     return decoder.with_resident_tables(ids, mask, depth, recompute) @ model.head.weight.T
 
 
@@ -60,7 +60,7 @@ def test_the_variants_all_differ():
 @pytest.mark.parametrize("variant", ["ma", "ngrams", "engram"])
 def test_a_masked_document_is_read_as_if_alone(variant):
     model, _ = built(VARIANTS[variant])
-    mask = document_mask(torch.tensor([0, 5, 12, 24], dtype=torch.int32), 2, 12, flash=False, window=None)
+    mask = causal_mask(IDS, boundaries=torch.tensor([0, 5, 12, 24], dtype=torch.int32))
     packed = logits(model, IDS, mask, depth=torch.tensor([[*range(5), *range(7)], [*range(12)]]))
     torch.testing.assert_close(packed[0, 5:], logits(model, IDS[:1, 5:])[0])
     torch.testing.assert_close(packed[1], logits(model, IDS[1:])[0])

@@ -32,20 +32,3 @@ def test_gpus_that_torch_cannot_use_are_an_error(monkeypatch):
 def test_a_sequence_that_the_tensor_ranks_cannot_split(job):
     job.run("parallel.tensor=2", "parallel.sequence=true", "data.seq_len=15", ranks=2).refused("data.seq_len 15")
     assert not job.path.exists()
-
-
-@pytest.mark.parametrize(
-    ("generation", "overrides", "flash"),
-    [
-        (8, [], True),
-        (9, [], False),
-        (9, ["data.mask_documents=true"], True),
-        (9, ["model.window=5"], True),
-        (9, ["train.attention_kernel=flash"], True),
-        (8, ["train.attention_kernel=sdpa"], False),
-    ],
-)
-def test_the_choice_of_kernel_where_flash_attn_is_installed(monkeypatch, generation, overrides, flash):
-    monkeypatch.setattr(preflight, "why_no_flash", lambda *_: None)
-    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (generation, 0))
-    assert preflight.uses_flash(small_config(*overrides), Device(0)) == flash

@@ -1,0 +1,79 @@
+"""Which attention kernel a run uses."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pretrain.config.schema import RunConfig
+from pretrain.errors import UserError
+from pretrain.model import kernels
+from pretrain.parallel.device import Device
+
+AMPERE, HOPPER = 8, 9
+SDPA_KERNELS = {
+    "_scaled_dot_product_cudnn_attention": "cuDNN's",
+    "_scaled_dot_product_flash_attention": "FlashAttention 2",
+    "_scaled_dot_product_efficient_attention": "the memory-efficient one",
+    "_scaled_dot_product_flash_attention_for_cpu": "the fused one for CPUs",
+}
+
+
+def why_no_flash_attn(config: RunConfig, generation: int | None) -> str | None:
+    """Why the flash-attn package cannot be used on a device of that `Device.generation`, or None if it can."""
+    missing = "it is not installed, or was built for another version of torch"
+    return _why_no_flash(config, generation) or (missing if kernels.flash_attn is None else None)
+
+
+def _why_no_flash(config: RunConfig, generation: int | None) -> str | None:
+    if generation is None:
+        return "it needs a CUDA device"
+    return "it needs an Ampere or newer GPU" if generation < AMPERE else config.why_no_flash
+
+
+def uses_flash(config: RunConfig, generation: int | None) -> bool:
+    """Whether attention calls FlashAttention directly, and not through SDPA."""
+    if config.train.attention_kernel == "flash":
+        if reason := why_no_flash_attn(config, generation):
+            raise UserError(f"train.attention_kernel asks for flash-attn, but {reason}. Set it to auto or sdpa.")
+        return True
+    if config.train.attention_kernel == "sdpa" or _why_no_flash(config, generation):
+        return False
+    if kernels.flash_attn is None:
+        # torch's copy does not pad a head to a multiple of 8, as flash-attn does.
+        return config.masks_attention and config.model.architecture.score_size % 8 == 0
+    # On Hopper SDPA can run cuDNN's kernel, which is reported to beat FlashAttention 2.
+    return config.masks_attention or generation != HOPPER
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(func._opname)
+        return func(*args, **(kwargs or {}))
+
+
+def kernel_that_runs(config: RunConfig, device: Device, dtype: torch.dtype) -> str:
+    """SDPA chooses by the GPU, cuDNN's version and its arguments, so this attends once and sees what it chose."""
+    if uses_flash(config, device.generation):
+        return "FlashAttention 2, from " + ("torch" if kernels.flash_attn is None else "flash-attn")
+    arch, tokens = config.model.architecture, min(config.data.seq_len, 2 * kernels.MASKED_QUERIES)
+    q, k = (
+        torch.zeros(1, tokens, heads, arch.score_size, dtype=dtype, device=device.torch, requires_grad=True)
+        for heads in (arch.num_heads // arch.num_kv_heads, 1)
+    )
+    mask = kernels.causal_mask(q[..., 0, 0], window=1 if config.masks_attention else None)
+    with _Operators() as operators:
+        kernels.attend(q, k, k, mask)
+    name = next((name for operator, name in SDPA_KERNELS.items() if operator in operators.names), "the unfused one")
+    if device.generation == HOPPER and name == "FlashAttention 2" and not config.train.deterministic:
+        name += f". torch prefers cuDNN's faster one only with a cuDNN newer than 9.15, and has {_cudnn_version()}"
+    return f"SDPA, whose kernel is {name}"
+
+
+def _cudnn_version() -> str:
+    version = torch.backends.cudnn.version()
+    return f"{version // 10000}.{version // 100 % 100}" if version else "none"
