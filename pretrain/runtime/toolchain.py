@@ -36,8 +36,8 @@ def updates_on_host(config: RunConfig) -> bool:
 
 
 def needs_host_adam(config: RunConfig) -> bool:
-    """DeepSpeed's, with which ZeRO-3 holds the tables."""
-    return updates_on_host(config) and not config.keeps_tables_on_host
+    """DeepSpeed's CPUAdam, which only the dense update steps."""
+    return updates_on_host(config) and not config.updates_touched_rows
 
 
 def compilers() -> list[str]:

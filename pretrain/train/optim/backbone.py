@@ -52,7 +52,7 @@ class BackboneOptimizer(ShardedOptimizer):
         self._optimizers: list[torch.optim.Optimizer] = []
         self._adam_state: dict[Tensor, dict[str, Tensor]] = {}
         if for_adam := [shard for shard in shards if takes_adamw(config, shard)]:
-            adam = build_adamw(config, for_adam, on_host=False)
+            adam = build_adamw(config, for_adam, cpu_adam=False)
             for shard in for_adam:
                 adam.state[shard.parameter] = {kind: torch.zeros_like(shard.parameter) for kind in KINDS[1:]}
             self._optimizers, self._adam_state = [adam], adam.state

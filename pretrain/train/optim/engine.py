@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pretrain.config.schema import RunConfig
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.runtime.toolchain import needs_host_adam
 from pretrain.train.optim.optimizers import build_adamw, set_learning_rate
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
@@ -29,7 +30,7 @@ class Engine(ShardedOptimizer):
         self.on_host, self._holds_state_only = config.parallel.offload_tables, config.updates_touched_rows
         rows, width = weights[0].placement.local
         self.shard_shape = rows // groups.data.size(), width
-        self._optimizer = build_adamw(config.optimizer, weights, on_host=self.on_host)
+        self._optimizer = build_adamw(config.optimizer, weights, cpu_adam=needs_host_adam(config))
         with device.single_threaded_collectives():
             self.deepspeed, zero, _, _ = deepspeed.initialize(
                 model=module,
@@ -38,7 +39,7 @@ class Engine(ShardedOptimizer):
                 config=_deepspeed_config(config, cuda=device.is_cuda),
                 dist_init_required=False,
             )
-        self.zero = Zero3(zero, self._optimizer)
+        self.zero = Zero3(zero, self._optimizer, on_host=self.on_host)
         if config.parallel.table_exchange == "rows":
             self.zero.take_gradients_directly()
         if self._holds_state_only:
@@ -98,4 +99,6 @@ def _deepspeed_config(config: RunConfig, *, cuda: bool) -> dict[str, Any]:
         # That timer synchronises the device on every forward pass.
         "timers": {"throughput": {"enabled": False}},
         "zero_optimization": zero,
+        # The touched update never steps the optimizer, so torch's own holds the moments and CPUAdam is not compiled.
+        "zero_force_ds_cpu_optimizer": not config.updates_touched_rows,
     }

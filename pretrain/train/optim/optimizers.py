@@ -47,9 +47,9 @@ def param_groups(config: OptimizerConfig, weights: Sequence[Weight]) -> list[Par
     return [{"params": parameters, **shared._asdict()} for shared, parameters in members.items()]
 
 
-def build_adamw(config: OptimizerConfig, weights: Sequence[Weight], *, on_host: bool) -> torch.optim.Optimizer:
+def build_adamw(config: OptimizerConfig, weights: Sequence[Weight], *, cpu_adam: bool) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
-    if on_host:
+    if cpu_adam:
         return DeepSpeedCPUAdam(param_groups(config, weights), adamw_mode=True, **options)
     return torch.optim.AdamW(param_groups(config, weights), fused=True, **options)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.utils import safe_get_local_grad
 from torch import Tensor, nn
 
@@ -40,16 +39,17 @@ OTHER_NAMES = {
 
 def skip_shared_memory_collectives() -> None:
     """That CPU extension takes half a minute to build and leaves its buffers in /dev/shm."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Replaced whole, because reading it makes DeepSpeed compile a trial program for extensions that we never use.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 class Zero3:
     """Direct access to the shards of a ZeRO-3 optimizer, which wraps the torch optimizer `adam`."""
 
-    def __init__(self, zero: Any, adam: Any) -> None:
+    def __init__(self, zero: Any, adam: Any, *, on_host: bool) -> None:
         if missing := [name for name in OPTIMIZER_NAMES if not hasattr(zero, name)]:
             raise RuntimeError(f"DeepSpeed {deepspeed.__version__} no longer has {', '.join(missing)}")
-        self._zero, self._adam, self._on_host = zero, adam, isinstance(adam, DeepSpeedCPUAdam)
+        self._zero, self._adam, self._on_host = zero, adam, on_host
         self._direct_gradients: list[Tensor] = []
 
     def allocate_moments(self) -> None:

@@ -34,7 +34,7 @@ def test_the_names_with_reasons_are_the_names_in_use():
 
 def test_a_missing_name_is_said_plainly():
     with pytest.raises(RuntimeError, match=r"no longer has .*grad_position"):
-        Zero3(object(), None)
+        Zero3(object(), None, on_host=False)
 
 
 def test_no_other_module_reaches_in():
