@@ -12,6 +12,7 @@ from pretrain.analysis.table import Table
 from pretrain.bench.timing import machine
 from pretrain.bench.worker_group import time_steps
 from pretrain.config.layout import layout_for
+from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.runtime import toolchain
@@ -51,7 +52,7 @@ def _simulated(config: RunConfig, ranks: int, steps: int) -> dict[str, Any]:
         raise UserError("Without a GPU, only the touched table update can be measured. This config's update is dense.")
     if (needed := BYTES_PER_VALUE * count_parameters(config.model.architecture).tables / ranks) > host_memory_bytes():
         raise UserError(f"One rank's tables need {needed / 2**30:.0f} GiB, which is more than this machine has.")
-    toolchain.require_compiler(config)
+    toolchain.require_compiler(with_overrides(config, ["train.compile=false"]))
     toolchain.use_node_local_caches()
     os.environ.update(rank_environment(1) | dict(os.environ) | {"DS_ACCELERATOR": "cpu"})
 

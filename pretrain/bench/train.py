@@ -39,7 +39,9 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
         raise UserError(
             f"The batch must divide into whole micro-batches on {ranks} ranks, so that all trainers do the same work."
         )
-    toolchain.require_compiler(with_overrides(config, ["model.attention=memory", "parallel.offload_tables=true"]))
+    toolchain.require_compiler(with_overrides(config, ["model.attention=memory"]))
+    if "stock_ma" in lines:
+        toolchain.require_host_adam("To go on without it, leave stock_ma out of --lines.")
     toolchain.use_node_local_caches()
     # A GPU has no room for all lines at once.
     rounds = [[line] for line in lines] if local_gpus() else [list(lines)]

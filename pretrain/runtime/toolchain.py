@@ -8,13 +8,17 @@ import logging
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
 
+from packaging.version import Version
+
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
+from pretrain.runtime.resources import has_gpu_driver
 
 log = logging.getLogger(__name__)
 
@@ -41,28 +45,88 @@ def needs_host_adam(config: RunConfig) -> bool:
 
 
 def compilers() -> list[str]:
-    """torch.compile calls the first, and DeepSpeed's build the second."""
+    """torch.compile and our own kernel call the first, and DeepSpeed's build the last."""
     return [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++"]
 
 
 def require_compiler(config: RunConfig) -> None:
-    # ninja lies beside the interpreter, which is not on PATH unless the environment was activated.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
-    workarounds = ["--set train.compile=false"] * config.train.compile
-    workarounds += ["--set parallel.offload_tables=false"] * updates_on_host(config)
-    headers = Path(sysconfig.get_path("include"), "Python.h")
-    missing = [
-        f"a C++ compiler ({name} was not found, and CXX can name another)"
-        for name in compilers()
-        if not shutil.which(name)
-    ]
-    missing += [f"Python's headers ({headers} was not found)"] * (not headers.exists())
-    missing += ["ninja"] * (needs_host_adam(config) and not shutil.which("ninja"))
-    if workarounds and missing:
-        raise UserError(
-            f"This run needs {missing[0]}. Install it or load its module. To train without it, add: "
-            f"{' '.join(workarounds)}"
-        )
+    """Asks only for what this run will build on this machine."""
+    _add_own_tools_to_path()
+    lacks = {}
+    if config.train.compile:
+        lacks["train.compile=false"] = _lack_for_triton() if has_gpu_driver() else _lack_for_torch(compilers()[0])
+    if updates_on_host(config):
+        lack = _lack_for_host_adam() if needs_host_adam(config) else _lack_of(compilers()[0])
+        lacks["parallel.offload_tables=false"] = lack
+    if first := next(filter(None, lacks.values()), None):
+        workarounds = " ".join(f"--set {setting}" for setting, lack in lacks.items() if lack)
+        raise _refusal(first, f"To train without it, add: {workarounds}")
+
+
+def require_host_adam(workaround: str = "") -> None:
+    """For a benchmark that steps CPUAdam whatever its config says."""
+    _add_own_tools_to_path()
+    if lack := _lack_for_host_adam():
+        raise _refusal(lack, workaround)
+
+
+def _refusal(lack: str, workaround: str) -> UserError:
+    return UserError(f"This run needs {lack} {workaround}".rstrip())
+
+
+def _add_own_tools_to_path() -> None:
+    """ninja lies beside the interpreter, which is not on PATH unless the environment was activated."""
+    folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    os.environ["PATH"] = os.pathsep.join(dict.fromkeys([*folders, sysconfig.get_path("scripts")]))
+
+
+def _lack_of(compiler: str, language: str = "C++", variable: str = "CXX") -> str | None:
+    if shutil.which(compiler):
+        return None
+    return (
+        f"a {language} compiler, but {socket.gethostname()} has no {compiler}. Install one, load its module, or name "
+        f"it in {variable}."
+    )
+
+
+def _lack_of_python_headers() -> str | None:
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    return None if header.exists() else f"Python's headers, but {socket.gethostname()} has no {header}. Install them."
+
+
+def _lack_for_triton() -> str | None:
+    """On a GPU, torch.compile writes no C++, and Triton builds its launchers in C. Read, and not run on a GPU."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"
+    return _lack_of(compiler, "C", "CC") or _lack_of_python_headers()
+
+
+def _lack_for_host_adam() -> str | None:
+    operators = importlib.metadata.distribution("deepspeed").locate_file("deepspeed/ops/adam")
+    if any(Path(str(operators)).glob("cpu_adam_op.*so")):  # it was built when DeepSpeed was installed
+        return None
+    if not shutil.which("ninja"):
+        return f"ninja, which {socket.gethostname()} does not have. Install it with pip."
+    return _lack_for_torch(compilers()[-1])
+
+
+def _lack_for_torch(compiler: str) -> str | None:
+    """For code that includes torch's headers."""
+    if lack := _lack_of(compiler) or _lack_of_python_headers():
+        return lack
+    version = importlib.metadata.version("torch")
+    standard, oldest = ("c++20", 10) if Version(version).release >= (2, 12) else ("c++17", 9)
+    # g++ 8 accepts -std=c++17, and torch's headers then refuse it.
+    source = f"#if !defined(__clang__) && __GNUC__ < {oldest}\n#error too old\n#endif\n"
+    command = [compiler, f"-std={standard}", "-fsyntax-only", "-x", "c++", "-"]
+    trial = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+    if not trial.returncode:
+        return None
+    complaint = trial.stderr.strip().partition("\n")[0]
+    return (
+        f"g++ {oldest} or newer, for torch {version} and its -std={standard}, but {compiler} on {socket.gethostname()} "
+        f"says: {complaint}\nLoad a newer one with `module load gcc`, or on Rocky 8 with "
+        "`source /opt/rh/gcc-toolset-13/enable`, or set CXX to its path."
+    )
 
 
 def use_node_local_caches() -> None:
@@ -117,7 +181,7 @@ def build_library(source: Path) -> ctypes.CDLL:
             if done.returncode:
                 raise UserError(
                     f"{compilers()[0]} could not compile {source.name}, which needs C++17 and OpenMP. To train without "
-                    f"it, add --set parallel.table_update=dense\n{done.stderr.strip()}"
+                    f"it, add --set parallel.offload_tables=false\n{done.stderr.strip()}"
                 )
             built.replace(library)
     return ctypes.CDLL(str(library))

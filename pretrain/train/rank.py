@@ -108,6 +108,7 @@ def _train(
             *(config.run_path, train_state.step, schedule.last_step),
         )
         return
+    toolchain.require_compiler(config)  # again, since the checkpoint may have chosen the dense update
     _announce(config, layout, run_data, train_state, f"{layout.ranks} × {device.name}")
 
     from pretrain.train.distributed import join_through

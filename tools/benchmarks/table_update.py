@@ -63,7 +63,7 @@ def main():
     parser.add_argument("--steps", type=int, default=40)
     arguments = parser.parse_args()
     config = load_config(arguments.config)
-    toolchain.require_compiler(config)
+    toolchain.require_host_adam()
     toolchain.use_node_local_caches()
     toolchain.build_host_adam()
     vocabulary = config.model.vocab_size
