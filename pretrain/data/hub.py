@@ -17,6 +17,7 @@ from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from pretrain.config.plugin_files import EXPORTED_PREFIX
+from pretrain.deepspeed_env import lost_variables_advice
 from pretrain.errors import UserError
 from pretrain.files import user_path, write_json
 from pretrain.json_files import read_json
@@ -60,6 +61,7 @@ def require_network(missing: str, fix: str = "pretrain fetch --config CONFIG") -
         raise UserError(
             f"{missing} is neither a local path nor cached in {constants.HF_HOME}, and the Hugging Face Hub cannot be "
             f"reached from this machine. On a node with internet access and the same HF_HOME, run: {fix}"
+            + lost_variables_advice("HF_HOME")
         )
 
 

@@ -28,6 +28,10 @@ class Channel:
         self._connection, self._unread = connection, b""
         self.host = socket.gethostname()
 
+    @property
+    def local_address(self) -> str:
+        return str(self._connection.getsockname()[0])
+
     def fileno(self) -> int:
         return self._connection.fileno()
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from pretrain.config.schema import RunConfig
+from pretrain.deepspeed_env import lost_variables_advice
 from pretrain.errors import UserError
 from pretrain.runtime.resources import has_gpu_driver
 
@@ -71,7 +72,7 @@ def require_host_adam(workaround: str = "") -> None:
 
 
 def _refusal(lack: str, workaround: str) -> UserError:
-    return UserError(f"This run needs {lack} {workaround}".rstrip())
+    return UserError(f"This run needs {lack} {workaround}".rstrip() + lost_variables_advice("PATH", "CXX", "CC"))
 
 
 def _add_own_tools_to_path() -> None:
@@ -182,6 +183,7 @@ def build_library(source: Path) -> ctypes.CDLL:
                 raise UserError(
                     f"{compilers()[0]} could not compile {source.name}, which needs C++17 and OpenMP. To train without "
                     f"it, add --set parallel.offload_tables=false\n{done.stderr.strip()}"
+                    + lost_variables_advice("PATH", "CXX")
                 )
             built.replace(library)
     return ctypes.CDLL(str(library))

@@ -46,6 +46,16 @@ class Watchdog:
         others = [self._channels[rank].host for rank in sorted(self._channels)]
         return self.broadcast([socket.gethostname(), *others])
 
+    def address_between_hosts(self) -> str | None:
+        """This host's end of a connection that joins two of the job's hosts. None if there is only one. Collective."""
+        hosts, rank = self.hosts(), self._info.rank
+        elsewhere = [other for other, host in enumerate(hosts) if host != hosts[0]]
+        if not elsewhere:
+            return None
+        # Rank 0's neighbours may have reached it through the loopback interface, so it tells them.
+        of_first_host = self.broadcast(self._channels[elsewhere[0]].local_address if rank == 0 else None)
+        return self._channels[0].local_address if rank in elsewhere else of_first_host
+
     def broadcast(self, value: Any) -> Any:
         """Rank 0's `value`, as JSON carries it. Collective."""
         if self._info.rank:

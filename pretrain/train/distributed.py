@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import NO_TIMEOUT
+from pretrain.runtime.interfaces import point_gloo_at
 from pretrain.runtime.rank_info import RankInfo
 from pretrain.runtime.rendezvous import listening_address
 from pretrain.runtime.watchdog import Watchdog
@@ -20,6 +21,8 @@ JOIN_TIMEOUT = timedelta(minutes=30)
 
 def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
     """Rank 0 opens torch's store on any free port, and tells the others which."""
+    if address := watchdog.address_between_hosts():
+        point_gloo_at(address)
     store: dist.Store = dist.HashStore()
     if info.ranks > 1 and info.rank == 0:
         listener = socket.create_server((listening_address(info), 0))
