@@ -3,7 +3,10 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+
+import psutil
 
 from pretrain.errors import UserError
 
@@ -48,3 +51,23 @@ def rank_environment(ranks_on_host: int) -> dict[str, str]:
         threads = max(min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores) // math.ceil(ranks_on_host / tasks_on_host), 1)
     # Huge pages for large tensors spare a CPU step most of its page faults.
     return {"OMP_NUM_THREADS": str(threads), "THP_MEM_ALLOC_ENABLE": "1"}
+
+
+def users_environment() -> dict[str, str]:
+    """Without the OMP_NUM_THREADS=1 that torchrun sets when the user has not, so that our own default applies."""
+    environment = dict(os.environ)
+    if environment.get("OMP_NUM_THREADS") == "1" and _torchrun_started_without("OMP_NUM_THREADS"):
+        del environment["OMP_NUM_THREADS"]
+    return environment
+
+
+def _torchrun_started_without(variable: str) -> bool:
+    """Linux shows the environment that a process started with, whatever it has set since."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    with suppress(psutil.Error):
+        # torchrun gives that ID only to its descendants, which may include a wrapper script.
+        for ancestor in psutil.Process().parents():
+            if "TORCHELASTIC_RUN_ID" not in (at_start := ancestor.environ()):
+                return variable not in at_start
+    return False

@@ -27,7 +27,7 @@ from pretrain.runs.schedule import Schedule
 from pretrain.runs.starting_point import is_requeued
 from pretrain.runs.wandb_log import catch_up
 from pretrain.runtime import toolchain
-from pretrain.runtime.rank_info import RankInfo, rank_environment
+from pretrain.runtime.rank_info import RankInfo, rank_environment, users_environment
 from pretrain.runtime.rendezvous import connect
 from pretrain.runtime.signals import StopRequest
 from pretrain.runtime.watchdog import Watchdog
@@ -69,7 +69,7 @@ def _train(
     toolchain.use_node_local_caches()
     hosts = watchdog.hosts()
     ranks_on_host = hosts.count(hosts[info.rank])
-    os.environ.update(rank_environment(ranks_on_host) | dict(os.environ))
+    os.environ.update(rank_environment(ranks_on_host) | users_environment())
     plugins = use_plugins_of(config)  # not earlier, since a plugin may import torch, which reads those variables
 
     from pretrain.parallel.device import Device

@@ -1,4 +1,4 @@
-"""Starting ranks under the real `deepspeed` launcher and under Slurm's variables."""
+"""Starting ranks under the real `deepspeed` launcher and `torchrun`, and under Slurm's variables."""
 
 import os
 import signal
@@ -61,6 +61,32 @@ def test_a_plugin_that_imports_torch_under_the_deepspeed_launcher(job):
     with Running([([*launcher, "launch/pretrain.py", *arguments], {})], job.folder / "log") as running:
         log = running.finish().ok().err
     assert (job.step(), log.count(f"threads {rank_environment(2)['OMP_NUM_THREADS']}\n")) == (3, 2)
+
+
+def under_torchrun(folder, threads, *words):
+    port = free_port()
+    launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port, *words]
+    setting = [f"OMP_NUM_THREADS={threads}"] if threads else ["-u", "OMP_NUM_THREADS"]
+    with Running([(["env", *setting, *launcher], {})], folder / "log") as running:
+        return running.finish().ok().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("users", "threads"), [(None, 3), (1, 1)])
+def test_torchruns_one_thread_gives_way_and_the_users_does_not(job, users, threads):
+    (script := job.folder / "six_cores.py").write_text(
+        "import os\nos.sched_getaffinity = lambda _: set(range(6))\nfrom pretrain.cli.rank import main\nmain()\n"
+    )
+    log = under_torchrun(job.folder, users, script, *job.arguments("train.steps=2"))
+    assert (job.step(), f"threads per rank {threads}" in log) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("users", "wrapper", "kept"), [(None, "", None), (1, "", 1), (None, "OMP_NUM_THREADS=5", 5)])
+def test_a_wrapper_script_under_torchrun(tmp_path, users, wrapper, kept):
+    show = "from pretrain.runtime.rank_info import users_environment as e; print(f'<{e().get(sys.argv[1])}>')"
+    script = f'{wrapper} {sys.executable} -c "import sys; {show}" OMP_NUM_THREADS; exit $?'
+    assert under_torchrun(tmp_path, users, "--no-python", "bash", "-c", script).count(f"<{kept}>") == 2
 
 
 def test_a_busy_port(job):
