@@ -18,7 +18,10 @@ from tests.support.commands import Running
 
 
 def run_cases(ranks, cases, folder, timeout=1500):
-    """`cases` maps a name to {"set": overrides, "mistake": name, "watch": bool}. Returns rank 0's results by name."""
+    """`cases` maps a name to {"set": overrides, "mistake": name, "watch": bool}. Returns rank 0's results by name.
+
+    A case with "pretend_gpu" goes to the checker of stream order.
+    """
     (folder / "cases.json").write_text(json.dumps(cases))
     command = [sys.executable, "-m", "tests.support.cases", folder]
     environments = [{"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
@@ -158,6 +161,7 @@ def main(folder):
 
     from pretrain.train.distributed import join
     from tests.support import delays, mistakes
+    from tests.support.streams.training import check_case
 
     toolchain.build_host_adam()
     # DeepSpeed asks for this for every optimizer, and it takes a second.
@@ -175,7 +179,7 @@ def main(folder):
                 patch.setattr("pretrain.train.optim.engine.SUB_GROUP", case["sub_group"])
             if "block" in case:
                 patch.setattr("pretrain.checkpoint.blocks.BLOCK", case["block"])
-            results[name] = run_case(case, device, folder / name)
+            results[name] = check_case(case) if case.get("pretend_gpu") else run_case(case, device, folder / name)
     if rank == 0:
         torch.save(results, folder / "results.pt")
     dist.barrier()

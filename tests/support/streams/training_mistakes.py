@@ -1,0 +1,51 @@
+"""The mistakes that a training case can name."""
+
+from pretrain.train.build import ShardedModel
+from pretrain.train.tables.dense_update import DenseUpdate
+from pretrain.train.tables.touched_update import TouchedUpdate
+from tests.support.streams.mistakes import (
+    pinned_buffers_are_kept_for_reuse,
+    without,
+    without_record,
+    without_wait,
+    without_work_wait,
+)
+from tests.support.streams.order import Thread
+
+
+def update_starts_before_the_norm_is_read(patch):
+    add_gradient = TouchedUpdate.add_gradient
+
+    def add_and_start(self, rows, gradient):
+        add_gradient(self, rows, gradient)
+        self.start(1e-2, 1.0)
+        self.wait()
+
+    patch.setattr(TouchedUpdate, "add_gradient", add_and_start)
+
+
+MISTAKES = {
+    "rows_are_not_awaited": without_wait("RowExchange.fetch"),
+    "rows_are_not_recorded": without_record("RowExchange.fetch", "SideStream.hand_to_main"),
+    "shards_are_not_awaited": without_wait("RowExchange.request"),
+    "shards_are_read_during_their_update": without(DenseUpdate, "wait", "DenseUpdate.read"),
+    "gradients_are_not_awaited": without_wait("RowExchange.send_back"),
+    "gradients_are_not_recorded": without_record("RowExchange.send_back", "SideStream.working_on"),
+    "summed_gradients_are_not_recorded": without_record("RowExchange.send_back", "SideStream.share_with_main"),
+    "norms_are_not_awaited": without_wait("RowExchange.finish"),
+    "norms_are_not_recorded": without_record("RowExchange.finish"),
+    "the_norm_is_read_without_waiting": without(Thread, "wait_for", "Trainer.step"),
+    "reduced_buckets_are_not_awaited": without_work_wait("BackboneOptimizer.finish_reducing"),
+    "gathered_weights_are_not_awaited": without_work_wait("Decoder.forward"),
+    "the_head_is_not_awaited": without_work_wait("Trainer.hidden_states", "BackboneOptimizer.wait"),
+    "megatrons_input_gradient_is_not_awaited": without_work_wait(
+        "LinearWithGradAccumulationAndAsyncCommunication.backward"
+    ),
+    "gathered_chunks_are_not_awaited": without_work_wait("SequenceParallel.gather_and_multiply"),
+    "gathered_tokens_are_not_awaited": without_work_wait("SequenceParallel.gather"),
+    "reduced_outputs_are_not_awaited": without_work_wait("_RowProduct.forward"),
+    "the_backward_pass_awaits_no_chunks": without_work_wait("_ColumnProduct.backward"),
+    "update_starts_before_the_norm_is_read": update_starts_before_the_norm_is_read,
+    "pinned_buffers_are_kept_for_reuse": pinned_buffers_are_kept_for_reuse,
+    "saving_does_not_wait_for_the_table_thread": without(ShardedModel, "wait", "host_state"),
+}
