@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pretrain.bench.batches import random_batch
-from pretrain.config.layout import Layout
+from pretrain.config.layout import Layout, table_groups
 from pretrain.config.schema import RunConfig
 from pretrain.data.prefetch import prefetch
 from pretrain.model.roles import TABLE
@@ -32,7 +32,9 @@ class SimulatedRank:
         self._config, self._layout, self._arch = config, layout, config.model.architecture
         (own,) = self._arch.table_sets
         tables, rows = len(own.layers), -(-own.index.num_rows // layout.ranks)
-        self._router = Router(0, layout.tensor, layout.data, rows, tables, own.row_slices(layout.tensor))
+        self._router = Router(
+            0, layout.tensor, layout.data, rows, tables, own.row_slices(layout.tensor), table_groups(own)
+        )
         placement = Placement((rows, own.width), (rows, own.width), (0, 0))
         shards = HostShards([Weight(name, nn.Parameter(), TABLE, placement) for name in own.module_names], 0, 1)
         self._update = TouchedUpdate(shards, config.optimizer, compute_dtype(config), Device(0), threads)

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
+from pretrain.model.table_sets import TableSet
 
 # The backbone's matrices travel in this many buckets, and the tables in this many groups of consecutive layers. More
 # would shorten the waits at both ends of a step, at the cost of more collectives.
 MATRIX_BUCKETS, TABLE_GROUPS = 7, 4
+# In parameters. The rows of a smaller group would take less time to send than their collective takes to start.
+SMALLEST_TABLE_GROUP = 2**23
 # Table rows are fetched in waves, which begin at these micro-batches. A wave has the rows that are first read between
 # its beginning and the next wave's. Later micro-batches bring fewer new rows, so later waves span more of them.
 WAVE_STARTS = (0, 1, 2, 4)
@@ -32,6 +35,10 @@ class Layout:
             f"TP{self.tensor} × DP{self.data}, micro-batch size {self.micro_batch_size}, gradient accumulation "
             f"{self.accumulation}"
         )
+
+
+def table_groups(tables: TableSet) -> int:
+    return max(min(TABLE_GROUPS, len(tables.module_names), tables.parameters // SMALLEST_TABLE_GROUP), 1)
 
 
 def shard_shifts(tables: int, ranks: int) -> list[int]:

@@ -2,8 +2,7 @@
 
 import os
 import resource
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +50,15 @@ class Device:
         pinned = self.host_buffer(tensor.shape, tensor.dtype)
         # torch's own copy would wait for a team of threads, whose cores the table update may have.
         np.copyto(pinned.numpy(), array)
-        return pinned.to(self.torch, non_blocking=True)
+        return self.start_putting(pinned)
+
+    def start_putting(self, tensor: Tensor) -> Tensor:
+        """A `host_buffer` on the device, for the current stream. A tensor that is there already stays as it is."""
+        return tensor.to(self.torch, non_blocking=True)
+
+    def take(self, tensor: Tensor) -> np.ndarray:
+        """It waits for the device."""
+        return tensor.cpu().numpy()
 
     def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Pinned where there is a GPU, because only then can a copy overlap with computation."""
@@ -65,20 +72,6 @@ class Device:
     def background_threads(self) -> int:
         """For work behind the step. A GPU needs one core to feed it, and on a CPU the step itself has the cores."""
         return max(torch.get_num_threads() - 1, 1) if self.is_cuda else 1
-
-    @contextmanager
-    def single_threaded_collectives(self) -> Iterator[None]:
-        """Keeps gloo's threads from starting OpenMP teams of their own, which would last as long as the process.
-
-        With more OpenMP threads than cores, all of them sleep between operators instead of spinning, which slows every
-        later step on a CPU.
-        """
-        threads = torch.get_num_threads()
-        torch.set_num_threads(threads if self.is_cuda else 1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
 
     def enter_thread(self) -> None:
         """A new thread starts on GPU 0."""

@@ -28,9 +28,8 @@ class ProcessGroups:
         # With fewer KV heads than tensor ranks, the ranks that hold copies of one head.
         self.kv_replicas = _own_group(_neighbours(max(tensor_size // kv_heads, 1)))
         # One for each thread, because the loop, the loader and the background save must not interleave collectives.
-        self.host = _own_group(_neighbours(world), "gloo")
-        self.loading = _own_group(_neighbours(world), "gloo")
-        self.saving = _own_group(_neighbours(world), "gloo")
+        for_host = "gloo" if dist.get_backend() == "nccl" else None
+        self.host, self.loading, self.saving = (_own_group(_neighbours(world), for_host) for _ in range(3))
 
     def get_model_parallel_group(self) -> ProcessGroup:
         return self.tensor

@@ -22,7 +22,7 @@ def _statistics(logits: Tensor, local_targets: Tensor, real: int) -> Tensor:
 
 def _to_probabilities(logits: Tensor, normaliser: Tensor, weights: Tensor, real: int) -> None:
     """The softmax, computed in place and multiplied by each token's weight."""
-    logits.copy_((_widened(logits, real) - normaliser[:, None]).exp_().mul_(weights[:, None]))
+    logits.copy_(_widened(logits, real).sub_(normaliser[:, None]).exp_().mul_(weights[:, None]))
 
 
 def _add_into(total: Tensor, term: Tensor) -> None:

@@ -49,7 +49,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     device.prepare_for(dtype)
     layers = MegatronLayers(groups, dtype, device.torch, config.parallel.sequence)
     with torch.device("meta"):
-        model = LanguageModel(arch, layers).to(dtype)
+        model = LanguageModel(arch, layers)
 
     frozen = backbone_names(arch) if config.train.freeze_backbone else set()
     dense: list[Weight] = []
@@ -58,7 +58,8 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         placement = layers.placement(module)
         stays_on_host = role.is_table and config.keeps_tables_on_host
         if not stays_on_host:
-            nn.init.zeros_(module.to_empty(device=device.torch).get_parameter("weight"))  # padding must stay finite
+            # Zeros, because padding must stay finite.
+            module.weight = nn.Parameter(torch.zeros(placement.local, dtype=dtype, device=device.torch))
         weight = Weight(name, module.get_parameter("weight"), role, placement, frozen=name in frozen)
         if not role.is_table:
             dense.append(weight)
@@ -100,7 +101,8 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
 
 def _shard_over_data_ranks(module: nn.Module, groups: ProcessGroups, dtype: torch.dtype) -> None:
     """Done as soon as a table is allocated, so that no rank ever holds more than one unsharded table."""
-    deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype)
+    # By default it would replace torch.nn.functional.linear for good, with a slower function in Python.
+    deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype, mem_efficient_linear=False)
 
 
 def _operands(weights: list[Weight], fusions: list[Fused]) -> list[Operand]:

@@ -146,7 +146,7 @@ class Trainer:
                 boundaries = put(np.flatnonzero(np.append(batch.document_starts[number], True)).astype(np.int32))
                 torch._dynamo.maybe_mark_dynamic(boundaries, 0)
                 if self.config.model.engram_layers:
-                    depth = put(document_depth(torch.from_numpy(batch.document_starts[number])).numpy())
+                    depth = document_depth(put(batch.document_starts[number]))
             yield MicroBatch(number, targets, boundaries, depth)
 
     def hidden_states(self, micro: MicroBatch, rows: StepRows) -> Tensor:
@@ -171,7 +171,7 @@ class Trainer:
         own = torch.cat([torch.stack(terms), self.device.put(np.array(report, np.float64))])[None]
         gathered = own.new_empty(dist.get_world_size(), own.shape[1])
         dist.all_gather_into_tensor(gathered, own)
-        sums, reports = np.split(gathered.cpu().numpy(), [len(terms)], axis=1)
+        sums, reports = np.split(self.device.take(gathered), [len(terms)], axis=1)
         loss, backbone, tables = sums.sum(axis=0).tolist()
         maxima = reports.max(axis=0).astype(np.int64).tolist()
         return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), maxima)

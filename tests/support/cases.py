@@ -134,6 +134,7 @@ def run_case(case, device, folder):
     dist.all_gather(everyone, sent, group=groups.host)
     result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.embedding_rows.row_ids)}
     result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.optimizers]
+    result["has_torchs_linear"] = torch.nn.functional.linear is torch._C._nn.linear
     counters = torch._dynamo.utils.counters
     result |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
     trainer.model.wait()
@@ -157,7 +158,11 @@ def main(folder):
     toolchain.require_compiler(small_config())
     toolchain.use_node_local_caches()
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = Device(rank)
+    shares_a_gpu = 0 < torch.cuda.device_count() < ranks
+    os.environ["LOCAL_RANK"] = str(0 if shares_a_gpu else rank)  # for DeepSpeed
+    device = Device(int(os.environ["LOCAL_RANK"]))
+    if shares_a_gpu:
+        device.backend = "gloo"
 
     from pretrain.train.distributed import join
     from tests.support import delays, mistakes
@@ -171,6 +176,7 @@ def main(folder):
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("pretrain.model.engram.SMALLEST_SCORE", ENGRAM_FLOOR)
+            patch.setattr("pretrain.config.layout.SMALLEST_TABLE_GROUP", 1)  # in groups, as at full size
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
             if "delay" in case:

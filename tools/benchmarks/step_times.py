@@ -18,9 +18,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="+", help="files, presets or runs; ratios are to the first")
     parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
     with ExitStack() as stack:
-        trainers = [stack.enter_context(started(load_config(name), 1)) for name in options.configs]
+        trainers = [stack.enter_context(started(load_config(name), options.ranks)) for name in options.configs]
         turns = [[own.ask("step")["seconds"] for own in trainers] for _ in range(WARMUP_STEPS + options.steps)]
     turns, result = turns[WARMUP_STEPS:], {}
     for number, name in enumerate(options.configs):

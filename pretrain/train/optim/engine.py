@@ -1,6 +1,7 @@
 """The DeepSpeed ZeRO-3 engine that shards the tables and their optimizer state."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import deepspeed
@@ -14,7 +15,7 @@ from pretrain.runtime.toolchain import needs_host_adam
 from pretrain.train.optim.optimizers import build_adamw, set_learning_rate
 from pretrain.train.optim.sharded import ShardedOptimizer
 from pretrain.train.optim.weights import Weight
-from pretrain.train.optim.zero_internals import Zero3
+from pretrain.train.optim.zero_internals import Zero3, without_gradient_hooks
 
 EVERYTHING = 2**62
 # In elements. Both bound a temporary fp32 copy, of gradients being reduced and of gradients being applied.
@@ -30,8 +31,9 @@ class Engine(ShardedOptimizer):
         self.on_host, self._holds_state_only = config.parallel.offload_tables, config.updates_touched_rows
         rows, width = weights[0].placement.local
         self.shard_shape = rows // groups.data.size(), width
+        by_rows = config.parallel.table_exchange == "rows"
         self._optimizer = build_adamw(config.optimizer, weights, cpu_adam=needs_host_adam(config))
-        with device.single_threaded_collectives():
+        with without_gradient_hooks() if by_rows else nullcontext():
             self.deepspeed, zero, _, _ = deepspeed.initialize(
                 model=module,
                 optimizer=self._optimizer,
@@ -40,7 +42,7 @@ class Engine(ShardedOptimizer):
                 dist_init_required=False,
             )
         self.zero = Zero3(zero, self._optimizer, on_host=self.on_host)
-        if config.parallel.table_exchange == "rows":
+        if by_rows:
             self.zero.take_gradients_directly()
         if self._holds_state_only:
             self.zero.free_gradients_and_working_shards([weight.parameter for weight in weights])
@@ -100,5 +102,5 @@ def _deepspeed_config(config: RunConfig, *, cuda: bool) -> dict[str, Any]:
         "timers": {"throughput": {"enabled": False}},
         "zero_optimization": zero,
         # The touched update never steps the optimizer, so torch's own holds the moments and CPUAdam is not compiled.
-        "zero_force_ds_cpu_optimizer": not config.updates_touched_rows,
+        "zero_force_ds_cpu_optimizer": needs_host_adam(config),
     }

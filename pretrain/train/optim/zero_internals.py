@@ -1,10 +1,13 @@
 """The only module that uses DeepSpeed's undocumented names. Its test fails when an upgrade moves one of them."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.utils import safe_get_local_grad
 from torch import Tensor, nn
 
@@ -41,6 +44,14 @@ def skip_shared_memory_collectives() -> None:
     """That CPU extension takes half a minute to build and leaves its buffers in /dev/shm."""
     # Replaced whole, because reading it makes DeepSpeed compile a trial program for extensions that we never use.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+
+
+def without_gradient_hooks() -> AbstractContextManager[Any]:
+    """For building an engine that will `take_gradients_directly`. To add a hook, ZeRO-3 gathers the whole table.
+
+    On a CPU that also starts an OpenMP team in gloo's thread, after which all teams sleep between operators.
+    """
+    return mock.patch.object(DeepSpeedZeroOptimizer_Stage3, "create_reduce_and_remove_grad_hooks", lambda _: None)
 
 
 class Zero3:
@@ -91,6 +102,10 @@ class Zero3:
     def gradient_shard(self, parameter: nn.Parameter) -> Tensor:
         group, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
         return self._direct_gradients[group].narrow(0, offset, size)
+
+    def gradient_buffers(self) -> list[Tensor]:
+        """With offload, those that the host holds."""
+        return [master.grad for master in self._zero.fp32_partitioned_groups_flat if master.grad is not None]
 
     def set_update_count(self, updates: int) -> None:
         for master in self._zero.fp32_partitioned_groups_flat:

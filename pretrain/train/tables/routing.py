@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.config.layout import TABLE_GROUPS, shard_shifts
+from pretrain.config.layout import shard_shifts
 from pretrain.train.tables.exchange import ExchangePlan, Transfer
 from pretrain.train.tables.selection import RowSelection, distinct
 
@@ -73,7 +73,9 @@ def own_shard(rank: int, tensor: int, data: int, shift: int) -> int:
 class Router:
     """A rank's number is its data rank × the tensor size + its tensor rank. Those of a data rank read the same rows."""
 
-    def __init__(self, rank: int, tensor: int, data: int, shard_rows: int, tables: int, slices: int) -> None:
+    def __init__(
+        self, rank: int, tensor: int, data: int, shard_rows: int, tables: int, slices: int, groups: int
+    ) -> None:
         self._tensor, self._ranks, self._shard_rows, self._slices = tensor, tensor * data, shard_rows, slices
         # The ranks that this one exchanges requests with.
         self.peers = slice(rank % tensor, None, tensor)
@@ -81,8 +83,7 @@ class Router:
         # [ranks, tables]
         self._shards = np.array([[own_shard(n, tensor, data, shift) for shift in shifts] for n in range(self._ranks)])
         self._tables = range(tables)
-        groups = np.array_split(np.arange(tables), min(TABLE_GROUPS, tables))
-        self._groups = [range(group[0], group[-1] + 1) for group in groups]
+        self._groups = [range(group[0], group[-1] + 1) for group in np.array_split(np.arange(tables), groups)]
 
     def requests(self, selection: RowSelection) -> Requests:
         """What this rank asks of its peers."""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from pretrain.config.layout import table_groups
 from pretrain.model.table_sets import TableSet
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
@@ -37,7 +38,9 @@ class RowExchange:
         # A row that is not split by head gets its whole gradient from every tensor rank.
         self._senders = 1 if tables.split_by_head else self._tensor
         shard_rows = weights[0].placement.local[0] // self._data
-        self._router = Router(dist.get_rank(), self._tensor, self._data, shard_rows, len(weights), self._slices)
+        self._router = Router(
+            dist.get_rank(), self._tensor, self._data, shard_rows, len(weights), self._slices, table_groups(tables)
+        )
         self._squares: list[Tensor] = []
 
     def plan(self, selection: RowSelection, ranks: ProcessGroup) -> ExchangePlan:
@@ -50,7 +53,7 @@ class RowExchange:
         def swap(values: np.ndarray, sent: np.ndarray | int, received: np.ndarray | int) -> np.ndarray:
             counts = np.zeros((2, ranks.size()), int)
             counts[0, self._router.peers], counts[1, self._router.peers] = sent, received
-            return _all_to_all(torch.from_numpy(values.ravel()), *counts.tolist(), ranks).numpy()
+            return _all_to_all(torch.from_numpy(values.ravel()), counts[0].tolist(), counts[1].tolist(), ranks).numpy()
 
         counts = swap(own.counts, own.counts[0].size, own.counts[0].size).reshape(own.counts.shape)
         return Requests(counts, swap(own.rows, own.counts.sum((1, 2)), counts.sum((1, 2))))
@@ -64,7 +67,7 @@ class RowExchange:
     def fetch(self, transfer: Transfer, requested: Tensor) -> Sequence[Tensor]:
         delivery, put = transfer.route.delivery, self._device.put
         with self._side.working_on(requested):
-            rows = requested.to(self._device.torch, non_blocking=True).view(-1, self._slice_width)
+            rows = self._device.start_putting(requested).view(-1, self._slice_width)
             if delivery:
                 served = rows.index_select(0, put(delivery.served))
                 rows = _all_to_all(served, delivery.served_counts, delivery.owner_counts)

@@ -16,3 +16,7 @@ def results(tmp_path_factory, corpus):
 def test_weights_that_span_several_sub_groups(results, corpus, name):
     """At the paper's sizes, ZeRO-3 splits a rank's shards into several flat tensors."""
     assert max(deviations(results(name), expected(corpus, [])).values()) < 1e-5
+
+
+def test_the_backbone_keeps_torchs_own_linear(results):
+    assert results("touched")["has_torchs_linear"]

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.config.layout import shard_shifts
+from pretrain.config.layout import shard_shifts, table_groups
+from pretrain.config.load import load_config
 from pretrain.train.tables.routing import Requests, Router, own_shard
 from pretrain.train.tables.selection import select_rows
 
@@ -31,7 +32,7 @@ def test_every_rank_gets_its_slice_of_the_rows_that_it_reads(tensor_and_slices, 
     ranks, vocabulary = range(tensor * data), SHARD_ROWS * tensor * data
     batches = np.random.default_rng(seed).integers(0, vocabulary, (data, micro_batches, 1, 3))
     selections = [select_rows(batch, vocabulary) for batch in batches]
-    routers = [Router(rank, tensor, data, SHARD_ROWS, tables, slices) for rank in ranks]
+    routers = [Router(rank, tensor, data, SHARD_ROWS, tables, slices, min(tables, 4)) for rank in ranks]
     requests = [routers[rank].requests(selections[rank // tensor]) for rank in ranks]
     plans = [routers[rank].plan(selections[rank // tensor], asked_of(rank, requests, tensor)) for rank in ranks]
 
@@ -60,6 +61,13 @@ def test_what_a_rank_sends_and_gets_follows_its_own_share_of_the_batch():
     rows, reads, rng = 2**22, 4096, np.random.default_rng(0)
     for data in (4, 32):
         selections = [select_rows(rng.integers(0, rows, (1, reads)), rows) for _ in range(data)]
-        requests = [Router(rank, 1, data, rows // data, 1, 1).requests(own) for rank, own in enumerate(selections)]
+        requests = [Router(rank, 1, data, rows // data, 1, 1, 1).requests(own) for rank, own in enumerate(selections)]
         assert len(requests[0].rows) == len(selections[0].row_ids)
         assert 0.9 * reads < len(asked_of(0, requests, 1).rows) < 1.1 * reads
+
+
+def test_small_tables_travel_together():
+    groups = [
+        table_groups(load_config(name).model.architecture.table_sets[0]) for name in ("ma_tiny", "ma_1024_mqa_10B")
+    ]
+    assert groups == [1, 4]
