@@ -16,6 +16,8 @@ class GPU(NamedTuple):
     memory_bandwidth: float
     link_bandwidth: float
     pcie_bandwidth: float = 64
+    # The major compute capability.
+    generation: int = 9
 
 
 class Speeds(Section):
@@ -28,7 +30,16 @@ class Speeds(Section):
     node_network_bandwidth: Positive
     host_memory_bandwidth: Positive
     pcie_bandwidth: Positive
+    # `plan --trace` gives 20 and 100 on our CPU. A real launch also calls the driver.
+    launch_microseconds: Positive = 25
+    loader_nanoseconds: Positive = 100
+    # For one hop of a ring. The first is what NCCL's own tuning assumes of NVLink.
+    link_microseconds: Positive = 3.4
+    network_microseconds: Positive = 15
 
+
+# What one node of CPUs cannot measure. It takes the network to be 10 Gb/s, and has no PCIe to cross.
+CPU_LINKS = dict.fromkeys(("link_bandwidth", "node_network_bandwidth", "pcie_bandwidth"), 1.25)
 
 GPUS = {
     "H800": GPU(989, 79, 3350, 200),
@@ -38,19 +49,20 @@ GPUS = {
     "H100-NVL": GPU(835, 93, 3900, 64),
     "H200": GPU(989, 139, 4800, 450),
     "H200-NVL": GPU(835, 139, 4800, 64),
-    "A800": GPU(312, 79, 2039, 200, 32),
-    "A100": GPU(312, 79, 2039, 300, 32),
-    "A100-40GB": GPU(312, 39, 1555, 300, 32),
+    "A800": GPU(312, 79, 2039, 200, 32, 8),
+    "A100": GPU(312, 79, 2039, 300, 32, 8),
+    "A100-40GB": GPU(312, 39, 1555, 300, 32, 8),
 }
 
 
 def speeds_of(kind: str, file: Path | None) -> Speeds | None:
     """Our assumptions for a GPU, overridden by the user's file. None for a CPU that no file describes."""
-    assumed = {}
+    assumed = CPU_LINKS
     if gpu := GPUS.get(kind):
         assumed = {
-            "matmul_tflops": round(0.62 * gpu.tflops),
-            "attention_tflops": round(0.33 * gpu.tflops),
+            # These two are fitted to published runs, which tests/analysis/test_published_runs.py lists.
+            "matmul_tflops": round(0.57 * gpu.tflops),
+            "attention_tflops": round(0.23 * gpu.tflops),
             "memory_bandwidth": round(0.8 * gpu.memory_bandwidth),
             "link_bandwidth": round(0.8 * gpu.link_bandwidth),
             # Eight adapters of 400 Gb/s, and a node's 250 GB/s of host memory shared between eight ranks.
@@ -59,10 +71,13 @@ def speeds_of(kind: str, file: Path | None) -> Speeds | None:
             "pcie_bandwidth": round(0.8 * gpu.pcie_bandwidth),
         }
     if file is None:
-        return Speeds(**assumed) if assumed else None
+        return Speeds(**assumed) if gpu else None
     given = read_settings(file)
-    if missing := [name for name in Speeds.model_fields if name not in assumed | given]:
-        raise UserError(f"{file} must give every speed of a CPU, but lacks {', '.join(missing)}.")
+    required = [name for name, field in Speeds.model_fields.items() if field.is_required()]
+    if missing := [name for name in required if name not in assumed | given]:
+        raise UserError(
+            f"{file} lacks {', '.join(missing)}, which a CPU needs. `pretrain doctor --config` measures them."
+        )
     return validate_section(Speeds, assumed | given, str(file))
 
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pretrain.analysis.counts import count_parameters, muon_parameters
+from pretrain.analysis.masks import mask_bytes
 from pretrain.analysis.table_reads import fetched_values, owned_values, step_rows, values_per_token
 from pretrain.checkpoint.blocks import BLOCK
 from pretrain.config.layout import Layout, layout_for, tensor_sizes
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
+from pretrain.model.table_sets import ENGRAM
 
 GIB = 2**30
 # Python, torch, DeepSpeed and Megatron once imported, and torch.compile on top: fitted to small CPU runs.
@@ -61,6 +63,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
         "gathered tables": count.tables / layout.tensor * size * whole,
         "row buffers": buffers + rows * config.model.hidden_size * (size + 4),
         "activations": _activations(config, layout, size),
+        "attention masks": mask_bytes(config, layout, on_gpu),
         "table optimizer": 0 if config.parallel.offload_tables else table_states,
     }
     # Muon's updates, the whole matrices, and what is sent and received. The activations are gone by then.
@@ -86,21 +89,40 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
 
 def _activations(config: RunConfig, layout: Layout, size: int) -> float:
     arch, tokens = config.model.architecture, layout.micro_batch_size * config.data.seq_len
-    split = (arch.query_size * (2 + 2 * arch.gate) + 3 * arch.kv_size + 3 * arch.intermediate_size) / layout.tensor
+    heads = arch.query_size * (2 + 2 * arch.gate) + 3 * arch.kv_size
+    if arch.attention == "latent":
+        # Queries, keys, values and the result are all as wide as the scores. Every rank has the whole latent.
+        heads = 4 * arch.num_heads * arch.score_size + 2 * arch.latent_size * layout.tensor
+    split = (heads + 3 * arch.intermediate_size) / layout.tensor
     stream = arch.hidden_size / (layout.tensor if config.parallel.sequence else 1)
     block = (4 * stream + split) * size
     if not config.train.compile:
         # Eager code also keeps the norms' fp32 activations and the SiLU's result.
         block += 16 * stream + size * arch.intermediate_size / layout.tensor
+    # Under tensor parallelism, only the parts of a block that every model has are compiled.
+    is_fused = config.train.compile and layout.tensor == 1
+    if arch.per_layer_size:
+        block += (2 * stream + 5 * arch.per_layer_size) * size + (0 if is_fused else 8 * stream)
     sources = 2 * arch.num_layers / arch.attnres_block_size * (arch.residual == "attnres") * stream * size
     kept = stream * size if config.train.activation_checkpointing else block
-    # Each read of a hashed table is kept, or their sum with the norm's fp32 activations.
-    hashed = sum(values_per_token(config, layout, own) for own in arch.table_sets if own.is_hashed) * (size + 4)
-    sources += hashed * (not config.train.activation_checkpointing)
+    if not config.train.activation_checkpointing:
+        sources += _hashed_activations(config, layout, stream, is_fused)
     logits = min(tokens, config.train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
     return tokens * (arch.num_layers * kept + block + sources) + logits * (
         2 * size if config.train.compile else 12 + size
     )
+
+
+def _hashed_activations(config: RunConfig, layout: Layout, stream: float, is_fused: bool) -> float:
+    """In bytes for a token. Eager norms keep two fp32 values for each one that they take."""
+    total, size = 0.0, config.train.bytes_per_value
+    for tables in config.model.architecture.table_sets:
+        read = values_per_token(config, layout, tables)
+        if tables.kind == ENGRAM:
+            total += read * size + stream * (7 * size if is_fused else 10 * size + 3 * 8)
+        elif tables.is_hashed:
+            total += read * size if is_fused else read / len(tables.index.read_orders) * 8
+    return total
 
 
 def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:

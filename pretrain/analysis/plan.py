@@ -7,6 +7,7 @@ from pretrain.analysis import layouts, memory
 from pretrain.analysis.counts import count_parameters, muon_parameters
 from pretrain.analysis.flops import flops_per_token
 from pretrain.analysis.hardware import GPUS, Speeds
+from pretrain.analysis.host_work import launches
 from pretrain.analysis.step_time import StepModel
 from pretrain.analysis.table_reads import step_rows
 from pretrain.analysis.traffic import traffic_bytes
@@ -22,7 +23,6 @@ class Cluster(NamedTuple):
     kind: str
     gpus_per_node: int
     host_gib: float
-    mfu: float
 
 
 def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
         memory.estimate_memory(config, layout, gpu is not None),
         memory.memory_advice(config, layout, machine),
     )
-    speed = gpu.tflops * 1e12 * cluster.gpus * cluster.mfu / flops_per_token(config) if gpu else None
+    prediction = _prediction(config, cluster, speeds) if speeds else None
     return {
         "format_version": 1,
         "cluster": cluster._asdict() | {"nodes": math.ceil(cluster.gpus / cluster.gpus_per_node)},
@@ -55,10 +55,10 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
         "distinct_ids_per_rank": step_rows(config, layout),
         "traffic_bytes_per_rank": traffic_bytes(config, layout, gpu is not None),
         "checkpoint_bytes": 12 * count.total - 4 * muon_parameters(config),
-        "tokens_per_second": speed,
-        "hours": tokens / speed / 3600 if speed else None,
+        "tokens_per_second": prediction and prediction["tokens_per_second"],
+        "hours": prediction and prediction["hours"],
         "speeds": speeds and speeds.model_dump(),
-        "prediction": speeds and _prediction(config, cluster, speeds),
+        "prediction": prediction,
         "fastest": speeds and _fastest(config, cluster, speeds, machine),
         "fits": advice is None,
         "advice": advice,
@@ -67,12 +67,16 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
 
 def _prediction(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
     gpu, layout = GPUS.get(cluster.kind), layout_for(config, cluster.gpus)
-    phases = StepModel(config, layout, speeds, cluster.gpus_per_node, gpu is not None).seconds()
+    model = StepModel(config, layout, speeds, cluster.gpus_per_node, gpu is not None)
+    phases, host = model.seconds(), model.host_seconds()
     seconds = sum(phases.values())
     flops_per_rank = flops_per_token(config) * config.tokens_per_step / cluster.gpus
     return {
         "seconds": seconds,
         "phase_seconds": phases,
+        "host_seconds": host["Python"],
+        "loader_seconds": host["loader"],
+        "launches": launches(config, layout),
         "bottleneck": max(phases, key=phases.__getitem__),
         "tokens_per_second": config.tokens_per_step / seconds,
         "mfu": flops_per_rank / seconds / (gpu.tflops * 1e12) if gpu else None,

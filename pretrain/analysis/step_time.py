@@ -3,20 +3,28 @@
 A phase counts only for as long as it holds up the step. On a CPU nothing overlaps, because it all takes the same cores.
 """
 
+import math
+
 from pretrain.analysis.counts import count_parameters
 from pretrain.analysis.flops import muon_flops_per_step
 from pretrain.analysis.hardware import Speeds
-from pretrain.analysis.table_reads import owned_values, values_per_token
-from pretrain.analysis.traffic import traffic_bytes
-from pretrain.config.layout import MATRIX_BUCKETS, TABLE_GROUPS, WAVE_STARTS, Layout
+from pretrain.analysis.host_work import launches, loader_work, python_work
+from pretrain.analysis.masks import attends_in_blocks
+from pretrain.analysis.table_reads import busiest_owner, distinct_rows, values_per_token
+from pretrain.analysis.traffic import tensor_parallel_sums, traffic_bytes
+from pretrain.config.layout import MATRIX_BUCKETS, WAVE_STARTS, Layout, table_groups
 from pretrain.config.schema import RunConfig
+from pretrain.model.architecture import MASKED_QUERIES
 
-GIGA, TERA = 1e9, 1e12
+NANO, MICRO, GIGA, TERA = 1e-9, 1e-6, 1e9, 1e12
 # AdamW reads a weight, two moments and a gradient, and writes the first three.
 ADAM_BYTES = 28
 # Uncompiled code makes about this many times as many passes over memory. An allowance: not measured on a GPU.
 EAGER_PASSES = 3
-DEVICE_PHASES = ("matrix products", "attention", "elementwise", "tensor-parallel wait")
+# A GPU idles this long between two kernels. An allowance too.
+LAUNCH_GAP = 2 * MICRO
+# What NCCL's own tuning assumes that a ring takes to start.
+COLLECTIVE_START = 8.4 * MICRO
 
 
 class StepModel:
@@ -29,14 +37,29 @@ class StepModel:
 
     def seconds(self) -> dict[str, float]:
         products = self._products()
-        work = products, self._attention(), self._elementwise(), self._tensor_parallel(products)
-        phases = dict(zip(DEVICE_PHASES, work, strict=True))
-        forward = sum(work) / self._layout.accumulation / (3 + self._recomputes)
-        return phases | {
+        phases = {
+            "matrix products": products,
+            "attention": self._attention(),
+            "elementwise": self._elementwise(),
+            "launches": launches(self._config, self._layout) * LAUNCH_GAP if self._on_gpu else 0.0,
+            "tensor-parallel wait": self._tensor_parallel(products),
+        }
+        forward = sum(phases.values()) / self._layout.accumulation / (3 + self._recomputes)
+        phases |= {
             "data-parallel wait": self._data_parallel(forward),
             "backbone update": self._backbone_update(),
             "orthogonalisation": self._orthogonalization(),
             "table wait": self._tables(forward) if self._count.tables else 0.0,
+        }
+        # Each runs beside the GPU, which waits only for what is left over.
+        for name, seconds in self.host_seconds().items():
+            phases[f"{name} wait"] = max(seconds - sum(phases.values()), 0.0) if self._on_gpu else seconds
+        return phases
+
+    def host_seconds(self) -> dict[str, float]:
+        return {
+            "Python": python_work(self._config, self._layout) * self._speeds.launch_microseconds * MICRO,
+            "loader": loader_work(self._config, self._layout) * self._speeds.loader_nanoseconds * NANO,
         }
 
     def _products(self) -> float:
@@ -45,18 +68,18 @@ class StepModel:
         return flops / (self._speeds.matmul_tflops * TERA)
 
     def _attention(self) -> float:
-        """Kernels skip what the causal mask hides. Their backward pass is five products, to the forward pass's two."""
-        length = self._config.data.seq_len
-        window = min(self._arch.window or length, length)
-        forward = (
-            4
-            * self._arch.num_layers
-            * self._arch.num_heads
-            * self._arch.score_size
-            * window
-            * (1 - window / (2 * length))
-        )
-        flops = forward * (3.5 + self._recomputes) * self._tokens / self._layout.tensor
+        """Kernels skip what the causal mask hides. Their backward pass is five products, to the forward pass's two.
+
+        What a document mask saves depends on the data, and is not counted.
+        """
+        arch, length = self._arch, self._config.data.seq_len
+        window = min(arch.window or length, length)
+        keys, passes = window * (1 - window / (2 * length)), 3.5 + self._recomputes
+        if attends_in_blocks(self._config, self._on_gpu):
+            # A block of queries sees all that any of them does. With several, each is computed twice.
+            keys, passes = min(keys + MASKED_QUERIES, length), passes + (length > MASKED_QUERIES)
+        forward = 4 * arch.num_layers * arch.num_heads * arch.score_size * keys
+        flops = forward * passes * self._tokens / self._layout.tensor
         return flops / (self._speeds.attention_tflops * TERA)
 
     def _elementwise(self) -> float:
@@ -73,9 +96,9 @@ class StepModel:
         return (self._tokens * (computed * self._size + rows) + accumulation) / (self._speeds.memory_bandwidth * GIGA)
 
     def _tensor_parallel(self, products: float) -> float:
-        total = self._traffic["tensor_parallel"] / self._bandwidth(
-            spans_nodes=self._layout.tensor > self._ranks_per_node
-        )
+        tensor = self._layout.tensor
+        total = self._traffic["tensor_parallel"] / self._bandwidth(spans_nodes=tensor > self._ranks_per_node)
+        total += tensor_parallel_sums(self._config, self._layout) * 2 * self._latency(tensor, self._ranks_per_node)
         if not self._on_gpu:
             return total
         if self._config.parallel.sequence:
@@ -88,10 +111,17 @@ class StepModel:
 
     def _data_parallel(self, forward: float) -> float:
         """The first two buckets have nothing to hide behind. The others overlap with one micro-batch."""
-        spans_nodes = self._layout.ranks > self._ranks_per_node
-        total = self._traffic["backbone"] / self._bandwidth(spans_nodes, rings=self._layout.tensor)
-        exposed = (self._count.head + self._count.matrices / MATRIX_BUCKETS) / self._count.dense
-        return max(total * exposed, total - 3 * forward) if self._on_gpu else total
+        layout = self._layout
+        sending = self._traffic["backbone"] / self._bandwidth(layout.ranks > self._ranks_per_node, rings=layout.tensor)
+        bucket = 2 * self._latency(layout.data, max(self._ranks_per_node // layout.tensor, 1))
+        total, gradient_norm = (
+            sending + (1 + MATRIX_BUCKETS) * bucket,
+            self._latency(layout.ranks, self._ranks_per_node),
+        )
+        if not self._on_gpu:
+            return total + gradient_norm
+        share = (self._count.head + self._count.matrices / MATRIX_BUCKETS) / self._count.dense
+        return max(sending * share + 2 * bucket, total - 3 * forward) + gradient_norm
 
     def _backbone_update(self) -> float:
         """Besides Adam: the gradient's norm and clipping, the copy to the model's dtype, and zeroing the gradient."""
@@ -107,13 +137,17 @@ class StepModel:
 
     def _tables(self, forward: float) -> float:
         config, layout, speeds = self._config, self._layout, self._speeds
-        # An all-to-all leaves the node through each rank's own share of the network.
-        exchange = self._traffic["tables"] / self._bandwidth(layout.ranks > self._ranks_per_node, self._ranks_per_node)
+        groups = min(map(table_groups, self._arch.table_sets))
+        # All ranks wait for the busiest. An all-to-all leaves the node through each rank's own share of the network.
+        busiest = max(
+            busiest_owner(tables, layout, self._tokens, table_groups(tables)) for tables in self._arch.table_sets
+        )
+        network = self._bandwidth(layout.ranks > self._ranks_per_node, self._ranks_per_node)
+        exchange = busiest * self._traffic["tables"] / network
+        exchange += 2 * groups * self._latency(layout.ranks, self._ranks_per_node)
         copies = self._traffic["host_and_device"] / (speeds.pcie_bandwidth * GIGA)
         bandwidth = speeds.host_memory_bandwidth if config.parallel.offload_tables else speeds.memory_bandwidth
-        seconds_per_value, groups = (ADAM_BYTES + self._size) / (bandwidth * GIGA), self._table_groups()
-        touched = owned_values(config, layout, config.tokens_per_step)
-        update = touched * seconds_per_value
+        update = self._touched_update(config.tokens_per_step)
         if not config.updates_touched_rows:
             # ZeRO-3 reads the weights again to cast them. On a device, clipping is a pass of its own too.
             moved = ADAM_BYTES + 4 + self._size + (0 if config.parallel.offload_tables else 8)
@@ -125,13 +159,25 @@ class StepModel:
         # The step waits for whichever rows are latest: the first wave's first or last group, or a later wave.
         starts = [start for start in WAVE_STARTS if start < layout.accumulation]
         tokens = [config.tokens_per_step * end // layout.accumulation for end in (*starts[1:], layout.accumulation)]
-        ready = [owned_values(config, layout, count) * seconds_per_value for count in tokens]
+        ready = [self._touched_update(count) for count in tokens]
         needed = [forward * (1 - 1 / groups), *(start * forward * (3 + self._recomputes) for start in starts[1:])]
         wait = max(ready[0] / groups, *(done - due for done, due in zip(ready, needed, strict=True)))
         return wait + (exchange + copies) / groups
 
-    def _table_groups(self) -> int:
-        return min(TABLE_GROUPS, *(len(own.module_names) for own in self._arch.table_sets))
+    def _touched_update(self, tokens: int) -> float:
+        """The busiest rank's time for the rows that so many tokens read."""
+        values = 0.0
+        for tables in self._arch.table_sets:
+            rows = distinct_rows(self._config, tables, tokens) * len(tables.module_names) / self._layout.ranks
+            values += rows * busiest_owner(tables, self._layout, tokens) * tables.width
+        return values * (ADAM_BYTES + self._size) / (self._speeds.host_memory_bandwidth * GIGA)
+
+    def _latency(self, ranks: int, on_a_node: int) -> float:
+        """Of once round a ring of `ranks`."""
+        between_nodes = math.ceil(ranks / on_a_node) - 1
+        within_nodes = ranks - 1 - between_nodes
+        hops = within_nodes * self._speeds.link_microseconds + between_nodes * self._speeds.network_microseconds
+        return COLLECTIVE_START + hops * MICRO if ranks > 1 else 0.0
 
     def _bandwidth(self, spans_nodes: bool, rings: int = 1) -> float:
         """`rings` is the number of collectives that share a node's network."""

@@ -1,8 +1,17 @@
 """How much of the tables a step reads, calculated."""
 
-from pretrain.config.layout import Layout
+import functools
+
+import numpy as np
+
+from pretrain.config.layout import Layout, shard_shifts
 from pretrain.config.schema import RunConfig
 from pretrain.model.table_sets import TableSet
+
+# How fast a token's frequency falls with its ID. A tokenizer's IDs are only roughly in order of frequency.
+ID_SKEW = 1.0
+# By order, Heaps' law for FineWeb's n-grams: how many are distinct in 16K tokens, and the exponent.
+DISTINCT_NGRAMS = {2: (10_700, 0.88), 3: (14_300, 0.96)}
 
 
 def distinct_ids(config: RunConfig, tokens: int) -> int:
@@ -11,9 +20,11 @@ def distinct_ids(config: RunConfig, tokens: int) -> int:
 
 
 def distinct_rows(config: RunConfig, tables: TableSet, tokens: int) -> int:
-    """Of one table. For n-grams it is an upper bound, as if none came twice."""
+    """Of one table. Collisions are ignored, and so are repeats of more than three tokens."""
     if tables.is_hashed:
-        return min(tokens * len(tables.index.read_orders), tables.index.num_rows)
+        laws = [DISTINCT_NGRAMS.get(order, (16384, 1)) for order in tables.index.read_orders]
+        ngrams = sum(min(round(count * (tokens / 16384) ** exponent), tokens) for count, exponent in laws)
+        return min(ngrams, tables.index.num_rows)
     return distinct_ids(config, tokens)
 
 
@@ -35,6 +46,23 @@ def owned_values(config: RunConfig, layout: Layout, tokens: int) -> float:
     """How many of one rank's table values are read by that many tokens, over all ranks."""
     sets = config.model.architecture.table_sets
     return sum(distinct_rows(config, own, tokens) * len(own.module_names) * own.width for own in sets) / layout.ranks
+
+
+def busiest_owner(tables: TableSet, layout: Layout, tokens: int, groups: int = 1) -> float:
+    """Of the rows that so many tokens read in one of that many groups, the busiest rank's over the mean rank's."""
+    if tables.is_hashed:
+        return 1.0
+    return _busiest_owner(tables.index.num_rows, len(tables.module_names), layout.ranks, tokens, groups)
+
+
+@functools.cache
+def _busiest_owner(rows: int, tables: int, ranks: int, tokens: int, groups: int) -> float:
+    """Low IDs are the frequent ones, so a table's first shards are read most."""
+    chances = np.arange(1, rows + 1) ** -ID_SKEW
+    is_read = -np.expm1(-tokens * chances / chances.sum())
+    by_shard = np.array([shard.sum() for shard in np.array_split(is_read, ranks)])
+    by_rank = np.sum([np.roll(by_shard, -shift) for shift in shard_shifts(tables, ranks)[: tables // groups]], axis=0)
+    return float(by_rank.max() / by_rank.mean())
 
 
 def values_per_token(config: RunConfig, layout: Layout, tables: TableSet) -> int:

@@ -25,7 +25,7 @@ class Traffic(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.namespace == "c10d":
             self.calls[self._label()] += 1
-            self.sent[self._label()] += round(_sent(func._opname, args))
+            self.sent[self._label()] += sent_by(func, args)[1]
         elif func is torch.ops.aten.copy_.default and args[0].is_cpu != args[1].is_cpu:
             self.host_device += args[0].nbytes
         elif func is torch.ops.aten._to_copy.default and args[0].is_cpu != result.is_cpu:
@@ -33,14 +33,16 @@ class Traffic(TorchDispatchMode):
         return result
 
 
-def _sent(name: str, args: Any) -> float:
+def sent_by(collective: Any, args: Any) -> tuple[dist.ProcessGroup, int]:
+    """The group of a c10d operator's call, and the bytes that this rank sends."""
     place = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
-    group = dist.ProcessGroup.unbox(args[place])
+    name, group = collective._opname, dist.ProcessGroup.unbox(args[place])
     # The inputs come just before the group.
     size = sum(leaf.nbytes for leaf in tree_leaves(args[place - 1]) if isinstance(leaf, Tensor))
-    others = 1 - 1 / group.size()
     if name == "alltoall_base_" and (counts := args[place + 2]):
-        return size * (1 - counts[group.rank()] / max(sum(counts), 1))
-    if "allgather" in name:
-        return size * (group.size() - 1)
-    return size * others * (2 if "allreduce" in name else 1)
+        times = 1 - counts[group.rank()] / max(sum(counts), 1)
+    elif "allgather" in name:
+        times = group.size() - 1
+    else:
+        times = (1 - 1 / group.size()) * (2 if "allreduce" in name else 1)
+    return group, round(size * times)

@@ -26,6 +26,10 @@ def _prediction_rows(prediction: dict[str, Any], fastest: dict[str, Any] | None)
     rows.append(
         ("Bottleneck", f"{prediction['bottleneck']}, {max(phases.values()) / prediction['seconds']:.0%} of a step")
     )
+    host = (
+        f"Python takes {prediction['host_seconds']:.3f} s a step, and the loader {prediction['loader_seconds']:.3f} s"
+    )
+    rows.append(("Host", host))
     if fastest and fastest["changes"]:
         options = " ".join(f"--set {override}" for override in as_overrides(fastest["changes"]))
         rows += [("Fastest layout", _pace(fastest)), ("", options)]
@@ -51,13 +55,38 @@ def plan_text(plan: dict[str, Any]) -> str:
     rows.append(("Communication", f"{_gib(sum(traffic.values()))} sent per rank per step"))
     rows += [("", f"{_gib(size):>12}  {name.replace('_', ' ')}") for name, size in traffic.items()]
     rows.append(("Checkpoint", _gib(plan["checkpoint_bytes"])))
-    if plan["hours"] is not None:
-        speed = f"{plan['tokens_per_second']:,.0f} tokens/s"
-        rows.append(("Time", f"{plan['hours']:,.1f} hours if the MFU is {cluster['mfu']:.0%} ({speed})"))
     if plan["prediction"]:
         rows += _prediction_rows(plan["prediction"], plan["fastest"])
     verdict = plan["advice"] or f"The run fits on nodes with {cluster['host_gib']:g} GiB of host memory."
-    return "\n".join([*(f"{label:<15}{text}" for label, text in rows), "", verdict, "All figures are calculated."])
+    lines = [*(f"{label:<15}{text}" for label, text in rows), "", verdict]
+    if "traced" not in plan:
+        return "\n".join([*lines, "All figures are calculated."])
+    return "\n".join([*lines, "All figures above are calculated.", "", _traced_table(plan).as_text()])
+
+
+def _traced_table(plan: dict[str, Any]) -> Table:
+    traced, prediction, traffic = plan["traced"], plan["prediction"] or {}, plan["traffic_bytes_per_rank"]
+    tensors = sum(size for purpose, size in plan["memory"]["device"].items() if purpose != "libraries")
+    flops = plan["flops_per_token"] * plan["tokens"] / plan["steps"] / plan["cluster"]["gpus"]
+    sent = sum(traffic.values()) - traffic["host_and_device"]
+    figures = [
+        ("peak memory of tensors, GiB", traced["peak_device_bytes"], tensors, 2**30, 2),
+        ("TFLOPs", traced["flops"], flops, 1e12, 2),
+        ("collectives", traced["collectives"], None, 1, 0),
+        ("sent, GiB", traced["collective_bytes"], sent, 2**30, 2),
+        ("kernel launches", traced["launches"], prediction.get("launches"), 1, 0),
+        ("Python, ms", traced["host_seconds"], prediction.get("host_seconds"), 1e-3, 0),
+        ("loader, ms", traced["loader_seconds"], prediction.get("loader_seconds"), 1e-3, 0),
+    ]
+    rows = [
+        [name, *(f"{value / unit:,.{digits}f}" if value else "–" for value in values)]
+        for name, *values, unit, digits in figures
+    ]
+    notes = [
+        "The traced FLOPs include recomputation and Muon, which MFU leaves out.",
+        "The two traced times were measured on this machine's CPU.",
+    ]
+    return Table(["One step of rank 0", "traced", "calculated"], rows, notes)
 
 
 def sweep_plan_text(plan: dict[str, Any]) -> str:

@@ -20,7 +20,8 @@ def plan(cli, *options):
 def test_the_large_run(cli):
     one, eight = (plan(cli, "--config", "ma_2048_20B", "--gpus", gpus) for gpus in (8, 64))
     assert (one["steps"], one["checkpoint_bytes"], one["fits"]) == (38_147, 12 * 2_836_499_968, True)
-    assert one["hours"] == pytest.approx(8 * eight["hours"])
+    assert one["hours"] == one["prediction"]["hours"] == pytest.approx(38_147 * one["prediction"]["seconds"] / 3600)
+    assert 6 * eight["hours"] < one["hours"] < 8 * eight["hours"]
     assert one["memory"]["host"]["table optimizer"] == 24 * 32_000 * (12 * 2048 + 12) / 8
     dense = plan(cli, "--config", "ma_2048_20B", "--set", "parallel.table_update=dense")
     assert dense["memory"]["host"]["table optimizer"] == 16 * 24 * 32_000 * 2048 / 8

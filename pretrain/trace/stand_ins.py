@@ -1,0 +1,87 @@
+"""All that the trace replaces in the trainer: what needs values, a compiler, a GPU or the other ranks."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.attention import varlen
+
+from pretrain.config.schema import RunConfig
+from pretrain.model import kernels
+from pretrain.parallel.groups import ProcessGroups
+from pretrain.train import attention_kernel
+from pretrain.train.optim import engine
+from pretrain.train.optim.whole_matrices import MatrixShard
+from pretrain.train.tables import touched_update, worker
+from pretrain.train.tables.dense_update import DenseUpdate
+
+
+class _NoThread:
+    """Fake tensors and the recorder belong to one thread."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(task())
+        return done
+
+
+class _NoAdamW:
+    """The touched update's kernel runs on the host, behind the step."""
+
+    def __init__(self, state: dict[str, list[Tensor]], *_: Any) -> None:
+        self.width = state["weights"][0].shape[1]
+
+    def read(self, _: np.ndarray, out: Tensor) -> Tensor:
+        return out
+
+    def step(self, *_: Any) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+def _dense_step_on_host(update: DenseUpdate, *_: Any) -> None:
+    """All that the device sees of it is the new weights' arrival."""
+    for table in update._engine.weights:
+        shard = update._engine.zero.working_shard(table.parameter)
+        update._device.start_putting(update._device.host_buffer(shard.shape, shard.dtype))
+
+
+def _even_shards(everyone: list[Any], own: list[MatrixShard], groups: ProcessGroups) -> None:
+    """What the ranks would tell Muon that they hold, if each had an equal part of every matrix."""
+    for rank in range(len(everyone)):
+        sizes = [shard.placement.local[0] * shard.placement.local[1] // groups.data.size() for shard in own]
+        first = rank // groups.tensor.size()
+        everyone[rank] = [shard._replace(start=first * size, size=size) for shard, size in zip(own, sizes, strict=True)]
+
+
+@contextmanager
+def stand_ins(config: RunConfig, groups: ProcessGroups) -> Iterator[None]:
+    replaced: list[tuple[object, str, object]] = [
+        (worker, "ThreadPoolExecutor", _NoThread),
+        (touched_update, "TouchedAdamW", _NoAdamW),
+        (engine, "needs_host_adam", lambda _: False),
+        # torch's copy of FlashAttention has the same operands, and can be given a kernel for the CPU.
+        (kernels, "flash_attn", None),
+        (attention_kernel, "why_no_flash_attn", attention_kernel._why_no_flash),
+        (dist, "all_gather_object", lambda everyone, own: _even_shards(everyone, own, groups)),
+    ]
+    if config.parallel.offload_tables:
+        replaced.append((DenseUpdate, "_step", _dense_step_on_host))
+    varlen._varlen_attn.register_kernel("cpu", lambda q, *_: (torch.zeros_like(q), *_statistics(q)))
+    varlen._varlen_attn_backward.register_kernel("cpu", lambda _, *inputs: tuple(map(torch.zeros_like, inputs[:3])))
+    with ExitStack() as patches:
+        for owner, name, stand_in in replaced:
+            patches.enter_context(mock.patch.object(owner, name, stand_in))
+        yield
+
+
+def _statistics(q: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty(q.shape[1], len(q)), torch.empty(2, dtype=torch.uint64)

@@ -1,0 +1,75 @@
+"""`plan --trace`, and the quick estimate held to it."""
+
+import json
+
+import pytest
+
+from pretrain.analysis.flops import muon_flops_per_step
+from pretrain.config.load import load_config
+from tests.support.commands import PRETRAIN, run
+from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
+
+# One preset of each kind, uncut, and the settings that change a step most.
+CASES = {
+    "ma on 8": ("ma_2048_20B", 8),
+    "ma on 64": ("ma_2048_20B", 64),
+    "standard": ("std_2048_20B", 64),
+    "n-grams and Muon": ("ngram_2048_20B", 64),
+    "engram": ("engram_2048_20B", 64),
+    "per-layer embeddings": ("ple_1024_10B", 64),
+    "latent": ("mla_1024_10B", 64),
+    "sequence parallel, dense update": ("ma_2048_20B", 64, "parallel.sequence=true", "parallel.table_update=dense"),
+    "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
+}
+
+
+def traced_plan(cli, preset, gpus, *settings):
+    options = ["--config", preset, "--gpus", gpus, *(f"--set={setting}" for setting in settings)]
+    return json.loads(cli("plan", *options, "--trace", "--json").ok().out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_estimate_agrees_with_the_trace(cli, name):
+    (preset, gpus, *settings), plan = CASES[name], traced_plan(cli, *CASES[name])
+    traced, traffic = plan["traced"], plan["traffic_bytes_per_rank"]
+    tensors = plan["memory"]["device_bytes_per_rank"] - plan["memory"]["device"]["libraries"]
+    assert tensors == pytest.approx(traced["peak_device_bytes"], rel=0.15)
+    assert sum(traffic.values()) - traffic["host_and_device"] == pytest.approx(traced["collective_bytes"], rel=0.1)
+    for part, ranks in (("backbone", "data"), ("tensor_parallel", "tensor")):
+        assert traffic[part] == pytest.approx(traced["collectives_among"][ranks]["bytes"], rel=0.02)
+    if settings and "sdpa" in settings[-1]:
+        return  # its blocks skip some of the keys that MFU counts, in many more kernels
+
+    # MFU counts six products of attention. The kernels make seven, all as wide as the scores.
+    config = load_config(preset, settings)
+    arch = config.model.architecture
+    uncounted = arch.num_layers * arch.num_heads * config.data.seq_len * (8 * arch.score_size - 6 * arch.head_dim)
+    flops = (plan["flops_per_token"] + uncounted) * config.tokens_per_step + muon_flops_per_step(config)
+    assert flops / gpus == pytest.approx(traced["flops"], rel=0.02)
+    assert plan["prediction"]["launches"] == pytest.approx(traced["launches"], rel=0.35)
+
+
+@pytest.mark.slow
+def test_a_long_masked_sequence_takes_memory_in_proportion(cli):
+    """Twice the length adds twice what the last doubling did. A dense mask would add four times as much."""
+    settings = ["data.mask_documents=true", "model.num_layers=2", "train.global_batch_size=1"]
+    short, middle, long = (
+        traced_plan(cli, "std_1024_gqa_10B", 1, *settings, f"data.seq_len={length}")["traced"]["peak_device_bytes"]
+        for length in (2**15, 2**16, 2**17)
+    )
+    assert long - middle == pytest.approx(2 * (middle - short), rel=0.05)
+
+
+@pytest.mark.slow
+def test_it_follows_a_plugin_on_cpus_and_writes_nothing(tmp_path):
+    settings = [f"plugins={write_example(tmp_path / 'idea.py').name}", *MODEL_PARTS, *TRAINING_PARTS]
+    options = ["--config", "ma_tiny", "--gpu", "cpu", "--gpus", 2, *(f"--set={setting}" for setting in settings)]
+    out = run([*PRETRAIN, "plan", *options, "--trace"], cwd=tmp_path).ok().out
+    assert all(phrase in out for phrase in ("One step of rank 0", "collectives", "Python, ms", "loader, ms"))
+    assert [file.name for file in tmp_path.iterdir()] == ["idea.py"]
+
+
+def test_what_cannot_be_traced_is_refused_with_the_reason(cli):
+    cli("plan", "--config", "ma_tiny", "--trace", "--set", "parallel.table_exchange=whole").refused("Set it to rows")
+    cli("plan", "--sweep", "paper_main", "--trace").refused("--config")
