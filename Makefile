@@ -54,12 +54,5 @@ install: $(INSTALLED)
 	.venv/bin/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
-ONE_GPU := --ranks 1 --steps 3 --set parallel.tensor=1 --set train.global_batch_size=16 \
-	--set train.micro_batch_size=4 --out runs/gpu-check
-
 gpu-check: $(INSTALLED)
-	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU that torch can use.')"
-	PRETRAIN_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu
-	$(PRETRAIN) bench train --config ma_2048_20B $(ONE_GPU) --warmup 1 --lines ma,standard,llama_eager
-	$(PRETRAIN) bench overlap --config ma_2048_20B $(ONE_GPU)
-	$(PRETRAIN) bench inference --config ma_2048_20B --batches 8 --contexts 2048 --out runs/gpu-check
+	$(PYTHON) tools/gpu_check.py $(OPTIONS)

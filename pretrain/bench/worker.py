@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pretrain.bench.batches import random_batch
+from pretrain.bench.speeds import measure_speeds
 from pretrain.bench.timing import summary
 from pretrain.bench.traffic import Traffic
 from pretrain.config.layout import layout_for
@@ -39,7 +40,8 @@ OUR_LINES = {"ma": ["model.attention=memory"], "standard": ["model.attention=sta
 
 class Worker:
     def __init__(self, line: str, config: RunConfig, device: Device) -> None:
-        ours, changes = line in OUR_LINES, OUR_LINES.get(line, ["parallel.tensor=1"])
+        """The line "peak" has no trainer, and only times kernels."""
+        ours, changes = line in OUR_LINES, OUR_LINES.get(line, [] if line == "peak" else ["parallel.tensor=1"])
         self._config, self._device, self._steps = with_overrides(config, changes), device, 0
         self._layout = layout_for(self._config, dist.get_world_size())
         self._trainer, self._traffic = None, Traffic()
@@ -109,6 +111,9 @@ class Worker:
         matrix = torch.randn(size, size, device=self._device.torch, dtype=compute_dtype(self._config))
         seconds, _ = self._timed(lambda: [(matrix @ matrix.T).shape for _ in range(repeats)])
         return {"flops": 2 * size**3 * repeats * dist.get_world_size() / seconds}
+
+    def speeds(self) -> dict[str, Any]:
+        return {"speeds": measure_speeds(self._config, self._layout, self._device)}
 
     def count(self) -> dict[str, Any]:
         """Peak memory so far, then the traffic of one more step, as sums over the ranks."""

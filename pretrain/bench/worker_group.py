@@ -81,13 +81,13 @@ class WorkerGroup:
 
 
 @contextmanager
-def started(config: RunConfig, ranks: int) -> Iterator[WorkerGroup]:
-    """Our trainer for `config`, in new processes."""
+def started(config: RunConfig, ranks: int, line: str = "as_configured") -> Iterator[WorkerGroup]:
+    """Our trainer for `config`, or another line, in new processes."""
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), config.model_dump())
-        with closing(WorkerGroup("as_configured", ranks, Path(scratch))) as group:
+        with closing(WorkerGroup(line, ranks, Path(scratch))) as group:
             yield group
 
 

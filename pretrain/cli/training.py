@@ -41,16 +41,13 @@ def train(name: str, overrides: tuple[str, ...], ranks: int | None, allow_change
     "--host-memory", type=options.Number(0, 1e6, min_open=True), default=512, help="The host memory per node, in GiB."
 )
 @click.option(
-    "--mfu",
-    type=options.Number(0, 1, min_open=True),
-    default=0.4,
-    help="The model FLOPs utilization (MFU) that the line `Time` assumes. The predicted step does not use it.",
-)
-@click.option(
     "--hardware",
     type=options.PATH,
     metavar="FILE",
     help="A JSON file of speeds that replace the assumed ones in the predicted step.",
+)
+@click.option(
+    "--trace", is_flag=True, help="Also run the real step at full size, as one rank, on tensors that take no memory."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plan(
@@ -61,8 +58,8 @@ def plan(
     gpu: str,
     gpus_per_node: int,
     host_memory: float,
-    mfu: float,
     hardware: Path | None,
+    trace: bool,
     as_json: bool,
 ) -> None:
     """Estimate a run's memory, communication, step time and duration. It needs no GPU and no data."""
@@ -72,12 +69,18 @@ def plan(
     from pretrain.study.cost import plan_sweep
     from pretrain.study.rungs import rungs_of
     from pretrain.study.spec import load_spec
+    from pretrain.trace.launch import trace_step
 
-    cluster, speeds = Cluster(gpus, gpu, min(gpus_per_node, gpus), host_memory, mfu), speeds_of(gpu, hardware)
+    cluster, speeds = Cluster(gpus, gpu, min(gpus_per_node, gpus), host_memory), speeds_of(gpu, hardware)
     if name and not sweep:
-        result, as_text = make_plan(load_config(name, overrides), cluster, speeds), plan_text
+        config = load_config(name, overrides)
+        result, as_text = make_plan(config, cluster, speeds), plan_text
+        if trace:
+            result["traced"] = trace_step(config, gpus, GPUS[gpu].generation if gpu in GPUS else None)
     elif name or not sweep:
         raise click.UsageError("Give either --config or --sweep.")
+    elif trace:
+        raise click.UsageError("--trace takes one config. Give it --config instead of --sweep.")
     elif speeds is None:
         raise click.UsageError("The hours of a sweep on CPUs need their speeds. Give them with --hardware.")
     else:
@@ -162,14 +165,26 @@ def submit(
 
 
 @click.command()
+@options.optional_config
+@options.overrides
 @click.option(
     "--ranks", type=options.COUNT, help="The number of ranks to test with.  [default: one per GPU, or 2 on a CPU]"
 )
-def doctor(ranks: int | None) -> None:
-    """Check that this node can train: library versions, compiler, devices, collectives and a few real steps."""
-    from pretrain.cluster.doctor import examine
+@click.option(
+    "--out", type=options.PATH, default="runs/doctor", metavar="DIR", help="The directory for the measured speeds."
+)
+def doctor(name: str | None, overrides: tuple[str, ...], ranks: int | None, out: Path) -> None:
+    """Check that this node can train: library versions, compiler, devices, collectives and a few real steps.
 
-    for finding in examine(ranks):
+    With --config, the steps use a few layers of that config, in its own layout, kernels and precision. The node's
+    speeds are then measured too, for `plan --hardware`.
+    """
+    from pretrain.config.load import load_config
+    from pretrain.doctor.checks import examine
+
+    if overrides and not name:
+        raise click.UsageError("--set needs --config.")
+    for finding in examine(load_config(name, overrides) if name else None, ranks, out):
         click.echo(f"{'ok' if finding.passed else 'FAILED':<7}{finding.name:<13}{finding.detail}")
         if not finding.passed:
             sys.exit(1)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.commands import PRETRAIN, ROOT, run
+from tests.support.commands import ROOT, run
 
 SUBMIT = ["submit", "--config", "ma_2048_20B", "--nodes", 4, "--dry-run"]
 
@@ -60,19 +60,6 @@ def test_a_site_option_of_the_wrong_kind(cli, tmp_path):
 def test_missing_data_is_found_before_the_queue(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli(*SUBMIT[:-1]).refused("pretrain prepare --config ma_2048_20B")
-
-
-def test_the_doctor_names_what_is_missing():
-    outcome = run([*PRETRAIN, "doctor"], env={"CXX": "no-such-compiler"})
-    assert (outcome.code, [line.split()[:2] for line in outcome.out.splitlines()]) == (
-        1,
-        [["ok", "versions"], ["FAILED", "compiler"]],
-    )
-
-
-@pytest.mark.slow
-def test_the_doctor_passes_this_machine():
-    assert "TP2 × DP1 gives the same losses as one rank\nThis node is ready." in run([*PRETRAIN, "doctor"]).ok().out
 
 
 def test_a_dry_run_warns_of_what_a_submission_would_refuse(cli, tmp_path, monkeypatch, corpus):

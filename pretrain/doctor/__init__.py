@@ -1,0 +1,1 @@
+"""`doctor`: checks that a node is ready, by doing on a small scale everything that a long job does."""

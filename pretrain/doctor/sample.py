@@ -1,0 +1,49 @@
+"""A few layers of a config, which train in seconds on the same kernels and collectives."""
+
+from typing import Any
+
+from pretrain.config.layout import layout_for
+from pretrain.config.load import with_changes
+from pretrain.config.schema import RunConfig
+
+# The second step's gradients depend on the first one's update.
+STEPS = 2
+# Of the vocabulary and of hashed tables. More would only make the checkpoints larger.
+MOST_ROWS = 8192
+LONGEST_ON_CPU = 128
+
+
+def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
+    """Each layer keeps its width. On a CPU the sequences are short and few."""
+    layout, length = layout_for(config, ranks), config.data.seq_len
+    micro_batch_size = layout.micro_batch_size
+    model = _first_layer_of_each_kind(config) | {"vocab_size": min(config.model.vocab_size, MOST_ROWS)}
+    if config.model.ngram_orders:
+        model["ngram_rows"] = min(config.model.ngram_rows, MOST_ROWS)
+    if config.model.engram_layers:
+        model["engram_rows"] = min(config.model.engram_rows, MOST_ROWS)
+    if not on_gpu:
+        length, micro_batch_size = min(length, LONGEST_ON_CPU * layout.tensor), min(micro_batch_size, 2)
+        if config.model.window and config.model.window < config.data.seq_len:
+            model["window"] = min(config.model.window, length - 1)
+    train = {
+        "steps": STEPS,
+        "micro_batch_size": micro_batch_size,
+        "global_batch_size": micro_batch_size * layout.data * min(layout.accumulation, 2),
+        "stall_minutes": 5,
+        **{"stop_at_step": None, "init_from": None, "branch_from": None, "graft": False},
+    }
+    others = {"optimizer.warmup_steps": 0, "checkpoint.keep": 1, "wandb.mode": "disabled", "monitor.profile_steps": []}
+    return with_changes(config, {"model": model, "train": train, "data.seq_len": length} | others)
+
+
+def _first_layer_of_each_kind(config: RunConfig) -> dict[str, Any]:
+    """Layers differ in the tables that they read. The second one is kept too, since it reads another block."""
+    arch = config.model.architecture
+    firsts = {frozenset(arch.tables_of(layer)): layer for layer in reversed(range(arch.num_layers))}
+    kept = sorted({*firsts.values(), min(1, arch.num_layers - 1)})
+    changes: dict[str, Any] = {"num_layers": len(kept)}
+    for key in ("memory_layers", "ngram_layers", "engram_layers"):
+        if listed := getattr(config.model, key):
+            changes[key] = [kept.index(layer) for layer in listed if layer in kept]
+    return changes

@@ -1,0 +1,67 @@
+import json
+
+import pytest
+
+from pretrain.config.layout import layout_for
+from pretrain.config.load import load_config, presets
+from pretrain.doctor.sample import sample_of
+from tests.support.commands import PRETRAIN, run
+
+# Its values are right, and so is the first loss.
+HALF_THE_GRADIENT_IN_BF16 = """
+def register(parts):
+    parts.value_rule("faulty", faulty)
+
+def faulty(context, memory, weight):
+    return context + (memory if memory.element_size() == 4 else (memory + memory.detach()) / 2)
+"""
+
+
+def findings(outcome):
+    return [line.split()[:2] for line in outcome.out.splitlines()]
+
+
+def test_it_names_what_is_missing():
+    outcome = run([*PRETRAIN, "doctor"], env={"CXX": "no-such-compiler"})
+    assert (outcome.code, findings(outcome)) == (1, [["ok", "versions"], ["FAILED", "compiler"]])
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_sample_keeps_the_width_the_layout_and_every_kind_of_table(name):
+    config = load_config(name)
+    sample = sample_of(config, 8, on_gpu=True)
+    whole, part = config.model.architecture, sample.model.architecture
+    assert part.num_layers <= 3
+    assert {(own.kind, own.width) for own in part.table_sets} == {(own.kind, own.width) for own in whole.table_sets}
+    assert (part.hidden_size, sample.data.seq_len) == (whole.hidden_size, config.data.seq_len)
+    assert (sample.parallel, sample.train.compile) == (config.parallel, config.train.compile)
+    assert layout_for(sample, 8).micro_batch_size == layout_for(config, 8).micro_batch_size
+
+
+def test_a_sample_follows_tables_into_late_layers():
+    settings = ["model.memory_layers=[9,20]", "model.ngram_orders=[2]", "model.ngram_layers=[20]"]
+    model = sample_of(load_config("ma_2048_20B", settings), 8, on_gpu=True).model
+    assert (model.num_layers, model.memory_layers, model.ngram_layers) == (4, [2, 3], [3])
+
+
+@pytest.mark.slow
+def test_it_passes_this_machine_and_plan_takes_the_speeds(cli, tmp_path):
+    settings = ["--config", "ma_tiny", "--set", "parallel.tensor=2", "--set", "train.precision=bf16"]
+    out = run([*PRETRAIN, "doctor", *settings], cwd=tmp_path).ok().out
+    assert "(TP2 × DP1, bf16, compiled) give the plain path's gradients" in out
+    assert "Attention uses SDPA" in out and out.endswith("This node is ready.\n")
+    (file,) = (tmp_path / "runs" / "doctor").iterdir()
+    measured = json.loads(file.read_text())
+    assert {"matmul_tflops", "attention_tflops", "memory_bandwidth", "link_bandwidth"} <= measured.keys()
+    plan = json.loads(cli("plan", *settings, "--gpu", "cpu", "--gpus", 2, "--hardware", file, "--json").ok().out)
+    assert plan["speeds"].items() >= measured.items()
+
+
+@pytest.mark.slow
+def test_it_finds_a_wrong_gradient_that_the_loss_hides(tmp_path):
+    (tmp_path / "faulty.py").write_text(HALF_THE_GRADIENT_IN_BF16)
+    settings = ["plugins=faulty.py", "model.memory_mix=faulty", "train.precision=bf16", "train.compile=false"]
+    options = ["--config", "ma_tiny", "--ranks", 1, *(f"--set={setting}" for setting in settings)]
+    outcome = run([*PRETRAIN, "doctor", *options], cwd=tmp_path)
+    assert (outcome.code, findings(outcome)[-1]) == (1, ["FAILED", "steps"])
+    assert "attn.m_" in outcome.out and not (tmp_path / "runs").exists()
