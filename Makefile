@@ -55,4 +55,4 @@ install: $(INSTALLED)
 	touch $@
 
 gpu-check: $(INSTALLED)
-	$(PYTHON) tools/gpu_check.py $(OPTIONS)
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) tools/gpu_check.py $(OPTIONS)

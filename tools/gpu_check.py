@@ -26,7 +26,7 @@ from pretrain.files import write_json
 from pretrain.runtime.launcher import die_with_parent
 from pretrain.runtime.resources import host_memory_bytes
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--numprocesses=4", "--dist=loadfile"]
+PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--numprocesses=4", "--dist=loadfile"]
 PRETRAIN = [sys.executable, "-m", "pretrain"]
 # The tests need DeepSpeed's CPUAdam. Its minute of building passes while the first part compiles.
 BUILD_HOST_ADAM = [
@@ -36,7 +36,7 @@ BUILD_HOST_ADAM = [
 ]
 # The first steps compile and touch fresh memory. The last one is profiled.
 WARMUP_STEPS, STEPS = 3, 10
-LINES_OF_A_FAILURE = 8
+LINES_OF_A_FAILURE, SECONDS_TO_END = 8, 5
 
 
 class Part(NamedTuple):
@@ -77,7 +77,7 @@ def parts(config: Path, ranks: int, scratch: Path) -> list[Part]:
     inference = ["--config", config, "--batches", 8, "--contexts", 2048, "--rounds", 2]
     return [
         Part("train", 140, [*PRETRAIN, "train", *on_ranks]),
-        Part("tests", 300, [*PYTEST, Path(__file__).parents[1] / "tests" / "gpu"]),
+        Part("tests", 300, [*PYTEST, "--basetemp", scratch / "tests", Path(__file__).parents[1] / "tests" / "gpu"]),
         Part("doctor", 400, [*PRETRAIN, "doctor", *on_ranks, "--out", scratch / "doctor"]),
         Part("llama", 490, [*PRETRAIN, "bench", "train", *on_ranks, *llama, *out]),
         Part("inference", 520, [*PRETRAIN, "bench", "inference", *inference, *out]),
@@ -98,6 +98,10 @@ def run(part: Part, start: float, log: Path) -> Result:
         verdict = "FAILED" if process.wait(start + part.deadline - began) else "ok"
     except subprocess.TimeoutExpired:
         verdict = "OUT OF TIME"
+        # pytest then prints the failures so far, and Python where it was.
+        os.killpg(process.pid, signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(SECONDS_TO_END)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -7,7 +7,10 @@ from pretrain.model.architecture import MASKED_QUERIES
 
 def attends_in_blocks(config: RunConfig, on_gpu: bool) -> bool:
     """Whether SDPA takes a block of queries at a time, with a mask of its own."""
-    has_flash = on_gpu and config.train.attention_kernel != "sdpa" and not config.why_no_flash
+    kernel = config.train.attention_kernel
+    # Other heads need flash-attn, which may not be installed.
+    takes_the_heads = kernel == "flash" or config.model.architecture.score_size % 8 == 0
+    has_flash = on_gpu and kernel != "sdpa" and takes_the_heads and not config.why_no_flash
     return config.masks_attention and not has_flash
 
 

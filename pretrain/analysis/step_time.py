@@ -77,7 +77,10 @@ class StepModel:
         keys, passes = window * (1 - window / (2 * length)), 3.5 + self._recomputes
         if attends_in_blocks(self._config, self._on_gpu):
             # A block of queries sees all that any of them does. With several, each is computed twice.
-            keys, passes = min(keys + MASKED_QUERIES, length), passes + (length > MASKED_QUERIES)
+            keys, passes = (
+                min(keys + MASKED_QUERIES * (1 if window < length else 0.5), length),
+                passes + (length > MASKED_QUERIES),
+            )
         forward = 4 * arch.num_layers * arch.num_heads * arch.score_size * keys
         flops = forward * passes * self._tokens / self._layout.tensor
         return flops / (self._speeds.attention_tflops * TERA)

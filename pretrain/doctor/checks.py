@@ -49,7 +49,11 @@ def examine(config: RunConfig | None, ranks: int | None, out: Path) -> Iterator[
 
 
 def _versions() -> str:
-    for requirement in map(Requirement, importlib.metadata.requires(DISTRIBUTION) or []):
+    try:
+        requirements = importlib.metadata.requires(DISTRIBUTION) or []
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError("This project is not installed. In its checkout, run: pip install .") from None
+    for requirement in map(Requirement, requirements):
         if requirement.name in TRAINING_LIBRARIES:
             try:
                 found = importlib.metadata.version(requirement.name)

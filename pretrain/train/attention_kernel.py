@@ -11,6 +11,7 @@ from pretrain.model import kernels
 from pretrain.parallel.device import Device
 
 AMPERE, HOPPER = 8, 9
+PREFERRED_ABOVE_CUDNN = 91500
 SDPA_KERNELS = {
     "_scaled_dot_product_cudnn_attention": "cuDNN's",
     "_scaled_dot_product_flash_attention": "FlashAttention 2",
@@ -69,11 +70,9 @@ def kernel_that_runs(config: RunConfig, device: Device, dtype: torch.dtype) -> s
     with _Operators() as operators:
         kernels.attend(q, k, k, mask)
     name = next((name for operator, name in SDPA_KERNELS.items() if operator in operators.names), "the unfused one")
-    if device.generation == HOPPER and name == "FlashAttention 2" and not config.train.deterministic:
-        name += f". torch prefers cuDNN's faster one only with a cuDNN newer than 9.15, and has {_cudnn_version()}"
+    cudnn = (torch.backends.cudnn.version() or 0) if device.generation == HOPPER else None
+    if cudnn is not None and cudnn <= PREFERRED_ABOVE_CUDNN and name == "FlashAttention 2":
+        name += (
+            f". torch prefers cuDNN's faster one only above cuDNN 9.15, and has {cudnn // 10000}.{cudnn // 100 % 100}"
+        )
     return f"SDPA, whose kernel is {name}"
-
-
-def _cudnn_version() -> str:
-    version = torch.backends.cudnn.version()
-    return f"{version // 10000}.{version // 100 % 100}" if version else "none"

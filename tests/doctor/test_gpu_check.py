@@ -3,6 +3,7 @@
 import runpy
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -24,7 +25,10 @@ def test_a_part_that_hangs_is_ended_with_its_children(script, tmp_path):
     part = script["Part"]("hangs", 5, [sys.executable, "-c", LEAVES_A_CHILD])
     result = script["run"](part, time.monotonic(), tmp_path / "log")
     assert result.verdict == "OUT OF TIME"
-    wait_for(lambda: not psutil.pid_exists(int(result.log)) or is_gone(psutil.Process(int(result.log))), 30)
+    assert "KeyboardInterrupt" in result.log
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int(result.log.split()[0]))
+        wait_for(lambda: is_gone(child), 30)
 
 
 def test_the_last_deadline_is_within_nine_minutes(script, tmp_path):

@@ -26,7 +26,7 @@ def test_flash_attention_matches_sdpa(monkeypatch, source, documents, window):
         mask = kernels.causal_mask(inputs[0][..., 0, 0], flash=flash, window=window, boundaries=boundaries)
         mixed = kernels.attend(*inputs, mask)
         found.append([mixed, *torch.autograd.grad(mixed.square().sum(), inputs)])
-    assert max(map(relative_error, *found)) < 0.03
+    assert all(error < 0.03 for error in map(relative_error, *found))
 
 
 @pytest.mark.parametrize(("flash", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])

@@ -3,9 +3,8 @@
 import pytest
 
 from tests.support.adamw import deviations, plain_run
-from tests.support.cases import run_cases
 from tests.support.gpu import BF16, MUON, NEEDS_GPU
-from tests.support.launches import TOUCHED
+from tests.support.launches import TOUCHED, Launches
 from tests.train.test_table_sets_parity import EVERY, LATENT
 
 pytestmark = NEEDS_GPU
@@ -24,26 +23,28 @@ CASES = {
     "bf16": [BF16, TOUCHED],
     "bf16-compiled": [BF16, TOUCHED, "train.compile=true"],
     "bf16-masked": [BF16, "data.mask_documents=true", "model.window=5"],
+    "bf16-masked-compiled": [BF16, TOUCHED, "data.mask_documents=true", "model.window=5", "train.compile=true"],
 }
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, corpus):
-    cases = {name: {"set": [f"data.path={corpus}", *settings]} for name, settings in CASES.items()}
+    """bf16 has a launch of its own, so that no failure of a rarer path hides the presets'."""
+    cases = {name: {"set": settings, "launch": BF16 in settings} for name, settings in CASES.items()}
     cases["bf16"]["forbid_syncs"] = True
     for name, case in cases.items():
         if name.endswith("_stream"):
             case["delay"] = name.rpartition("-")[2]
-    return run_cases(1, cases, tmp_path_factory.mktemp("cuda"))
+    return Launches({name: (1, case) for name, case in cases.items()}, corpus, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_gpu_matches_plain_adamw(results, corpus, name):
-    found = deviations(results[name], plain_run(f"data.path={corpus}", *CASES[name]))
+    found = deviations(results(name), plain_run(f"data.path={corpus}", *CASES[name]))
     assert found["losses"] < (1e-3 if BF16 in CASES[name] else 1e-5)
     assert max(found.values()) < (0.1 if BF16 in CASES[name] else 1e-4), found
 
 
 def test_only_the_tables_optimizer_states_are_on_the_host(results):
-    assert results["bf16"]["state_on_host"] == [False, True]
-    assert results["fp32-on_device"]["state_on_host"] == [False, False]
+    assert results("bf16")["state_on_host"] == [False, True]
+    assert results("fp32-on_device")["state_on_host"] == [False, False]

@@ -88,10 +88,11 @@ def plain_run(*overrides):
 def deviations(result, expected):
     """The worst relative error of each kind. Weights are compared by their update, since they barely move."""
     worst = {
-        name: max(abs(a / b - 1) for a, b in zip(result[name], expected[name], strict=True))
+        name: np.max([abs(a / b - 1) for a, b in zip(result[name], expected[name], strict=True)])
         for name in ("losses", "norms")
     }
     worst["val_loss"] = abs(result["val_loss"] / expected["val_loss"] - 1)
+    worst = {name: error if math.isfinite(error) else math.inf for name, error in worst.items()}  # max() skips a NaN
     if "state" not in result:
         return worst
     assert result["state"].keys() == expected["state"].keys()

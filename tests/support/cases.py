@@ -174,6 +174,7 @@ def main(folder):
     join(dist.FileStore(str(folder / "store"), ranks), rank, ranks, device)
     results = {}
     for name, case in json.loads((folder / "cases.json").read_text()).items():
+        print(f"Case {name}", flush=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("pretrain.model.engram.SMALLEST_SCORE", ENGRAM_FLOOR)
             patch.setattr("pretrain.config.layout.SMALLEST_TABLE_GROUP", 1)  # in groups, as at full size
