@@ -38,9 +38,10 @@ class ShardedModel:
 
     def wait(self) -> None:
         """Finishes what the last step left running behind it."""
-        self.backbone.wait()
+        # The tables first, since the backbone's weights travel by themselves meanwhile.
         for tables in self.tables:
             tables.update.wait()
+        self.backbone.wait()
 
 
 def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedModel:

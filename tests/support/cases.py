@@ -16,6 +16,13 @@ from torch.utils._pytree import tree_leaves
 from pretrain.bench.traffic import Traffic
 from tests.support.commands import Running
 
+# Small tables take shortcuts. Without these, a case goes as it would at full size.
+SMALL_TABLE_THRESHOLDS = (
+    "pretrain.config.layout.SMALLEST_TABLE_GROUP",
+    "pretrain.train.tables.row_exchange.PADDED_REQUESTS",
+    "pretrain.train.tables.row_norms.VALUES_AT_ONCE",
+)
+
 
 def run_cases(ranks, cases, folder, timeout=1500):
     """`cases` maps a name to {"set": overrides, "mistake": name, "watch": bool}. Returns rank 0's results by name.
@@ -177,7 +184,8 @@ def main(folder):
         print(f"Case {name}", flush=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("pretrain.model.engram.SMALLEST_SCORE", ENGRAM_FLOOR)
-            patch.setattr("pretrain.config.layout.SMALLEST_TABLE_GROUP", 1)  # in groups, as at full size
+            for threshold in () if case.get("small_tables") else SMALL_TABLE_THRESHOLDS:
+                patch.setattr(threshold, 1)
             if "mistake" in case:
                 getattr(mistakes, case["mistake"])(patch)
             if "delay" in case:

@@ -3,6 +3,7 @@
 A rank tells each owner only which of that owner's rows it reads, so its work follows its own share of the batch.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,18 @@ class Requests(NamedTuple):
     counts: np.ndarray
     # That many rows for each of those in turn, numbered within the owner's shard of the table.
     rows: np.ndarray
+
+    def padded(self, most_rows: int) -> np.ndarray:
+        """For each data rank, its counts and then its rows."""
+        counts, rows = self.counts.reshape(len(self.counts), -1), np.zeros((len(self.counts), most_rows), np.int32)
+        rows[np.arange(most_rows) < counts.sum(1, keepdims=True)] = self.rows
+        return np.hstack([counts, rows], dtype=np.int32)
+
+    @classmethod
+    def unpadded(cls, padded: np.ndarray, counts_shape: tuple[int, ...]) -> "Requests":
+        counts, rows = np.hsplit(padded.reshape(counts_shape[0], -1), [math.prod(counts_shape[1:])])
+        is_asked = np.arange(rows.shape[1]) < counts.sum(1, keepdims=True)
+        return cls(counts.reshape(counts_shape).astype(np.int64), rows[is_asked])
 
 
 class _Runs(NamedTuple):

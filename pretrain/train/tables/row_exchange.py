@@ -24,6 +24,9 @@ from pretrain.train.tables.routing import Requests, Router
 from pretrain.train.tables.selection import RowSelection
 from pretrain.train.tables.update import TableUpdate
 
+# Up to this many rows, padding the requests to one size is quicker than a collective that first tells their sizes.
+PADDED_REQUESTS = 2**15
+
 
 class RowExchange:
     returns_during_backward = True
@@ -41,6 +44,7 @@ class RowExchange:
         self._router = Router(
             dist.get_rank(), self._tensor, self._data, shard_rows, len(weights), self._slices, table_groups(tables)
         )
+        self._most_rows_asked = len(weights) * shard_rows
         self._squares: list[Tensor] = []
 
     def plan(self, selection: RowSelection, ranks: ProcessGroup) -> ExchangePlan:
@@ -55,6 +59,9 @@ class RowExchange:
             counts[0, self._router.peers], counts[1, self._router.peers] = sent, received
             return _all_to_all(torch.from_numpy(values.ravel()), counts[0].tolist(), counts[1].tolist(), ranks).numpy()
 
+        if self._most_rows_asked * self._data <= PADDED_REQUESTS:
+            padded = own.padded(self._most_rows_asked)
+            return Requests.unpadded(swap(padded, padded.shape[1], padded.shape[1]), own.counts.shape)
         counts = swap(own.counts, own.counts[0].size, own.counts[0].size).reshape(own.counts.shape)
         return Requests(counts, swap(own.rows, own.counts.sum((1, 2)), counts.sum((1, 2))))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from pretrain.train.tables.build import Tables
 from pretrain.train.tables.exchange import ExchangePlan, Transfer
 from pretrain.train.tables.row_buffer import RowBuffer
+from pretrain.train.tables.row_norms import backward_through
 from pretrain.train.timer import PhaseTimer
 
 
@@ -71,13 +72,11 @@ class StepMemory:
 
     def _send_back(self, transfer: Transfer) -> None:
         with self._timed("rows"), torch.enable_grad():
-            for table in transfer.tables:
-                gradient, norm = self._buffers.pop(table).gradient, self._norms[table]
-                if norm is None:
-                    continue
-                # Norm is recomputed one table at a time, because keeping its fp32 activations would double the memory.
-                raw = torch.cat(self._raw_rows.pop(table)).float().requires_grad_()
-                norm(raw).backward(gradient)
-                assert raw.grad is not None
-                gradient.copy_(raw.grad)
+            gradients = {table: self._buffers.pop(table).gradient for table in transfer.tables}
+            if normalised := [table for table in transfer.tables if self._norms[table] is not None]:
+                backward_through(
+                    [self._norms[table] for table in normalised],
+                    [self._raw_rows.pop(table) for table in normalised],
+                    [gradients[table] for table in normalised],
+                )
             self._exchange.send_back(transfer, self._gradients.pop(transfer.tables.start))
