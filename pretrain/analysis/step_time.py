@@ -77,10 +77,8 @@ class StepModel:
         keys, passes = window * (1 - window / (2 * length)), 3.5 + self._recomputes
         if attends_in_blocks(self._config, self._on_gpu):
             # A block of queries sees all that any of them does. With several, each is computed twice.
-            keys, passes = (
-                min(keys + MASKED_QUERIES * (1 if window < length else 0.5), length),
-                passes + (length > MASKED_QUERIES),
-            )
+            keys = min(keys + MASKED_QUERIES * (1 if window < length else 0.5), length)
+            passes += length > MASKED_QUERIES
         forward = 4 * arch.num_layers * arch.num_heads * arch.score_size * keys
         flops = forward * passes * self._tokens / self._layout.tensor
         return flops / (self._speeds.attention_tflops * TERA)
@@ -117,10 +115,8 @@ class StepModel:
         layout = self._layout
         sending = self._traffic["backbone"] / self._bandwidth(layout.ranks > self._ranks_per_node, rings=layout.tensor)
         bucket = 2 * self._latency(layout.data, max(self._ranks_per_node // layout.tensor, 1))
-        total, gradient_norm = (
-            sending + (1 + MATRIX_BUCKETS) * bucket,
-            self._latency(layout.ranks, self._ranks_per_node),
-        )
+        total = sending + (1 + MATRIX_BUCKETS) * bucket
+        gradient_norm = self._latency(layout.ranks, self._ranks_per_node)
         if not self._on_gpu:
             return total + gradient_norm
         share = (self._count.head + self._count.matrices / MATRIX_BUCKETS) / self._count.dense

@@ -44,9 +44,8 @@ def follow_step(config: RunConfig, groups: ProcessGroups, generation: int | None
             recorder.leave_to_host(_table_states(trainer))
     indexed, loader_seconds = load(trainer, TIMED_STEPS)
     with fake_tensors, recorder:
-        for _ in range(2):  # the first step compiles, and leaves buffers that later ones start with
-            recorder.restart()
-            trainer.step(indexed, config.optimizer.lr)
+        recorder.restart()
+        trainer.step(indexed, config.optimizer.lr)
     return recorder.figures() | {"loader_seconds": loader_seconds}
 
 

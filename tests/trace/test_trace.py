@@ -18,6 +18,7 @@ CASES = {
     "engram": ("engram_2048_20B", 64),
     "per-layer embeddings": ("ple_1024_10B", 64),
     "latent": ("mla_1024_10B", 64),
+    "attention residuals": ("ma_attnres", 64),
     "sequence parallel, dense update": ("ma_2048_20B", 64, "parallel.sequence=true", "parallel.table_update=dense"),
     "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
 }
