@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from pretrain.analysis.hardware import GPUS, gpu_named, speeds_of
+from pretrain.analysis.hardware import gpu_named, peak_flops, speeds_of
 from pretrain.analysis.plan import Cluster, make_plan
 from pretrain.analysis.table import Table
 from pretrain.bench.batches import on_random_corpus
@@ -23,6 +23,7 @@ from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config, with_changes
 from pretrain.config.schema import RunConfig
 from pretrain.files import write_json
+from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent
 from pretrain.runtime.resources import host_memory_bytes
 
@@ -111,7 +112,7 @@ def run(part: Part, start: float, log: Path) -> Result:
 
 def steps_table(config: RunConfig, cluster: Cluster, scratch: Path) -> Table:
     """It has a line for whatever has been measured so far."""
-    rows, metrics, llama = [], config.run_path / "metrics.jsonl", scratch / "train.json"
+    rows, llama = [], scratch / "train.json"
 
     def add(name: str, seconds: float, mfu: float | None, device_bytes: float) -> None:
         speed = config.tokens_per_step / seconds / cluster.gpus
@@ -119,7 +120,7 @@ def steps_table(config: RunConfig, cluster: Cluster, scratch: Path) -> Table:
             [name, f"{seconds:.3f}", f"{speed:,.0f}", f"{mfu:.1%}" if mfu else "–", f"{device_bytes / 2**30:.1f}"]
         )
 
-    records = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    records = read_records(config.run_path / METRICS).sound
     if timed := records[WARMUP_STEPS : STEPS - 1]:
         middle = sorted(timed, key=lambda record: record["tokens_per_second"])[len(timed) // 2]
         add(
@@ -131,8 +132,9 @@ def steps_table(config: RunConfig, cluster: Cluster, scratch: Path) -> Table:
         if step := plan["prediction"]:
             add(f"predicted from {name} speeds", step["seconds"], step["mfu"], plan["memory"]["device_bytes_per_rank"])
     if llama.exists():
-        line, gpu = json.loads(llama.read_text())["runs"][0]["lines"]["llama_compiled"], GPUS.get(cluster.kind)
-        mfu = gpu and line["flops_per_second"] / cluster.gpus / (gpu.tflops * 1e12)
+        (result,) = json.loads(llama.read_text())["runs"]
+        line, peak = result["lines"]["llama_compiled"], peak_flops(config, result["machine"]["device"])
+        mfu = peak and line["flops_per_second"] / cluster.gpus / peak
         add("compiled Llama, measured", line["seconds"]["median"], mfu, line["peak_device_bytes"] / cluster.gpus)
     notes = [f"{layout_for(config, cluster.gpus)}."]
     if timed:

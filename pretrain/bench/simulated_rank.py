@@ -68,7 +68,7 @@ class SimulatedRank:
 
     def _plan(self, batches: tuple[np.ndarray, Requests]) -> ExchangePlan:
         selection = select_rows(batches[0], self._arch.vocab_size)
-        self._router.requests(selection)
+        self._router.requests(selection)  # a real loader spends this time too
         return self._router.plan(selection, batches[1])
 
     def _step(self, plan: ExchangePlan) -> None:

@@ -3,7 +3,6 @@
 A loss hides most mistakes, so it also compares each weight's first moment, which is a sum of its gradients.
 """
 
-import json
 import math
 import os
 import re
@@ -22,6 +21,7 @@ from pretrain.config.schema import ParallelConfig, RunConfig
 from pretrain.doctor.sample import STEPS, sample_of
 from pretrain.errors import UserError
 from pretrain.files import write_json
+from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent, package_environment
 from pretrain.runtime.resources import local_gpus
 
@@ -81,7 +81,7 @@ def _train(config: RunConfig, ranks: int, run: Path) -> Trained:
     )
     if done.returncode:
         raise UserError("\n".join(done.stderr.splitlines()[-25:]))
-    losses = [json.loads(line)["loss"] or math.nan for line in (run / "metrics.jsonl").read_text().splitlines()]
+    losses = [record["loss"] or math.nan for record in read_records(run / METRICS).sound]
     return Trained(losses, StateReader(checkpoints_in(run)[STEPS]), done.stderr)
 
 
