@@ -3,9 +3,6 @@
 import glob
 import json
 import os
-import shutil
-import signal
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,7 +51,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    draft = _new_draft(path)
+    draft = new_draft(path)
     try:
         with writing(path):
             draft.write_bytes(content)
@@ -63,62 +60,31 @@ def write_bytes(path: Path, content: bytes) -> None:
     finally:
         with suppress(OSError):
             draft.unlink()
-    for other in _drafts(path):
+    for other in drafts_of(path):
         with suppress(OSError):
             if path.stat().st_mtime - other.stat().st_mtime > ABANDONED_SECONDS:
                 other.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode(errors="backslashreplace"))
+    write_bytes(path, text_bytes(text))
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+    write_bytes(path, json_bytes(content))
 
 
-@contextmanager
-def published_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty directory that takes the place of `path` only if the block completes."""
-    target = path.resolve()
-    draft, replaced = _new_draft(target), _new_draft(target)
-    with writing(path), _unwinding_on_sigterm(f"{path} was not written, because the command was told to stop."):
-        for abandoned in _drafts(target):
-            # Renamed first, so that a writer that is still alive fails, and does not publish what is left.
-            shutil.rmtree(abandoned.rename(_new_draft(target)), ignore_errors=True)
-        try:
-            draft.mkdir(parents=True)
-            yield draft
-            for written in (*draft.rglob("*"), draft):
-                sync(written)
-            if target.exists():
-                target.rename(replaced)
-            draft.rename(target)
-            shutil.rmtree(replaced, ignore_errors=True)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+def text_bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
 
 
-@contextmanager
-def _unwinding_on_sigterm(message: str) -> Iterator[None]:
-    """Slurm ends a job with this signal, on which Python would exit without cleaning up."""
-
-    def stop(*_: object) -> None:
-        raise UserError(message)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+def json_bytes(content: Any) -> bytes:
+    return text_bytes(json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def _new_draft(path: Path) -> Path:
+def new_draft(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def _drafts(path: Path) -> list[Path]:
+def drafts_of(path: Path) -> list[Path]:
     return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"))

@@ -23,7 +23,11 @@ Origin = Mapping[str, Any]
 RECORD, RECORD_FORMAT_VERSION = "provenance.json", 1
 # Entries that end so are not hashes but what some code computes, whose last digits depend on the CPU.
 CODE_SUFFIX, CODE_TOLERANCE = " code", 1e-5
-MODEL_CODE = f"model{CODE_SUFFIX}"
+MODEL_CODE, CONTEXT_CODE = f"model{CODE_SUFFIX}", f"long-context model{CODE_SUFFIX}"
+# Entries that end so are digests of a plugin's code.
+SOURCE_SUFFIX = " source"
+# Of Megatron files from elsewhere, whose fingerprint covers only samples.
+DATA_CHECKSUM = "data checksum"
 HASHING_THREADS = 8
 
 
@@ -34,6 +38,15 @@ def digest(content: Any) -> str:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def checksum_of_bytes(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def checksums_in(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    ordered = sorted(names)
+    return dict(zip(ordered, checksums(folder / name for name in ordered), strict=True))
 
 
 def checksums(paths: Iterable[Path]) -> list[str]:
@@ -48,8 +61,7 @@ def files_digest(paths: Iterable[Path]) -> str:
 
 def changed_files(folder: Path, recorded: Mapping[str, Any]) -> dict[str, str]:
     """For each file that is not as recorded, a phrase that names it and says why."""
-    present = [name for name in recorded if (folder / name).is_file()]
-    found = dict(zip(present, checksums(folder / name for name in present), strict=True))
+    found = checksums_in(folder, (name for name in recorded if (folder / name).is_file()))
     return {
         name: f"{name} does not match its checksum" if name in found else f"{name} is missing"
         for name in recorded
@@ -96,15 +108,25 @@ class _Record(Stored):
     kind: str
     made_from: dict[str, Any]
     files: dict[str, str]
+    # Further files that we wrote. They may be edited or deleted without harm to the artefact.
+    replaceable: dict[str, str] = {}
+    # For an export, the settings that decide what its weights compute.
+    computes: dict[str, Any] = {}
 
 
-def write_record(folder: Path, kind: str, origin: Origin, files: Iterable[Path]) -> None:
-    """For an artefact that is a directory."""
-    paths = sorted(files)
-    listed = dict(zip((str(path.relative_to(folder)) for path in paths), checksums(paths), strict=True))
-    content = {"format_version": RECORD_FORMAT_VERSION, "kind": kind, "made_from": origin, "files": listed}
-    write_json(folder / RECORD, content)
+def write_record(
+    path: Path,
+    kind: str,
+    origin: Origin,
+    files: Mapping[str, str],
+    replaceable: Mapping[str, str] | None = None,
+    computes: Origin | None = None,
+) -> None:
+    """For an artefact of several files, which are given with their checksums."""
+    content = {"format_version": RECORD_FORMAT_VERSION, "kind": kind, "made_from": origin, "files": files}
+    optional = {"replaceable": replaceable, "computes": computes}
+    write_json(path, content | {key: value for key, value in optional.items() if value})
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    return read_stored(folder / RECORD, RECORD_FORMAT_VERSION, _Record) if (folder / RECORD).is_file() else None
+def read_record(folder: Path, name: str = RECORD) -> dict[str, Any] | None:
+    return read_stored(folder / name, RECORD_FORMAT_VERSION, _Record) if (folder / name).is_file() else None

@@ -4,8 +4,9 @@ import signal
 import pytest
 
 from pretrain.errors import UserError
-from pretrain.files import published_folder, write_text
+from pretrain.files import write_text
 from pretrain.json_files import read_json
+from pretrain.ownership import published_folder
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from pretrain.bench.batches import on_random_corpus
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config, with_changes
 from pretrain.config.schema import RunConfig
-from pretrain.files import write_json
+from pretrain.files import text_bytes, write_json
+from pretrain.ownership import Outputs
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent
 from pretrain.runtime.resources import host_memory_bytes
@@ -170,6 +171,7 @@ def main() -> None:
     cluster = Cluster(ranks, kind, ranks, host_memory_bytes() / 2**30)
     title = f"{options.config} on {ranks} × {device}, planned as {kind}, with torch {torch.__version__}"
 
+    outputs = Outputs(options.out, "gpu-check", ["report.txt"])
     options.out.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=options.out)).absolute()
     config, results = for_this_node(load_config(options.config), ranks, scratch), []
@@ -185,7 +187,7 @@ def main() -> None:
         results.append(run(part, start, scratch / f"{part.name}.log"))
         print(f"{part.name}: {results[-1].verdict}", file=sys.stderr, flush=True)
         text = report(title, steps_table(config, cluster, scratch), results) + f"\nThe logs are in {scratch}\n"
-        (options.out / "report.txt").write_text(text)
+        outputs.publish({"report.txt": text_bytes(text)})
     print(text, end="")
     sys.exit(any(result.verdict != "ok" for result in results))
 

@@ -11,6 +11,8 @@ from pretrain.config.effects import validation_settings
 from pretrain.errors import UserError
 from pretrain.provenance import differences, indented
 from pretrain.runs.identity import identity_differences, identity_of
+from pretrain.runs.retention import guarded_spikes
+from pretrain.runs.status import spikes_of
 
 # The warm-up may grow with the budget.
 BUDGET_KEYS = ("train.tokens", "optimizer.warmup_steps")
@@ -54,6 +56,31 @@ def same_tokenizer(first: Curve, second: Curve) -> bool:
     )
 
 
+def why_incomparable(first: Curve, second: Curve) -> str | None:
+    """A difference in length or masking is a choice of how to read the same text, so it does not count."""
+    if not same_tokenizer(first, second):
+        return "they have different tokenizers. Compare their bits per byte, as `pretrain report` shows them"
+    if first.config is None or second.config is None:
+        return None
+    one, other = _texts(first, second)
+    # With another length the digest differs in any case, and other training data may come with the same held-out text.
+    unsure = {"data.mask_documents", *([] if first.metric == "training" else ["data"])}
+    if one["data.seq_len"] != other["data.seq_len"]:
+        unsure |= {"data.seq_len", "validation text"}
+    if keys := [key for key in one if one[key] != other[key] and key not in unsure]:
+        return (
+            f"their losses are of different text (they differ in {' and '.join(keys)}). Score both on the same text "
+            "with `pretrain loss`"
+        )
+    return None
+
+
+def require_one_scale(runs: Sequence[Curve]) -> None:
+    for first, second in itertools.combinations(runs, 2):
+        if reason := why_incomparable(first, second):
+            raise UserError(f"{first.name} and {second.name} cannot be compared, because {reason}.")
+
+
 def scale_notes(runs: Sequence[Curve]) -> list[str]:
     """Why these runs' losses are not on one scale, for whatever shows them together."""
     known, reasons = [run for run in runs if run.config], dict[str, None]()
@@ -75,6 +102,7 @@ def setting_notes(runs: Sequence[Curve]) -> list[str]:
         "batch size": {config.train.global_batch_size for config in configs},
     }
     notes = [f"The runs differ in {name}." for name, values in varied.items() if len(values) > 1]
+    notes += [f"{run.name} has {spike}." for run in runs for spike in guarded_spikes(spikes_of(run.status))]
     return notes + [note for run in runs for note in change_notes(run)]
 
 

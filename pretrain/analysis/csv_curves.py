@@ -4,6 +4,7 @@ import csv
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ MAX_LINE_CHARACTERS = 100_000
 # The words in a column's name that say which loss it holds.
 KINDS = {"test": {"test"}, "validation": {"val", "valid", "validation", "eval"}, "training": {"train", "training"}}
 STEP_NAMES = ("global_step", "step", "_step", "steps", "iteration")
+RUN_NAMES = ("run", "run_name", "run name", "run_id", "name", "seed", "model", "variant", "experiment")
 
 
 class NoValidation(UserError):
@@ -34,20 +36,21 @@ def csv_points(file: Path, metric: str, tokens_per_step: int | None) -> list[Poi
     header = [name.strip().lower() for name in next(rows, (0, []))[1]]
     loss = _loss_column(header, metric, file)
     position, scale = _position_column(header, tokens_per_step, file)
-    points = []
+    points, runs = [], set()
     for number, row in rows:
         place, cells = f"{file}, line {number}", dict(zip(header, map(str.strip, row), strict=False))
         if any(map(str.strip, row[len(header) :])):
             raise UserError(f"{place} has more cells than the header. Check for a comma inside a number.")
         if cells.get(loss):
+            runs.add(tuple(cells.get(name) for name in RUN_NAMES))
             seconds = _number(cells["seconds"], place) if cells.get("seconds") else None
             points.append(Point(_count(cells.get(position, ""), place) * scale, _number(cells[loss], place), seconds))
-    if repeats := len(points) - len({point.tokens for point in points}):
-        log.warning(
-            "%s has %d rows that repeat an earlier row's %s. The later ones are used, as after a restart. If the file "
-            "holds several runs, split it.",
-            *(file, repeats, position),
-        )
+    counts = Counter(point.tokens for point in points)
+    # A restart repeats the steps since a checkpoint, and another run repeats the first one too.
+    if len(runs) > 1 or (counts and counts[min(counts)] > 1):
+        raise UserError(f"{file} holds several runs. Put each in a file of its own, and give them all.")
+    if repeats := len(points) - len(counts):
+        log.info("%s repeats %d rows, as after a restart. The later ones are used.", file, repeats)
     return points
 
 

@@ -41,8 +41,10 @@ class Curve:
 
     @property
     def flops_per_token(self) -> float | None:
-        """Unknown if the sequence length changed on the way, since a token's cost then changed too."""
-        if self.config is None or any("data.seq_len" in change for change in self.status.get("changes", ())):
+        """Unknown if the sequence length changed on the way, or with a frozen backbone, which costs less."""
+        if self.config is None or self.config.train.freeze_backbone:
+            return None
+        if any("data.seq_len" in change for change in self.status.get("changes", ())):
             return None
         return flops_per_token(self.config) + muon_flops_per_step(self.config) / self.config.tokens_per_step
 

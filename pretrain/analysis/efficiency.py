@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize, stats
 
-from pretrain.analysis.comparable import repeated_seeds, require_seeds, scale_notes, setting_notes
+from pretrain.analysis.comparable import repeated_seeds, require_one_scale, require_seeds, scale_notes, setting_notes
 from pretrain.analysis.csv_curves import NoValidation
 from pretrain.analysis.curves import Curve, has_test_loss, read_curve
 from pretrain.analysis.figures import efficiency_plot
 from pretrain.analysis.intervals import half_width, mean_of
 from pretrain.errors import UserError
-from pretrain.files import write_json
+from pretrain.files import json_bytes
+from pretrain.ownership import Outputs, all_exist
 from pretrain.provenance import digest
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ def compare(baseline: Sequence[Curve], candidate: Sequence[Curve], loss: float |
     sides, everyone = {"baseline": baseline, "candidate": candidate}, [*baseline, *candidate]
     for name, side in sides.items():
         require_seeds(side, name, several_budgets=True)
+    require_one_scale(everyone)
     warnings = scale_notes(everyone) + setting_notes(everyone) + (repeated_seeds(baseline) or repeated_seeds(candidate))
     ends = [_over_budgets(side) for side in sides.values()]
     if all(ends):
@@ -149,9 +151,31 @@ def _compare(
         "tokens_saved": 1 - 1 / chosen["ratio"],
         "confirming_tokens": math.ceil(chosen["candidate_tokens"]),
         "warnings": warnings,
+        **(_what_is_sound(chosen, loss is None, baseline, candidate) if method == WITHIN_RUNS else {}),
         "curve": [_at(level, *sides) for level in np.linspace(highest, lowest, LEVELS).tolist()],
     }
     return Comparison(result, baseline, candidate)
+
+
+def _what_is_sound(
+    point: dict[str, Any], is_at_the_end: bool, baseline: Sequence[Curve], candidate: Sequence[Curve]
+) -> dict[str, Any]:
+    """The side that passes the other's final loss does so before its rate has decayed, so its lead is understated."""
+    ends = [
+        {
+            "tokens": float(stats.gmean([run.tokens[-1] for run in side])),
+            "loss": float(np.mean([monotone(run).loss[-1] for run in side])),
+        }
+        for side in (baseline, candidate)
+    ]
+    has_ended = all(run.finished or not run.status for run in (*baseline, *candidate))
+    bound = "lower" if ends[1]["loss"] <= ends[0]["loss"] else "upper"
+    return {
+        "final": dict(zip(("baseline", "candidate"), ends, strict=True)),
+        "bound": bound if is_at_the_end and has_ended else None,
+        # Short enough that the better side should end above the other's present loss.
+        "settling_tokens": math.ceil(min(point["baseline_tokens"], point["candidate_tokens"]) / 2),
+    }
 
 
 def _at(loss: float, baseline: list[Monotone], candidate: list[Monotone]) -> dict[str, Any]:
@@ -203,8 +227,9 @@ def analyse(
     result["made_from"] = [
         [run.name, digest([run.tokens.tolist(), run.loss.tolist()])] for side in sides for run in side
     ]
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / "efficiency.json", result)
     labels = [f"{side}: {', '.join(result[side])}"[:48] for side in ("baseline", "candidate")]
-    efficiency_plot(result, dict(zip(labels, used, strict=True))).save(out / "efficiency")
+    files = efficiency_plot(result, dict(zip(labels, used, strict=True))).files("efficiency")
+    paths = [str(path.absolute()) for path in (*baseline, *candidate)]
+    origin = dict(zip(paths, (curve for _, curve in result["made_from"]), strict=True))
+    Outputs(out, "efficiency").publish(files | {"efficiency.json": json_bytes(result)}, origin, all_exist)
     return result

@@ -3,7 +3,6 @@
 import io
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -15,9 +14,9 @@ from matplotlib.ticker import EngFormatter, NullLocator
 from pretrain.analysis.comparable import scale_notes
 from pretrain.analysis.curves import Curve
 from pretrain.analysis.fonts import cover_characters
-from pretrain.analysis.results import niah_caveats
+from pretrain.analysis.results import niah_caveats, ratio_text
 from pretrain.analysis.table import csv_text
-from pretrain.files import write_bytes, write_text
+from pretrain.files import text_bytes
 
 # A run's name must not be read as a formula, and TrueType keeps a PDF's text searchable.
 matplotlib.rcParams.update({"text.parse_math": False, "pdf.fonttype": 42, "axes.spines.top": False, "font.size": 9.5})
@@ -28,13 +27,18 @@ class Plot(NamedTuple):
     figure: Figure
     data: list[Sequence[object]]
 
-    def save(self, stem: Path) -> None:
+    def files(self, stem: str) -> dict[str, bytes]:
         cover_characters(self.figure)
+        files = {f"{stem}.csv": text_bytes(csv_text(self.data))}
         for kind in ("png", "pdf"):
             image = io.BytesIO()
             self.figure.savefig(image, format=kind, dpi=130)
-            write_bytes(Path(f"{stem}.{kind}"), image.getvalue())
-        write_text(Path(f"{stem}.csv"), csv_text(self.data))
+            files[f"{stem}.{kind}"] = image.getvalue()
+        return files
+
+
+def plot_names(stem: str) -> list[str]:
+    return [f"{stem}.{kind}" for kind in ("png", "pdf", "csv")]
 
 
 def panels(columns: int, rows: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple[Figure, list[Axes]]:
@@ -92,7 +96,7 @@ def efficiency_plot(result: dict[str, Any], sides: dict[str, Sequence[Curve]]) -
         use_log_x(losses)
     reached = [result[f"{side}_tokens"] for side in ("baseline", "candidate")]
     losses.plot(reached, [result["loss"]] * 2, "k|-", linewidth=1)
-    losses.set_title(f"{result['ratio']:.2f}× at loss {result['loss']:.3f}, from {result['method']}")
+    losses.set_title(f"At loss {result['loss']:.3f}: {ratio_text(result) or 'no ratio'}, from {result['method']}")
     curve = result["curve"]
     levels = [point["loss"] for point in curve]
     for key, label, style in (("ratio", "tokens", "-"), ("flops_ratio", "FLOPs", "--"), ("seconds_ratio", "time", ":")):
@@ -102,7 +106,9 @@ def efficiency_plot(result: dict[str, Any], sides: dict[str, Sequence[Curve]]) -
         low, high = ([point[key] for point in curve] for key in ("low", "high"))
         ratios.fill_between(levels, low, high, color="C2", alpha=0.25, linewidth=0, label="95% interval, tokens")
     ratios.axhline(1, color="grey", linewidth=0.8)
-    ratios.set(xlabel="loss reached", ylabel="baseline ÷ candidate", title="Above 1, the candidate needs less")
+    is_exact = result["method"] == "finished runs"
+    title = "Above 1, the candidate needs less" if is_exact else "Biased: read before the rates had decayed"
+    ratios.set(xlabel="loss reached", ylabel="baseline ÷ candidate", title=title)
     ratios.invert_xaxis()
     ratios.legend(frameon=False)
     return Plot(figure, [list(curve[0]), *(list(point.values()) for point in curve)])

@@ -9,6 +9,13 @@ from pretrain.analysis.table import Table
 from pretrain.json_files import Stored, read_stored
 
 RESULT_FORMAT_VERSION = 1
+# What each command that scores a model writes.
+RESULT_FILES = {
+    "eval": ["eval.json"],
+    "niah": ["niah.json", "niah.png", "niah.pdf", "niah.csv"],
+    "loss": ["loss.json"],
+    "inspect": ["inspect.json", "inspect.html"],
+}
 # The metric of each task in the seven-task average. The paper does not name them; these fit its averages.
 AVERAGED = {
     "lambada_openai": "acc",
@@ -156,7 +163,18 @@ def niah_table(result: dict[str, Any]) -> Table:
     return Table(header, rows, notes + niah_caveats(result))
 
 
+def ratio_text(result: dict[str, Any], key: str = "ratio") -> str | None:
+    """None where a reading from within the runs is biased in a direction that is not known."""
+    if result[key] is None or result.get("bound", "exact") is None:
+        return None
+    return {"lower": "at least ", "upper": "at most ", "exact": ""}[
+        result.get("bound", "exact")
+    ] + f"{result[key]:.2f}×"
+
+
 def efficiency_text(result: dict[str, Any]) -> str:
+    if result["method"] != "finished runs":
+        return _unsettled_text(result)
     saved = result["tokens_saved"]
     interval = "" if result["low"] is None else f", 95% interval {result['low']:.2f} to {result['high']:.2f}"
     ratios = [point["ratio"] for point in result["curve"]]
@@ -172,11 +190,21 @@ def efficiency_text(result: dict[str, Any]) -> str:
         f"Over the range of loss that all runs cover, the token ratio is between {min(ratios):.2f} and "
         f"{max(ratios):.2f}.",
     ]
-    if result["method"] == "finished runs":
-        return "\n".join([*lines, "Method: interpolated between finished runs of several budgets."])
-    method = (
-        "Method: read from within the runs, which is biased, because a run reaches this loss before its learning rate "
-        "has fully decayed. To confirm the ratio with a finished run, train the candidate with "
-        f"--set train.tokens={result['confirming_tokens']} --set run_dir=ANOTHER_DIR"
+    return "\n".join([*lines, "Method: interpolated between finished runs of several budgets."])
+
+
+def _unsettled_text(result: dict[str, Any]) -> str:
+    lines = [
+        f"The {side} ends at {result['metric']} loss {end['loss']:.4f}, after {end['tokens']:,.0f} tokens."
+        for side, end in result["final"].items()
+    ]
+    bound = f"They show only that it is {text}." if (text := ratio_text(result)) else "They do not bound it either."
+    return "\n".join(
+        [
+            *lines,
+            "These runs do not give the token efficiency, because a run passes loss "
+            f"{result['loss']:.4f} before its learning rate has decayed. {bound}",
+            f"To measure it, train both sides again with --set train.tokens={result['settling_tokens']} --set "
+            "run_dir=ANOTHER_DIR, and give all the runs.",
+        ]
     )
-    return "\n".join([*lines, method])

@@ -1,4 +1,4 @@
-"""Checkpoint directories: their names, their description, their checksums, and which to keep."""
+"""Checkpoint directories: their names, their description, and their checksums."""
 
 import dataclasses
 import logging
@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pretrain.checkpoint.tensor_index import TENSOR_INDEX, why_unreadable
 from pretrain.config.load import validate
-from pretrain.config.schema import CheckpointConfig, RunConfig
+from pretrain.config.plugin_digest import stored_plugin_origin
+from pretrain.config.schema import RunConfig
 from pretrain.data.history import DataHistory
 from pretrain.errors import UserError
 from pretrain.files import sync, write_json
@@ -94,7 +96,8 @@ def damage(folder: Path) -> str | None:
         expected = read_json(folder / CHECKSUMS)
     except (UserError, FileNotFoundError):
         return f"{CHECKSUMS} is missing or invalid"
-    return next(iter(changed_files(folder, dict.fromkeys((DESCRIPTION, ".metadata"), "") | expected).values()), None)
+    changes = changed_files(folder, dict.fromkeys((DESCRIPTION, TENSOR_INDEX), "") | expected)
+    return next(iter(changes.values())) if changes else why_unreadable(folder)
 
 
 def has_sound_description(folder: Path) -> bool:
@@ -136,6 +139,7 @@ def read_metadata(folder: Path) -> CheckpointMetadata:
     position = {"schedule_tokens_per_step": config.tokens_per_step} | content["position"]
     origin = content.get("made_from", {"initial weights": None} if config.train.init_from is None else {})
     origin |= {"data fingerprint": content["data_fingerprint"]}
+    origin = stored_plugin_origin(folder, config) | origin
     stored = _Description.model_validate(content)
     return CheckpointMetadata(TrainState(**position), config, origin, stored.changes, stored.branch, stored.corpora)
 
@@ -164,24 +168,6 @@ def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checks
     folder = staging.rename(step_folder(run, metadata.train_state.step))
     sync(folder.parent)
     return folder
-
-
-def prune(run: Path, settings: CheckpointConfig) -> None:
-    for step, folder in list(checkpoints_in(run).items())[settings.keep :]:
-        if not (settings.is_milestone(step) or _saved_as_milestone(folder, step)):
-            if folder.is_symlink():  # what it points to is another run's
-                folder.unlink()
-            else:
-                # Renamed first, so that a kill never leaves half a checkpoint under a good name.
-                shutil.rmtree(folder.rename(staging_folder(run, step)))
-
-
-def _saved_as_milestone(folder: Path, step: int) -> bool:
-    """A checkpoint saved as a milestone stays one, even if a later launch sets another interval."""
-    try:
-        return read_metadata(folder).config.checkpoint.is_milestone(step)
-    except (UserError, FileNotFoundError, KeyError, TypeError):  # damaged, and so of no use
-        return False
 
 
 def remove_unfinished(run: Path) -> None:

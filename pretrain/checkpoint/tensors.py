@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from pretrain.checkpoint.slices import TensorSlice
+from pretrain.checkpoint.tensor_index import read_tensor_index
 
 
 def _chunk(part: TensorSlice) -> ChunkStorageMetadata:
@@ -67,7 +68,7 @@ class TensorReader:
 
     def __init__(self, folder: Path) -> None:
         self._storage = dcp.FileSystemReader(folder)
-        metadata = self._storage.read_metadata()
+        metadata = read_tensor_index(folder)
         self._storage.set_up_storage_reader(metadata, is_coordinator=False)
         stored = metadata.state_dict_metadata.items()
         self._stored = {key: entry for key, entry in stored if isinstance(entry, TensorStorageMetadata)}

@@ -1,10 +1,12 @@
 """bench train, bench overlap, bench inference and bench scaling."""
 
+import tempfile
 from pathlib import Path
 
 import click
 
 from pretrain.cli import options
+from pretrain.files import json_bytes
 
 LINES = ["ma", "standard", "llama_eager", "llama_compiled", "stock_ma"]
 out_option = click.option(
@@ -40,14 +42,14 @@ def train(
     """Compare our MA and Standard training with transformers' Llama under stock DeepSpeed."""
     from pretrain.bench.train import bench_train, train_table
     from pretrain.config.load import load_config
-    from pretrain.files import write_json
+    from pretrain.ownership import Outputs
     from pretrain.runtime.resources import local_gpus
 
     config, runs = load_config(name, overrides), []
-    out.mkdir(parents=True, exist_ok=True)
+    outputs = Outputs(out, "train", ["train.json"])
     for count in ranks or ([local_gpus()] if local_gpus() else [1, 2]):
         runs.append(bench_train(config, count, lines, steps, warmup))
-        write_json(out / "train.json", {"format_version": 1, "config": config.model_dump(), "runs": runs})
+        outputs.publish({"train.json": json_bytes({"format_version": 1, "config": config.model_dump(), "runs": runs})})
         click.echo(train_table(runs[-1]).as_text() + "\n")
 
 
@@ -61,12 +63,14 @@ def overlap(name: str, overrides: tuple[str, ...], ranks: int | None, steps: int
     """Measure how long the backbone waits for the tables. Without a GPU, sleeps stand in for an H800's work."""
     from pretrain.bench.overlap import bench_overlap, overlap_table
     from pretrain.config.load import load_config
-    from pretrain.files import write_json
+    from pretrain.ownership import Outputs
 
     config = load_config(name, overrides)
-    out.mkdir(parents=True, exist_ok=True)
-    result = bench_overlap(config, ranks, steps, out / "overlap-trace.json")
-    write_json(out / "overlap.json", result)
+    outputs = Outputs(out, "overlap", ["overlap.json", "overlap-trace.json"])
+    with tempfile.TemporaryDirectory() as scratch:
+        result = bench_overlap(config, ranks, steps, Path(scratch, "overlap-trace.json"))
+        traces = {trace.name: trace.read_bytes() for trace in Path(scratch).iterdir()}
+    outputs.publish({"overlap.json": json_bytes(result)} | traces)
     click.echo(overlap_table(result).as_text())
 
 
@@ -101,15 +105,15 @@ def inference(
     out: Path,
 ) -> None:
     """Compare prefill, decode and memory with transformers' Llama, for each cache and each way to hold the tables."""
+    from pretrain.analysis.figures import plot_names
     from pretrain.bench.inference import bench_inference
     from pretrain.bench.inference_report import inference_plot, inference_table
     from pretrain.config.load import load_config
-    from pretrain.files import write_json
+    from pretrain.ownership import Outputs
 
-    out.mkdir(parents=True, exist_ok=True)
+    outputs = Outputs(out, "inference", ["inference.json", *plot_names("inference")])
     result = bench_inference(load_config(name, overrides), dtype, batches, contexts, rounds, prefills)
-    write_json(out / "inference.json", result)
-    inference_plot(result).save(out / "inference")
+    outputs.publish({"inference.json": json_bytes(result)} | inference_plot(result).files("inference"))
     click.echo("\n\n".join(inference_table(point).as_text() for point in result["points"]))
 
 
@@ -137,7 +141,7 @@ def scaling(
     from pretrain.cluster import checks, jobs
     from pretrain.cluster.site import load_site
     from pretrain.config.load import load_config
-    from pretrain.files import write_json
+    from pretrain.ownership import Outputs
 
     cluster = load_site(site)
     runs = scaling_runs(load_config(name, overrides), cluster, out, nodes, steps)
@@ -146,7 +150,7 @@ def scaling(
         click.echo(job.script if dry_run else f"Submitted job {jobs.submit(job)} in {job.folder}")
     if not dry_run:
         result = collect(runs)
-        write_json(runs[nodes[0]].run_path.parent / "scaling.json", result)
+        Outputs(runs[nodes[0]].run_path.parent, "scaling").publish({"scaling.json": json_bytes(result)})
         click.echo(
             scaling_table(result).as_text() if result["points"] else "No job has finished yet. Run this again later."
         )

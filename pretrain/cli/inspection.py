@@ -19,10 +19,12 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
     """List runs with their state, step, loss and speed. A RUN may also be a directory of runs, by default `runs`."""
     from pretrain.analysis.table import Table
     from pretrain.cluster.listing import list_runs
+    from pretrain.runs.status import spike_notes
 
     runs = list_runs(folders or [Path("runs")])
     header = ["run", "state", "step", "loss", "tokens/s", "time left", "Slurm job"]
-    click.echo(json.dumps(runs, indent=2) if as_json else Table(header, list(map(_status_row, runs))).as_text())
+    notes = [note for run in runs for note in spike_notes(Path(run["run"]), run)]
+    click.echo(json.dumps(runs, indent=2) if as_json else Table(header, list(map(_status_row, runs)), notes).as_text())
 
 
 def _status_row(run: dict[str, Any]) -> list[str]:

@@ -29,6 +29,7 @@ context_option = click.option(
 @click.option("--unfolded", is_flag=True, help="Do not fold the norm into the tables. train.init_from needs this.")
 @click.option("--table-bits", type=click.Choice([8, 4]), help="Quantise the folded tables to this many bits.")
 @click.option("--tokenizer", metavar="TOKENIZER", help="The tokenizer to include, if the source has none.")
+@click.option("--trim-vocabulary", is_flag=True, help="Leave out the IDs that the tokenizer lacks, as vLLM needs.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in the output directory.")
 @options.trust_plugins
 def export(
@@ -38,6 +39,7 @@ def export(
     unfolded: bool,
     table_bits: int | None,
     tokenizer: str | None,
+    trim_vocabulary: bool,
     overwrite: bool,
 ) -> None:
     """Export a model in Hugging Face format.
@@ -47,7 +49,16 @@ def export(
     """
     from pretrain.export.writer import export
 
-    export(source, out, dtype=dtype, fold=not unfolded, table_bits=table_bits, tokenizer=tokenizer, overwrite=overwrite)
+    export(
+        source,
+        out,
+        dtype=dtype,
+        fold=not unfolded,
+        table_bits=table_bits,
+        tokenizer=tokenizer,
+        overwrite=overwrite,
+        trim_vocabulary=trim_vocabulary,
+    )
     click.echo(out)
 
 

@@ -33,6 +33,7 @@ def tune(
     """Time the layouts that fit on this machine, and write a config with the fastest. It needs no data."""
     from pretrain.config.load import as_overrides, config_arguments, extending, load_config
     from pretrain.files import write_json
+    from pretrain.ownership import require_ours
     from pretrain.runtime.resources import local_gpus
 
     config = load_config(name, overrides)
@@ -52,6 +53,7 @@ def tune(
     click.echo(tuner.table().as_text())
     # A config's run_dir would otherwise follow its file's name, and a run that has begun would start again.
     settings = [*overrides, *as_overrides({"run_dir": config.run_dir} | best.changes)]
+    require_ours(out.parent, [out.name], own=set())  # it may have appeared during the search
     write_json(out, extending(name, settings, out.parent))
     click.echo(
         f"Wrote {out}. To train with it, run: pretrain train --config {shlex.quote(str(out))} --ranks {tuner.ranks}"

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from pretrain.analysis.hardware import GPUS
 from pretrain.analysis.memory import GIB, Machine, memory_advice
@@ -12,6 +13,8 @@ from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments
+from pretrain.config.plugin_digest import plugin_origin
+from pretrain.config.plugin_files import read_plugins
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
@@ -37,12 +40,12 @@ def warning_if(dry_run: bool) -> Iterator[None]:
 
 
 def check_training(config: RunConfig, name: str, site: Site, nodes: int, options: ResumeOptions, dry_run: bool) -> None:
-    origin = {}
     try_plugins(config)
+    origin: dict[str, Any] = dict(plugin_origin(config, read_plugins(config.plugins)))
     with warning_if(dry_run):
         run_data = RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
         run_data.verify()
-        origin = run_data.origin
+        origin |= run_data.origin
         require_apart(config)
         if starts_as_branch(config, options.from_step):
             warn_if_prunable(config, check_branch(config, run_data)[1])

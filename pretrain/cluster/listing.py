@@ -58,6 +58,7 @@ def _summary(run: Path, jobs: Sequence[QueuedJob]) -> dict[str, Any]:
         "slurm_job": status.get("slurm_job") if is_running or not jobs else jobs[0].number,
         "checkpoint_step": status.get("checkpoint_step"),
         "diverged_at": status.get("diverged_at"),
+        "spikes": status.get("spikes", []),
     }
 
 

@@ -14,7 +14,7 @@ from pretrain.config.explain import explain, takes_text
 from pretrain.config.plugin_files import copies_in
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
-from pretrain.config.stored import is_own_config, is_run, read_own_config
+from pretrain.config.stored import OWN_CONFIGS, is_own_config, is_run, keeps_plugin_copies, read_own_config
 from pretrain.errors import UserError
 from pretrain.files import bundled, user_path
 from pretrain.json_files import JSON_ERRORS, MAX_NESTING, bounded_int, check_format_version, is_too_deep
@@ -135,7 +135,7 @@ def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
         raise UserError(f'These configs extend each other in a cycle: {chain}. Remove one "extends".')
     if len(children) > MAX_NESTING:
         raise UserError(f"{children[0]} is at the end of more than {MAX_NESTING} configs that extend each other.")
-    settings = read_own_config(path) if is_own_config(path) else read_settings(path)
+    settings = read_own_config(path) if is_own_config(path) else nested(read_settings(path), path)
     if "format_version" in settings:
         check_format_version(settings, RUN_FORMAT_VERSION, path)
     parent = settings.pop("extends", None)
@@ -143,10 +143,34 @@ def _read_with_parents(path: Path, children: list[Path]) -> dict[str, Any]:
         raise UserError(f'{path}: "extends" takes one file or preset name, not {json.dumps(parent)}.')
     if parent is not None:
         settings = _merge(_read_with_parents(_find(parent, path.parent), [*children, path]), settings)
-    if is_own_config(path) and isinstance(entries := settings.get("plugins"), str | list):
+    is_stored = path.name in OWN_CONFIGS and keeps_plugin_copies(path.parent)
+    if is_stored and isinstance(entries := settings.get("plugins"), str | list):
         # Whatever a stored config names, it can run only its run's copies, and those only when the user asks.
         settings["plugins"] = copies_in(path.parent, [entries] if isinstance(entries, str) else map(str, entries))
     return settings
+
+
+def nested(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A file may spell a key with dots, as --set does."""
+    whole: dict[str, Any] = {}
+
+    def put(parts: list[str], value: Any) -> None:
+        if isinstance(value, dict) and value:
+            for key, inner in value.items():
+                put([*parts, *key.split(".")], inner)
+            return
+        if len(parts) > MAX_NESTING:
+            raise UserError(f"{path} is nested more than {MAX_NESTING} levels deep.")
+        section = whole
+        for part in parts[:-1]:
+            section = section.setdefault(part, {}) if isinstance(section, dict) else section
+        if not isinstance(section, dict) or parts[-1] in section:
+            raise UserError(f"{path} sets {'.'.join(parts)} twice. Remove one of them.")
+        section[parts[-1]] = value
+
+    if settings:
+        put([], settings)
+    return whole
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any], section: str = "") -> dict[str, Any]:

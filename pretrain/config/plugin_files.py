@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pretrain.errors import UserError
 from pretrain.files import user_path, write_bytes
+from pretrain.ownership import set_aside
 
 # In a run, a checkpoint and a job.
 PLUGINS_FOLDER = "plugins"
@@ -63,8 +64,11 @@ def copies_in(folder: Path, entries: Iterable[str]) -> list[str]:
 
 def write_copies(folder: Path, plugins: Sequence[Plugin]) -> None:
     for plugin in plugins:
-        (folder / PLUGINS_FOLDER).mkdir(exist_ok=True)
-        write_bytes(folder / PLUGINS_FOLDER / f"{plugin.name}.py", plugin.source)
+        copy = folder / PLUGINS_FOLDER / f"{plugin.name}.py"
+        copy.parent.mkdir(exist_ok=True)
+        if copy.exists() and copy.read_bytes() != plugin.source:
+            set_aside(copy.parent, [copy.name], "another version takes its place")
+        write_bytes(copy, plugin.source)
 
 
 def exported_plugins(folder: Path) -> list[Plugin]:

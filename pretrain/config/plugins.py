@@ -12,7 +12,7 @@ from typing import Any
 
 from pretrain.config.plugin_files import PLUGINS_FOLDER, Plugin, read_plugins
 from pretrain.config.schema import CHOICES, RunConfig
-from pretrain.config.stored import is_run
+from pretrain.config.stored import keeps_plugin_copies
 from pretrain.errors import UserError
 from pretrain.files import user_path
 from pretrain.model.parts import LOADED, Parts
@@ -36,7 +36,7 @@ def require_trust(owner: object, files: Sequence[Path]) -> None:
 def stored_plugins(config: RunConfig) -> list[Path]:
     """Those that are a run's or a job's own copies. The user named the run, and perhaps has not seen them."""
     copies = [file for file in map(user_path, config.plugins) if file.parent.name == PLUGINS_FOLDER]
-    return [file for file in copies if is_run(owner := file.parent.parent) or (owner / "job.sbatch").exists()]
+    return [file for file in copies if keeps_plugin_copies(file.parent.parent)]
 
 
 def use_plugins_of(config: RunConfig) -> list[Plugin]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pretrain.config.plugin_files import PLUGINS_FOLDER
 from pretrain.errors import UserError
 from pretrain.json_files import JSON_ERRORS, NewerFormat, read_json
 
@@ -16,8 +17,24 @@ OWN_CONFIGS = ("config.json", "requested.json")
 
 
 def is_run(folder: Path) -> bool:
-    has_own_file = any((folder / name).exists() for name in ("status.json", "starts.jsonl", "lock"))
+    return (folder / "status.json").exists() or has_been_launched(folder)
+
+
+def has_been_launched(folder: Path) -> bool:
+    has_own_file = (folder / "starts.jsonl").exists() or (folder / "lock").exists()
     return has_own_file or any(folder.glob("checkpoints/step-*/checkpoint.json"))
+
+
+def keeps_plugin_copies(folder: Path) -> bool:
+    """Whether it is a run, a checkpoint or a job, or what is left of one that was sent with only some of its files."""
+    if is_run(folder) or any((folder / name).exists() for name in ("job.sbatch", "checkpoint.json")):
+        return True
+    for config in (folder / name for name in OWN_CONFIGS):
+        with suppress(UserError, OSError):
+            is_beside_its_files = (folder / "metrics.jsonl").exists() or (folder / PLUGINS_FOLDER).is_dir()
+            if is_beside_its_files and "format_version" in read_json(config):
+                return True
+    return (folder / "metrics.jsonl").exists() and (folder / "config.json").exists()
 
 
 def is_own_config(path: Path) -> bool:

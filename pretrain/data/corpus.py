@@ -72,6 +72,12 @@ class Corpus:
     validation_fingerprint: str
     # None for Megatron files from elsewhere, whose tokenizer is unknown.
     tokenizer: dict[str, Any] | None
+    # The held-out text's real bytes for each that `TokenBytes` counts, if `prepare` has measured that.
+    bytes_ratio: float | None = None
+
+    @property
+    def shards(self) -> list[Shard]:
+        return list(dict.fromkeys(span.shard for stream in (self.train, self.validation) for span in stream.spans))
 
 
 class MissingData(UserError):
@@ -98,7 +104,7 @@ def damage(path: Path) -> dict[Path, str]:
     def problem(part: Path) -> str | None:
         try:
             if part in entries:
-                open_listed_shard(part, entries[part]).verify_whole(manifest["tokenizer"]["eos_id"])
+                open_listed_shard(part, entries[part], manifest["tokenizer"]["eos_id"]).verify_whole()
             else:
                 _verify_tokenizer(path, manifest)
         except UserError as error:
@@ -110,8 +116,8 @@ def damage(path: Path) -> dict[Path, str]:
         return {part: found for part, found in zip(parts, pool.map(problem, parts), strict=True) if found}
 
 
-def open_listed_shard(prefix: Path, entry: dict[str, Any]) -> Shard:
-    shard = Shard(prefix, entry["sha256"])
+def open_listed_shard(prefix: Path, entry: dict[str, Any], eos_id: int) -> Shard:
+    shard = Shard(prefix, entry["sha256"], eos_id)
     if len(shard.tokens) != entry["tokens"]:
         raise UserError(f"{shard.path} is not the shard that {MANIFEST} lists. {AGAIN}")
     return shard
@@ -120,12 +126,17 @@ def open_listed_shard(prefix: Path, entry: dict[str, Any]) -> Shard:
 def _open_prepared(path: Path) -> Corpus:
     manifest = read_manifest(path)
     _verify_tokenizer(path, manifest)
+    eos_id = manifest["tokenizer"]["eos_id"]
     train, validation = (
-        TokenStream.of(open_listed_shard(path / split / entry["name"], entry) for entry in manifest[split]["shards"])
+        TokenStream.of(
+            open_listed_shard(path / split / entry["name"], entry, eos_id) for entry in manifest[split]["shards"]
+        )
         for split in SPLITS
     )
     held_out = digest(shard_digests(manifest, "validation"))
-    return Corpus(path, train, validation, manifest["fingerprint"], held_out, manifest["tokenizer"])
+    return Corpus(
+        path, train, validation, manifest["fingerprint"], held_out, manifest["tokenizer"], manifest.get("bytes_ratio")
+    )
 
 
 def _verify_tokenizer(path: Path, manifest: dict[str, Any]) -> None:
@@ -156,7 +167,7 @@ def _prefixes(path: Path) -> list[Path]:
 
 
 def _sampled_fingerprint(stream: TokenStream) -> str:
-    """Hashes each file's length and 64 samples of it. Hashing whole files would delay every launch by minutes."""
+    """Hashes each file's length and 64 samples of it. It names the corpus, and `RunData.origin` covers the rest."""
     hashed = hashlib.sha256(json.dumps([span.stop - span.start for span in stream.spans]).encode())
     for shard, start, stop in stream.spans:
         for position in np.linspace(start, stop, 64, endpoint=False, dtype=np.int64):

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import logging
 import os
 import threading
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub
@@ -22,11 +24,18 @@ from pretrain.errors import UserError
 from pretrain.files import user_path, write_json
 from pretrain.json_files import read_json
 
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
 PROBE_SECONDS = 5
 # The Hub's client does not wrap these errors of a dropped connection.
-DOWNLOAD_ERRORS = (httpx2.HTTPError, LocalEntryNotFoundError)
+DOWNLOAD_ERRORS = (httpx2.HTTPError, LocalEntryNotFoundError, ConnectionError)
+RETRY_PAUSES = (1, 4, 15)
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
-MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "model*.safetensors*", "sentencepiece.model"]
+TEMPLATE_FILES = ["chat_template.*", "additional_chat_templates/*.jinja"]
+COMPANION_FILES = [*TOKENIZER_FILES, "sentencepiece.model", "generation_config.json", *TEMPLATE_FILES]
+MODEL_FILES = [*COMPANION_FILES, "model*.safetensors*"]
 
 
 def is_hub_name(name: str) -> bool:
@@ -65,6 +74,20 @@ def require_network(missing: str, fix: str = "pretrain fetch --config CONFIG") -
         )
 
 
+def with_retries(download: Callable[[], Result]) -> Result:
+    """hf_xet raises a plain RuntimeError for a busy server or a short read, which the Hub's client does not retry."""
+    for pause in RETRY_PAUSES:
+        try:
+            return download()
+        except RuntimeError as error:
+            log.info("A download failed, and is tried again in %d s: %s", pause, str(error)[:200])
+            time.sleep(pause)
+    try:
+        return download()
+    except RuntimeError as error:
+        raise ConnectionError(error) from None
+
+
 def snapshot(
     name: str, patterns: Sequence[str], needed: str, what: str, fix: str = "pretrain fetch --config CONFIG"
 ) -> Path:
@@ -81,7 +104,7 @@ def snapshot(
                 return cached
             raise
         try:
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+            folder = Path(with_retries(lambda: huggingface_hub.snapshot_download(name, allow_patterns=list(patterns))))
         except DOWNLOAD_ERRORS as error:
             raise UserError(refusal(what, name, error)) from None
         files = sorted(file for file in folder.rglob("*") if file.is_file())

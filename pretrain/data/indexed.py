@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from pretrain.data.block_sums import BLOCK_BYTES, SUM, block_sums, blocks_in, first_mismatch, sums_path
+from pretrain.data.made_sums import sums_for
 from pretrain.errors import UserError
 from pretrain.files import sync, write_bytes
+from pretrain.provenance import checksum_of_bytes, digest
 
 MAGIC = b"MMIDIDX\x00\x00"
 # Magic, version, dtype code, number of entries, number of document boundaries.
@@ -85,9 +87,9 @@ def index_bytes(lengths: np.ndarray, dtype: np.dtype) -> bytes:
 class Shard:
     """A memory-mapped pair. Opening it reads a few bytes, whatever its size."""
 
-    def __init__(self, prefix: Path, sha256: str | None = None) -> None:
-        """`sha256` is the manifest's for the tokens. Megatron files from elsewhere have none."""
-        self.path, self._sha256 = Path(f"{prefix}.bin"), sha256
+    def __init__(self, prefix: Path, sha256: str | None = None, eos_id: int | None = None) -> None:
+        """The last two are the manifest's. Megatron files from elsewhere have none."""
+        self.path, self._sha256, self._eos_id = Path(f"{prefix}.bin"), sha256, eos_id
         self._index_path = index_path = Path(f"{prefix}.idx")
         self._index = index = _map(index_path)
         if len(index) < HEADER.size or index[: len(MAGIC)] != MAGIC:
@@ -114,16 +116,22 @@ class Shard:
         # To serve those few bytes, the kernel may have mapped megabytes of a cached index.
         index.madvise(mmap.MADV_DONTNEED)
         self.tokens = np.frombuffer(self._map, dtype, expected // dtype.itemsize)
-        self._sums, self._index_verified = None, False
+        self._sums: np.ndarray | None = None
+        self._index_verified = False
         if sha256 and sums_path(prefix).exists():
             sums = _map(sums_path(prefix))
             if len(sums) != SUM.itemsize * (blocks_in(expected) + blocks_in(len(index))):
                 raise UserError(f"{sums_path(prefix)} is truncated or belongs to another shard. {AGAIN}")
             self._sums = np.frombuffer(sums, SUM)
 
-    @property
-    def is_verified_as_read(self) -> bool:
-        return self._sums is not None
+    def checksum(self) -> str:
+        """Of the tokens and the index. A shard that came without checksums gets them here, or when it is first read."""
+        if self._sums is None:
+            made = sums_for(self.path, self._index_path, self._require_as_prepared)
+            if self._sha256 not in (None, made.sha256):
+                raise UserError(f"{self.path} is not the shard that its manifest lists. {AGAIN}")
+            self._sha256, self._sums = made
+        return digest([self._sha256, checksum_of_bytes(self._sums[blocks_in(len(self._map)) :].tobytes())])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         size = self.tokens.itemsize
@@ -134,20 +142,20 @@ class Shard:
         """Evenly spread blocks, with the first and the last."""
         self._verify_blocks(self._map, set(np.linspace(0, blocks_in(len(self._map)) - 1, count, dtype=int).tolist()))
 
-    def verify_whole(self, eos_id: int) -> None:
+    def verify_whole(self) -> None:
         """Reads the files and not their mappings, which would stay in memory."""
-        assert self._sha256
         with self.path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != self._sha256:
-                raise UserError(f"{self.path} has changed since it was prepared. {AGAIN}")
-        if self._sums is None:
-            self._verify_index_by_tokens(eos_id)
-        elif block_sums([self.path, self._index_path], self._sha256) != self._sums.tobytes():
+            self._require_as_prepared(sha256 := hashlib.file_digest(file, "sha256").hexdigest())
+        if self._sums is not None and block_sums([self.path, self._index_path], sha256) != self._sums.tobytes():
             raise UserError(f"{self._index_path} or its .sums file has changed since it was prepared. {AGAIN}")
 
-    def _verify_index_by_tokens(self, eos_id: int) -> None:
-        """The first release stored no checksum of an index, but each document ends at an EOS token."""
-        ends = np.flatnonzero(self.tokens == eos_id) + 1
+    def _require_as_prepared(self, sha256: str) -> None:
+        if self._sha256 not in (None, sha256):
+            raise UserError(f"{self.path} has changed since it was prepared. {AGAIN}")
+        if self._sums is not None or self._eos_id is None:
+            return
+        # The first release stored no checksum of an index, but each document ends at an EOS token.
+        ends = np.flatnonzero(self.tokens == self._eos_id) + 1
         self._map.madvise(mmap.MADV_DONTNEED)
         # A tokenizer whose unknown token is its EOS also has that ID inside documents.
         lengths = np.frombuffer(self._index, np.int32, len(self._pointers), HEADER.size)
@@ -155,8 +163,9 @@ class Shard:
             raise UserError(f"{self._index_path} has changed since it was prepared. {AGAIN}")
 
     def _verify_blocks(self, content: mmap.mmap, blocks: Iterable[int]) -> None:
-        if self._sums is None or self._sha256 is None:
-            return
+        if self._sums is None:
+            self.checksum()
+        assert self._sums is not None and self._sha256
         path, first = (self.path, 0) if content is self._map else (self._index_path, blocks_in(len(self._map)))
         if (offset := first_mismatch(content, blocks, self._sums, first, self._sha256)) is not None:
             raise UserError(f"{path} has changed since it was prepared, in the 4 KiB from byte {offset:,}. {AGAIN}")
@@ -168,7 +177,7 @@ class Shard:
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """Positions in [start, stop) at which a document begins."""
-        if self.is_verified_as_read and not self._index_verified:
+        if self._sums is not None and not self._index_verified:
             self._index.madvise(mmap.MADV_WILLNEED)
             self._verify_blocks(self._index, range(blocks_in(len(self._index))))
             self._index.madvise(mmap.MADV_DONTNEED)

@@ -42,6 +42,7 @@ class _Manifest(Stored):
     settings: dict[str, Any]
     tokenizer: _Tokenizer
     skipped_empty: int
+    bytes_ratio: Annotated[float, Field(gt=0)] | None = None
     train: _Split
     validation: _Split
 

@@ -1,7 +1,7 @@
 """The data of one run: opened, checked against the config, and ready to batch."""
 
 import functools
-import logging
+import math
 import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +13,13 @@ import numpy as np
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch, Loader, check_ids, sequences_in
-from pretrain.data.corpus import Corpus, MissingData, TokenStream, damage, open_corpus
+from pretrain.data.corpus import Corpus, MissingData, TokenStream, open_corpus
 from pretrain.data.history import DataHistory, continued_epochs, corpus_names
 from pretrain.data.indexed import Shard
 from pretrain.data.token_bytes import TokenBytes
 from pretrain.errors import UserError
 from pretrain.files import user_path
-from pretrain.provenance import HASHING_THREADS, digest, indented
-
-log = logging.getLogger(__name__)
+from pretrain.provenance import DATA_CHECKSUM, HASHING_THREADS, digest, indented
 
 ALWAYS_SCANNED_TOKENS = 2**28
 SCAN_CHUNK_TOKENS = 2**24
@@ -71,7 +69,11 @@ class RunData:
 
     @property
     def origin(self) -> dict[str, Any]:
-        return {"data fingerprint": self.fingerprint, "tokenizer": self.tokenizer_fingerprint}
+        origin = {"data fingerprint": self.fingerprint, "tokenizer": self.tokenizer_fingerprint}
+        if foreign := [shard for corpus in self.corpora if not corpus.tokenizer for shard in corpus.shards]:
+            with ThreadPoolExecutor(HASHING_THREADS) as pool:
+                origin[DATA_CHECKSUM] = digest(list(pool.map(Shard.checksum, foreign)))
+        return origin
 
     @functools.cached_property
     def validation_text(self) -> str:
@@ -92,8 +94,19 @@ class RunData:
     def tokenizer_fingerprint(self) -> str | None:
         return next((corpus.tokenizer["sha256"] for corpus in self.corpora if corpus.tokenizer), None)
 
+    def text_bytes(self, batch: Batch) -> float:
+        """Of the targets of a held-out batch. It is NaN where they cannot be known."""
+        if self._token_bytes is None:
+            return math.nan
+        total = 0.0
+        for number, corpus in enumerate(self.corpora):
+            ratio = corpus.bytes_ratio or (1.0 if self._token_bytes.is_exact else math.nan)
+            own = batch.sources == number
+            total += ratio * self._token_bytes.count(batch.input_ids[own], batch.targets[own])
+        return total
+
     @functools.cached_property
-    def token_bytes(self) -> TokenBytes | None:
+    def _token_bytes(self) -> TokenBytes | None:
         """None for Megatron files from elsewhere, whose tokenizer is unknown."""
         folder = self.tokenizer_folder
         return TokenBytes(folder, self._config.model.vocab_size) if folder else None
@@ -124,19 +137,9 @@ class RunData:
 
     def verify(self) -> None:
         """Finds most damage before the first step. The rest is found when a batch reads it."""
-        for corpus in (corpus for corpus in self.corpora if corpus.tokenizer):
-            shards = [span.shard for stream in (corpus.train, corpus.validation) for span in stream.spans]
-            if all(shard.is_verified_as_read for shard in shards):
-                with ThreadPoolExecutor(HASHING_THREADS) as pool:  # each sample may wait for the disk
-                    list(pool.map(Shard.verify_samples, shards, [max(SAMPLED_BLOCKS // len(shards), 2)] * len(shards)))
-            elif len(corpus.train) > ALWAYS_SCANNED_TOKENS:
-                log.warning(
-                    "%s has no block checksums, so damage to it would go unnoticed. To verify it and add them, repeat "
-                    "the `pretrain prepare` command that made it.",
-                    corpus.path,
-                )
-            elif problems := damage(corpus.path):
-                raise UserError(next(iter(problems.values())))
+        for shards in (corpus.shards for corpus in self.corpora):
+            with ThreadPoolExecutor(HASHING_THREADS) as pool:  # each sample may wait for the disk
+                list(pool.map(Shard.verify_samples, shards, [max(SAMPLED_BLOCKS // len(shards), 2)] * len(shards)))
 
     def scan_ids(self) -> None:
         """Checks every ID up front, unless a large corpus has a manifest. Each batch is checked in any case."""

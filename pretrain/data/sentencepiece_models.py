@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
+from pretrain.data.leading_space import SPACE
 from pretrain.errors import UserError
 
-SPACE = "▁"
 SAMPLE_LINE_CHARACTERS = 1000
 Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from pretrain.data.leading_space import SPACE
 from pretrain.data.tokenizer import DEFINITION
 
 
@@ -26,7 +27,25 @@ class TokenBytes:
             else:
                 self._at_start[id_], self._later[id_] = len(once.encode()), len(twice.encode()) - len(once.encode())
 
+        # A SentencePiece model without a piece for the space spells its stand-in with three bytes.
+        self._spelt_space = [tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in SPACE.encode()]
+        self._spells_spaces = None not in self._spelt_space and SPACE in repr(tokenizer.normalizer) + repr(
+            tokenizer.decoder
+        )
+        self._prepends_space = "Strip" in repr(tokenizer.decoder)
+        has_every_byte = byte_level or tokenizer.token_to_id("<0x00>") is not None
+        is_normalised = re.search("Precompiled|NFK|Lowercase|Strip|Regex|Bert", repr(tokenizer.normalizer))
+        # Whether the tokens alone say how long the text was.
+        self.is_exact = has_every_byte and not is_normalised
+
     def count(self, input_ids: np.ndarray, targets: np.ndarray) -> int:
         """The bytes of the targets that are not masked. Special tokens have none."""
         previous, ids = input_ids[targets >= 0], targets[targets >= 0]
-        return int(np.where(self._is_special[previous], self._at_start[ids], self._later[ids]).sum())
+        at_start = self._is_special[previous]
+        total = int(np.where(at_start, self._at_start[ids], self._later[ids]).sum())
+        if self._spells_spaces:
+            first, second, third = self._spelt_space
+            # By the last two bytes alone, since a sequence may be cut within the three.
+            total -= 2 * int(((previous == second) & (ids == third)).sum())
+            total -= int((at_start & (ids == first)).sum()) if self._prepends_space else 0
+        return total

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers, processors
 
-from pretrain.data import hub, sentencepiece_models
+from pretrain.data import hub, leading_space, sentencepiece_models
 from pretrain.errors import UserError
 from pretrain.files import user_path
 from pretrain.json_files import check_format_version, read_json
+from pretrain.provenance import digest
 
 TOKENIZER_FORMAT_VERSION = 1
 DEFINITION = "tokenizer.json"
@@ -57,6 +58,8 @@ def from_sentencepiece(model: bytes, origin: str) -> TokenizerFiles:
     spec = proto.trainer_spec
     bos, eos = (proto.pieces[index].piece if index >= 0 else None for index in (spec.bos_id, spec.eos_id))
     files = _files(sentencepiece_models.convert(proto), bos, eos, origin)
+    if any(piece.type == piece.USER_DEFINED for piece in proto.pieces):
+        files[DEFINITION] = leading_space.only_at_the_start(files[DEFINITION])
     # Other kinds are encoded with the converted tokenizer, so that an export always gives the IDs of training.
     return files | {SENTENCEPIECE: model} if sentencepiece_models.converts_exactly(proto) else files
 
@@ -73,20 +76,38 @@ def _own_files(folder: Path) -> TokenizerFiles | None:
         return None
     if EXPORT_SETTINGS.items() <= settings.items():
         files = _with_settings(files, TRAINING_SETTINGS)
-    if _drop_sampling(tokenizer):
+    if _forget_calls(tokenizer):
         files[DEFINITION] = tokenizer.to_str().encode()
+    files[DEFINITION] = _as_data_has_it(files[DEFINITION], tokenizer)
+    if any(token.normalized for token in _plain_added_tokens(tokenizer)):  # as `add_tokens` makes them
+        files[DEFINITION] = leading_space.only_at_the_start(files[DEFINITION])
     # `prepare` encodes with the SentencePiece model, which would ignore an edit to tokenizer.json.
     if SENTENCEPIECE in files and sentencepiece_models.vocabulary(files[SENTENCEPIECE]) != tokenizer.get_vocab():
         del files[SENTENCEPIECE]
     return files
 
 
-def for_export(files: TokenizerFiles) -> TokenizerFiles:
+def for_export(files: TokenizerFiles, keeps_leading_spaces: bool = False) -> TokenizerFiles:
+    if not (keeps_leading_spaces or _plain_added_tokens(Tokenizer.from_str(files[DEFINITION].decode()))):
+        files = files | {DEFINITION: leading_space.only_at_the_start(files[DEFINITION])}
     return _with_settings(files, EXPORT_SETTINGS)
 
 
+def _as_data_has_it(definition: bytes, tokenizer: Tokenizer) -> bytes:
+    return definition if _plain_added_tokens(tokenizer) else leading_space.before_every_stretch(definition)
+
+
+def _plain_added_tokens(tokenizer: Tokenizer) -> list[AddedToken]:
+    """Training text can hold these, so with any of them the place of the leading space changes its IDs."""
+    return [token for token in tokenizer.get_added_tokens_decoder().values() if not token.special]
+
+
+def settings_of(files: TokenizerFiles) -> dict[str, Any]:
+    return dict(json.loads(files[SETTINGS]))
+
+
 def _with_settings(files: TokenizerFiles, changes: dict[str, Any]) -> TokenizerFiles:
-    return files | {SETTINGS: json.dumps(json.loads(files[SETTINGS]) | changes, indent=2).encode()}
+    return files | {SETTINGS: json.dumps(settings_of(files) | changes, indent=2).encode()}
 
 
 def _from_folder(folder: Path) -> TokenizerFiles:
@@ -108,11 +129,14 @@ def _parsed(path: Path) -> Tokenizer:
         raise UserError(f"{path} is not a tokenizer.json: {error}") from None
 
 
-def _drop_sampling(tokenizer: Tokenizer) -> bool:
-    """BPE dropout would give other IDs each time. Returns whether there was any."""
-    if had_dropout := bool(getattr(tokenizer.model, "dropout", None)):
-        tokenizer.model.dropout = None
-    return had_dropout
+def _forget_calls(tokenizer: Tokenizer) -> bool:
+    """A saved tokenizer keeps the truncation and padding of its last call, and any dropout. Returns whether it had."""
+    had_any = bool(tokenizer.truncation or tokenizer.padding)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout, had_any = None, True
+    return had_any
 
 
 def _from_json(path: Path) -> TokenizerFiles:
@@ -129,9 +153,7 @@ def _from_json(path: Path) -> TokenizerFiles:
 def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) -> TokenizerFiles:
     if eos is None or tokenizer.token_to_id(eos) is None:
         raise UserError(f"{origin} has no end-of-text token. Set eos_token in a {SETTINGS} in the same directory.")
-    _drop_sampling(tokenizer)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    _forget_calls(tokenizer)
     tokenizer.add_special_tokens([token for token in (bos, eos) if token])
     _keep_as_text(tokenizer, [token for token in (bos, eos) if token])
     prefix = [bos] if bos else []
@@ -151,7 +173,8 @@ def _files(tokenizer: Tokenizer, bos: str | None, eos: str | None, origin: str) 
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    return {DEFINITION: tokenizer.to_str().encode(), SETTINGS: json.dumps(settings, indent=2).encode()}
+    definition = _as_data_has_it(tokenizer.to_str().encode(), tokenizer)
+    return {DEFINITION: definition, SETTINGS: json.dumps(settings, indent=2).encode()}
 
 
 def _keep_as_text(tokenizer: Tokenizer, specials: list[str]) -> None:
@@ -167,8 +190,8 @@ def _keep_as_text(tokenizer: Tokenizer, specials: list[str]) -> None:
 
 
 def write_files(files: TokenizerFiles, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
@@ -179,6 +202,12 @@ def read_files(folder: Path) -> TokenizerFiles:
 
 def fingerprint(files: TokenizerFiles) -> str:
     return hashlib.sha256(files.get(DEFINITION, b"") + files.get(SETTINGS, b"")).hexdigest()
+
+
+def vocabulary_digest(folder: Path, size: int | None) -> str:
+    """Of what the IDs below `size` mean."""
+    pieces = sorted((id_, token) for token, id_ in _parsed(folder / DEFINITION).get_vocab().items())
+    return digest(pieces[:size])
 
 
 def disagreement(first: TokenizerFiles, second: TokenizerFiles) -> str | None:
@@ -200,7 +229,7 @@ class Encoder:
         self._tokenizer.encode_special_tokens = True
         model = files.get(SENTENCEPIECE)
         self._sentencepiece = sentencepiece.SentencePieceProcessor(model_proto=model) if model else None
-        settings = json.loads(files[SETTINGS])
+        settings = settings_of(files)
         self.bos_id = self._tokenizer.token_to_id(settings["bos_token"]) if settings["bos_token"] else None
         if (eos_id := self._tokenizer.token_to_id(settings["eos_token"])) is None:
             raise UserError(f"The tokenizer lacks {settings['eos_token']!r}, the eos_token of its {SETTINGS}.")

@@ -14,7 +14,8 @@ from pretrain.bench.worker_group import started
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.files import write_json
+from pretrain.files import json_bytes
+from pretrain.ownership import Outputs
 from pretrain.runtime import toolchain
 from pretrain.runtime.resources import host_memory_bytes, local_gpus
 from pretrain.runtime.versions import versions
@@ -96,9 +97,9 @@ def _steps(config: RunConfig, ranks: int) -> str:
 
 
 def _speeds(config: RunConfig, ranks: int, file: Path) -> str:
+    outputs = Outputs(file.parent, file.stem, [file.name])
     with started(config, ranks, line="peak") as group:
         speeds = group.ask("speeds")["speeds"]
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_json(file, speeds)
+    outputs.publish({file.name: json_bytes(speeds)})
     listed = ", ".join(f"{name} {value:g}" for name, value in speeds.items())
     return f"{listed}; to plan with them, add --hardware {file} to `pretrain plan`"

@@ -3,15 +3,21 @@
 import importlib.metadata
 import json
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pretrain
-from pretrain.analysis.results import RESULT_FORMAT_VERSION
+from pretrain.analysis.results import RESULT_FILES, RESULT_FORMAT_VERSION
+from pretrain.errors import UserError
+from pretrain.export.replacing import make_room
 from pretrain.export.sources import is_run_or_checkpoint
 from pretrain.export.writer import export
-from pretrain.files import user_path, write_json
+from pretrain.files import json_bytes, user_path
 from pretrain.inference.load import Loaded, load_model
+from pretrain.json_files import read_json
+from pretrain.ownership import Outputs
 from pretrain.provenance import files_digest
 
 log = logging.getLogger(__name__)
@@ -20,11 +26,17 @@ log = logging.getLogger(__name__)
 OWN_EXPORT = "last-scored-export"
 
 
+def outputs_for(out: Path, kind: str) -> Outputs:
+    """Call it before the work, so that a file in the way is found early."""
+    return Outputs(out, kind, RESULT_FILES[kind])
+
+
 def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
     """A run is exported first, into `out`."""
     out.mkdir(parents=True, exist_ok=True)
     if is_run_or_checkpoint(user_path(name)):
         log.info("Exporting %s to %s.", name, out / OWN_EXPORT)
+        make_room(out / OWN_EXPORT, [user_path(name), *_scored_earlier(out)])
         export(name, out / OWN_EXPORT, overwrite=True)
         name = str(out / OWN_EXPORT)
     loaded = load_model(name, dtype=dtype)
@@ -33,7 +45,13 @@ def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
     return loaded
 
 
-def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any], text: str | None) -> dict[str, Any]:
+def _scored_earlier(out: Path) -> Iterator[Path]:
+    for kind in RESULT_FILES:
+        with suppress(UserError, FileNotFoundError):
+            yield user_path(str(read_json(out / f"{kind}.json").get("model")))
+
+
+def result_about(name: str, loaded: Loaded, content: dict[str, Any], text: str | None) -> dict[str, Any]:
     """`text` is a digest of the local files that were scored."""
     origin = loaded.origin or {"checkpoint": None, "model": files_digest(sorted(loaded.folder.glob("*.safetensors")))}
     libraries = {library: importlib.metadata.version(library) for library in ("lm_eval", "transformers", "torch")}
@@ -47,6 +65,10 @@ def write_result(path: Path, name: str, loaded: Loaded, content: dict[str, Any],
         **content,
     }
     # lm-eval's results hold NumPy numbers and may hold NaN, and JSON has neither.
-    plain = json.loads(json.dumps(result, default=lambda value: value.item()), parse_constant=lambda _: None)
-    write_json(path, plain)
-    return dict(plain)
+    return dict(json.loads(json.dumps(result, default=lambda value: value.item()), parse_constant=lambda _: None))
+
+
+def write_result(outputs: Outputs, result: dict[str, Any], beside: Mapping[str, bytes] | None = None) -> None:
+    """The score of other weights or text is set aside, since they may be gone."""
+    files = {f"{outputs.kind}.json": json_bytes(result), **(beside or {})}
+    outputs.publish(files, result["made_from"], lambda earlier: earlier == result["made_from"])

@@ -39,8 +39,8 @@ def fetch_split(name: str, subset: str | None, split: str, file: Path) -> None:
         hub.require_network(f"The dataset {name}")
     log.info("Fetching %s.", name)
     try:
-        rows = datasets.load_dataset(name, subset, split=split)
-    except (OSError, ValueError, RuntimeError) as error:
+        rows = hub.with_retries(lambda: datasets.load_dataset(name, subset, split=split))
+    except (OSError, ValueError, *hub.DOWNLOAD_ERRORS) as error:
         raise UserError(hub.refusal("dataset", name, error)) from None
     file.parent.mkdir(parents=True, exist_ok=True)
     write_text(file, "".join(json.dumps(row) + "\n" for row in rows))

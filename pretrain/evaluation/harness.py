@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 
 from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
 from pretrain.errors import UserError
-from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
+from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.harness_model import HarnessModel, simple_evaluate
 from pretrain.evaluation.tasks import load_tasks
 from pretrain.evaluation.text_digests import tasks_digest
@@ -32,6 +32,7 @@ def evaluate(
     dtype: str | None = None,
 ) -> dict[str, Any]:
     datasets.disable_progress_bars()
+    outputs = outputs_for(out, "eval")
     loaded, manager, names = load_for_evaluation(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
     text = tasks_digest(data, names)
     length = min(PAPER_LENGTH, loaded.context or PAPER_LENGTH)
@@ -67,4 +68,6 @@ def evaluate(
         "task_versions": found["versions"],
         "partial": partial,
     }
-    return write_result(out / "eval.json", name, loaded, content, text)
+    result = result_about(name, loaded, content, text)
+    write_result(outputs, result)
+    return result

@@ -14,10 +14,10 @@ from pretrain.data.prepare import documents
 from pretrain.data.prepare.documents import Segment
 from pretrain.errors import UserError
 from pretrain.evaluation import memory_probes
-from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
+from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.inspection_page import inspection_page
 from pretrain.evaluation.user_text import Window, document_ids, segments_of, token_losses, window_size, windows
-from pretrain.files import write_text
+from pretrain.files import text_bytes
 from pretrain.inference.load import Loaded
 from pretrain.model.decoder import Decoder
 from pretrain.progress import Progress
@@ -42,6 +42,7 @@ def inspect_memory(
     name: str, data: DataConfig, out: Path, *, baseline: str | None, tokens: int, context: int | None, dtype: str | None
 ) -> Path:
     """Writes inspect.html and inspect.json, and returns the first."""
+    outputs = outputs_for(out, "inspect")
     segments = [segments_of(data, source, out) for source in data.source]
     loaded = load_for_evaluation(name, out, dtype)
     decoder = loaded.model.base_model
@@ -82,8 +83,8 @@ def inspect_memory(
         "nearest": _nearest(loaded, decoder, sample.counts),
         "passage": _passage(loaded, sample.first_text, (without_any - whole)[: sample.first_tokens].tolist()),
     }
-    result = write_result(out / "inspect.json", name, loaded, content, digest(sample.windows))
-    write_text(out / "inspect.html", inspection_page(result))
+    result = result_about(name, loaded, content, digest(sample.windows))
+    write_result(outputs, result, {"inspect.html": text_bytes(inspection_page(result))})
     return out / "inspect.html"
 
 

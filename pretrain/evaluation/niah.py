@@ -12,7 +12,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from pretrain.analysis.figures import niah_plot
-from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
+from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.harness_model import HarnessModel, simple_evaluate
 from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, haystack_words, prompts
 from pretrain.evaluation.splitter import find_splitter
@@ -36,6 +36,7 @@ def run_niah(
     batch_size: int = 1,
     dtype: str | None = None,
 ) -> dict[str, Any]:
+    outputs = outputs_for(out, "niah")
     find_splitter(data, haystack)
     words, text = haystack_words(haystack, data), haystack_digest(haystack, data)
     loaded = load_for_evaluation(name, out, dtype)
@@ -68,8 +69,8 @@ def run_niah(
         "tasks": cells,
         "partial": partial,
     }
-    result = write_result(out / "niah.json", name, loaded, content, text)
-    niah_plot(result).save(out / "niah")
+    result = result_about(name, loaded, content, text)
+    write_result(outputs, result, niah_plot(result).files("niah"))
     return result
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import nltk
 
 from pretrain.errors import UserError
-from pretrain.files import published_folder
+from pretrain.ownership import published_folder
 
 log = logging.getLogger(__name__)
 

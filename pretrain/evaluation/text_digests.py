@@ -21,7 +21,7 @@ def haystack_path(haystack: Path | None, data: Path | None) -> Path | None:
 
 
 def haystack_files(path: Path) -> list[SourceFile]:
-    return sources.resolve(DataConfig(path="unused", source=[str(path)])).files
+    return sources.resolve(DataConfig(path="unused", source=[str(path)]), for_training=False).files
 
 
 def haystack_digest(haystack: Path | None, data: Path | None) -> str | None:

@@ -15,7 +15,7 @@ from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents
 from pretrain.data.prepare.documents import Segment
 from pretrain.errors import UserError
-from pretrain.evaluation.evaluated_model import load_for_evaluation, write_result
+from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.user_text import Window, document_ids, segments_of, token_losses, window_size, windows
 from pretrain.inference.load import Loaded
 from pretrain.progress import Progress
@@ -72,6 +72,7 @@ def score_text(
     dtype: str | None,
 ) -> dict[str, Any]:
     """Writes loss.json. `limit` is a number of documents from each source."""
+    outputs = outputs_for(out, "loss")
     segments = {source: segments_of(data, source, out) for source in data.source}
     loaded = load_for_evaluation(name, out, dtype)
     context = window_size(loaded, context)
@@ -93,7 +94,9 @@ def score_text(
     settings = {"context": context, "limit": limit, "text_field": data.text_field, "split_text": data.split_text}
     by_source = {source: own.figures() for source, own in totals.items()}
     content = overall.figures() | {"sources": by_source, "positions": positions.figures(), "settings": settings}
-    return write_result(out / "loss.json", name, loaded, content, scored.hexdigest())
+    result = result_about(name, loaded, content, scored.hexdigest())
+    write_result(outputs, result)
+    return result
 
 
 def _texts(

@@ -14,11 +14,20 @@ from pretrain.data.prepare.units import SHARD_BYTES
 from pretrain.errors import UserError
 from pretrain.evaluation.evaluated_model import OWN_EXPORT
 from pretrain.inference.load import Loaded
+from pretrain.ownership import SET_ASIDE
 
 # Unless the user asks for more. A model's own limit may be far more than its logits leave memory for.
 DEFAULT_MAX_CONTEXT = 2048
 # What our commands leave in their output directory, which may lie among the sources.
-RESULTS = ("loss.json", "inspect.json", "inspect.html", OWN_EXPORT, f"baseline/{OWN_EXPORT}")
+RESULTS = (
+    "loss.json",
+    "inspect.json",
+    "inspect.html",
+    OWN_EXPORT,
+    SET_ASIDE,
+    f"baseline/{OWN_EXPORT}",
+    f"baseline/{SET_ASIDE}",
+)
 
 
 class Window(NamedTuple):
@@ -37,7 +46,7 @@ def windows(ids: Sequence[int], context: int) -> Iterator[Window]:
 
 def segments_of(data: DataConfig, source: str, out: Path) -> list[Segment]:
     """It reads the first document, so that a mistake shows before the model loads."""
-    files = sources.resolve(data.model_copy(update={"source": [source], "path": None})).files
+    files = sources.resolve(data.model_copy(update={"source": [source], "path": None}), for_training=False).files
     results = [(out / name).resolve() for name in RESULTS]
     files = [file for file in files if not any(map(file.path.resolve().is_relative_to, results))]
     segments = [segment for file in files for segment in documents.segments_of(file, SHARD_BYTES)]

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 import pretrain
-from pretrain.checkpoint.model_code import model_code
+from pretrain.checkpoint.model_code import model_origin
 from pretrain.data.tokenizer import Encoder
+from pretrain.export.companions import settings_in, stop_tokens
 from pretrain.export.model_card import model_card
 from pretrain.export.model_plugins import PLUGINS_KEY
-from pretrain.export.origin import MODEL_CODE_KEY
+from pretrain.export.origin import MODEL_CODE_KEYS
 from pretrain.export.remote_code import AUTO_MAP
 from pretrain.export.sources import Source
 from pretrain.files import write_json
@@ -36,8 +37,8 @@ class Storage(NamedTuple):
 
 
 def write(folder: Path, source: Source, encoder: Encoder, storage: Storage) -> None:
-    llama = is_llama(source.arch)
-    shared = {
+    llama, earlier = is_llama(source.arch), settings_in(source.companions, "config.json")
+    shared: dict[str, Any] = {
         "format_version": EXPORT_FORMAT_VERSION,
         "pretrain_version": pretrain.__version__,
         "requirements": LLAMA_REQUIREMENTS if llama else REQUIREMENTS,
@@ -47,22 +48,25 @@ def write(folder: Path, source: Source, encoder: Encoder, storage: Storage) -> N
         "tie_word_embeddings": source.arch.tie_embeddings,
         "tokenizer_size": encoder.vocab_size,
         "bos_token_id": encoder.bos_id,
-        "eos_token_id": encoder.eos_id,
+        "eos_token_id": stop_tokens(earlier.get("eos_token_id"), encoder.eos_id),
     }
+    if isinstance(earlier.get("pad_token_id"), int) and earlier["pad_token_id"] < source.arch.vocab_size:
+        shared["pad_token_id"] = earlier["pad_token_id"]
     config = (_llama_keys(source.arch) if llama else _own_keys(source.arch, storage)) | source.settings | shared
     if source.needed_plugins:
         config[PLUGINS_KEY] = [plugin.name for plugin in source.needed_plugins]
     if llama and "rope_parameters" in source.settings:  # transformers 4 and other tools read only this name
         config["rope_scaling"] = config["rope_parameters"]
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", _generation_config(source, encoder))
+    write_json(folder / "generation_config.json", _generation_config(source, encoder, config))
     (folder / "README.md").write_text(model_card(source.arch, config), encoding="utf-8")
 
 
 def _own_keys(arch: Architecture, storage: Storage) -> dict[str, Any]:
     names = {"model_type": MODEL_TYPE, "architectures": ["MemoryAttentionForCausalLM"], "auto_map": AUTO_MAP}
     tables = {"folded": storage.folded, "table_bits": storage.table_bits}
-    return names | config_keys(arch) | tables | {MODEL_CODE_KEY: model_code(arch)}
+    code = {MODEL_CODE_KEYS[entry]: outputs for entry, outputs in model_origin(arch).items()}
+    return names | config_keys(arch) | tables | code
 
 
 def _llama_keys(arch: Architecture) -> dict[str, Any]:
@@ -84,10 +88,12 @@ def _llama_keys(arch: Architecture) -> dict[str, Any]:
     }
 
 
-def _generation_config(source: Source, encoder: Encoder) -> dict[str, Any]:
-    special = {"bos_token_id": encoder.bos_id, "eos_token_id": encoder.eos_id, "pad_token_id": encoder.eos_id}
-    settings: dict[str, Any] = special | source.generation
-    known = source.settings.get("tokenizer_size", encoder.vocab_size)
+def _generation_config(source: Source, encoder: Encoder, config: dict[str, Any]) -> dict[str, Any]:
+    special = {"bos_token_id": encoder.bos_id, "pad_token_id": config.get("pad_token_id", encoder.eos_id)}
+    settings: dict[str, Any] = special | settings_in(source.companions, "generation_config.json")
+    settings["eos_token_id"] = stop_tokens(settings.get("eos_token_id", config["eos_token_id"]), encoder.eos_id)
+    # The earlier model's spare IDs may have been given tokens since.
+    known = settings_in(source.companions, "config.json").get("tokenizer_size") or encoder.vocab_size
     suppressed = [id_ for id_ in settings.pop("suppress_tokens", None) or () if id_ < known]
     suppressed += range(encoder.vocab_size, source.arch.vocab_size)
     return settings | ({"suppress_tokens": suppressed} if suppressed else {})

@@ -21,6 +21,7 @@ from pretrain.model.architecture import Architecture
 from pretrain.model.decoder import tensor_shapes
 from pretrain.model.keys import EXPORT_FORMAT_VERSION, MODEL_TYPE, architecture_fields, rope_parameters, why_unsupported
 from pretrain.model.quantization import quantize, quantized_shapes
+from pretrain.provenance import files_digest
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -80,6 +81,9 @@ def model_settings(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is not a model directory: it has no config.json with a model_type.")
     if settings["model_type"] == MODEL_TYPE or "pretrain_version" in settings:
         check_format_version(settings, EXPORT_FORMAT_VERSION, path)
+    # transformers would download a kernel of that name from the Hub, and run it.
+    if kernels := [key for key, value in settings.items() if "_implementation" in key and "/" in str(value)]:
+        raise UserError(f"{path} asks for code from the Hub, in {kernels[0]}. Remove that key.")
     return settings
 
 
@@ -102,13 +106,17 @@ def tensor_files(folder: Path) -> dict[str, Path]:
     return files
 
 
+def weights_digest(folder: Path) -> str:
+    return files_digest(sorted(set(tensor_files(folder).values())))
+
+
 class ModelFolder:
     """Tensors go by our names, whatever the directory calls them."""
 
     def __init__(self, path: Path, loaded_parts: Mapping[str, str] | None = None) -> None:
         """The directory's plugins are not run if the caller has loaded parts of the same names."""
         self.path, self.settings = path, model_settings(path)
-        self.arch = _architecture(self.settings, path / "config.json")
+        self.arch = architecture_of(self.settings, path / "config.json")
         self.needed_plugins = listed_plugins(path, self.settings)
         if not self.arch.plugin_parts.items() <= (loaded_parts or {}).items():
             use_stored_plugins(path, self.needed_plugins, self.arch)
@@ -165,7 +173,7 @@ class ModelFolder:
         return safe_open(self._files[stored], "pt").get_slice(stored)
 
 
-def _architecture(settings: dict[str, Any], path: Path) -> Architecture:
+def architecture_of(settings: dict[str, Any], path: Path) -> Architecture:
     readers = {MODEL_TYPE: architecture_fields, AUTHORS_TYPE: _authors_fields, "llama": _llama_fields}
     if settings["model_type"] not in readers:
         raise UserError(

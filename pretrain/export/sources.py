@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,20 @@ from pretrain.checkpoint.reader import StateReader
 from pretrain.config.plugin_files import Plugin, copies_in, exported_plugins, read_plugins
 from pretrain.data import hub
 from pretrain.errors import UserError
+from pretrain.export.companions import inherited_folder
 from pretrain.export.model_card import data_of, recipe_of
 from pretrain.export.model_folder import ModelFolder
 from pretrain.export.model_plugins import use_stored_plugins
 from pretrain.export.origin import recorded_model_code, verified_origin
-from pretrain.json_files import read_json
 from pretrain.model.architecture import Architecture
 from pretrain.provenance import Origin
+from pretrain.runs.divergence import require_not_ruined
 from pretrain.runs.schedule import Schedule
-from pretrain.runs.status import read_status, state_phrase
+from pretrain.runs.status import read_status, spike_notes, state_phrase
 
 log = logging.getLogger(__name__)
 
-KEPT_SETTINGS = ("recipe", "training_data", "tokenizer_size", "pad_token_id", "initializer_range", "use_cache")
+KEPT_SETTINGS = ("recipe", "training_data", "initializer_range", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,8 @@ class Source:
     origin: Origin
     # Further keys of config.json.
     settings: dict[str, Any]
-    # What fine-tuning may have left beside a model: its generation config, and chat templates by file name.
-    generation: dict[str, Any] = field(default_factory=dict)
-    chat_templates: dict[str, bytes] = field(default_factory=dict)
+    # The directory with the stop tokens, templates and generation settings that it came with.
+    companions: Path | None = None
     # All that it was trained with, and those of them that the model needs.
     plugins: Sequence[Plugin] = ()
     needed_plugins: Sequence[Plugin] = ()
@@ -78,6 +78,10 @@ def checkpoint_of(path: Path) -> Path:
     checkpoint, _ = store.newest_usable(path)
     if checkpoint is None:
         raise UserError(f"The run {path} has no usable checkpoint yet. Train it first.")
+    if status.get("state") != "finished":
+        require_not_ruined(path, store.read_metadata(checkpoint), "To export a checkpoint, name its directory.")
+    for note in spike_notes(path, status):
+        log.warning("%s", note)
     return checkpoint
 
 
@@ -89,8 +93,6 @@ def _checkpoint(path: Path) -> Source:
     require_same_model_code(saved.origin, config.model.architecture, path)
     if train_state.step < (last_step := Schedule(config, train_state).last_step):
         log.warning("%s is at step %d of %d, so its training had not finished.", path, train_state.step, last_step)
-    if train_state.skipped_in_a_row:
-        log.warning("The last gradients before %s were not finite, so the run may have diverged.", path)
     # Not its steps times its batch, which may have changed.
     budget = {"train.tokens": train_state.tokens + (last_step - train_state.step) * config.tokens_per_step}
     data = saved.origin["data fingerprint"]
@@ -106,6 +108,7 @@ def _checkpoint(path: Path) -> Source:
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
         settings={"recipe": recipe_of(config) | budget, "training_data": data_of(config, data), **rope},
+        companions=inherited_folder(path),
         plugins=plugins,
         needed_plugins=needed_plugins,
     )
@@ -117,7 +120,6 @@ def _folder(folder: ModelFolder) -> Source:
         raise UserError(f"{folder.path} has quantised tables. Export the run or the export that it was made from.")
     checkpoint = verified_origin(folder.path).get("checkpoint")
     has_tokenizer = any(folder.path.glob("tokenizer*"))
-    generation, templates = folder.path / "generation_config.json", folder.path.glob("chat_template.*")
     kept = {key: folder.settings[key] for key in KEPT_SETTINGS if folder.settings.get(key) is not None}
     return Source(
         path=folder.path,
@@ -130,8 +132,7 @@ def _folder(folder: ModelFolder) -> Source:
         training=folder.settings.get("training_state") or {},
         origin={"checkpoint": checkpoint},
         settings=kept | folder.settings_beyond_training,
-        generation=read_json(generation) if generation.is_file() else {},
-        chat_templates={path.name: path.read_bytes() for path in templates},
+        companions=folder.path,
         plugins=exported_plugins(folder.path),
         needed_plugins=folder.needed_plugins,
     )

@@ -1,5 +1,6 @@
 """Writes a Hugging Face model directory a few rows at a time, and verifies it before renaming it into place."""
 
+import dataclasses
 import math
 from pathlib import Path
 
@@ -8,17 +9,19 @@ import torch
 from pretrain.checkpoint.blocks import row_blocks
 from pretrain.data import tokenizer as tokenizers
 from pretrain.errors import UserError
-from pretrain.export import metadata
+from pretrain.export import companions, metadata
 from pretrain.export.folding import foldable_tables, folded_rows
 from pretrain.export.metadata import Storage
 from pretrain.export.model_folder import DTYPES, INDEX, ModelFolder, llama_name, stored_parts, stored_shapes
 from pretrain.export.origin import record_export
 from pretrain.export.read_back import check_export
 from pretrain.export.remote_code import write_code, write_plugins
-from pretrain.export.sources import Source, is_run_or_checkpoint, open_source
+from pretrain.export.replacing import require_free
+from pretrain.export.sources import Source, open_source
 from pretrain.export.tensor_file import TensorFile
-from pretrain.files import published_folder, user_path, write_json
+from pretrain.files import user_path, write_json
 from pretrain.model.decoder import tensor_shapes
+from pretrain.ownership import published_folder
 from pretrain.progress import Progress
 
 SHARD_BYTES = 2**30
@@ -33,9 +36,10 @@ def export(
     table_bits: int | None = None,
     tokenizer: str | None = None,
     overwrite: bool = False,
+    trim_vocabulary: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    _require_free(out, user_path(name), overwrite)
+    require_free(out, user_path(name), overwrite)
     source = open_source(name)
     if source.folded and not fold:
         raise UserError(
@@ -50,10 +54,12 @@ def export(
         raise UserError(
             f"The tokenizer has a vocabulary of {encoder.vocab_size:,}, but the model's is {source.arch.vocab_size:,}."
         )
+    if trim_vocabulary:
+        source = _without_spare_ids(source, encoder.vocab_size)
     folded = fold and (source.folded or bool(foldable_tables(source)))
     storage = Storage(DTYPES[dtype or source.dtype], folded, table_bits)
     with published_folder(out) as folder:
-        tokenizers.write_files(tokenizers.for_export(files) | source.chat_templates, folder)
+        tokenizers.write_files(_with_companions(files, source), folder)
         metadata.write(folder, source, encoder, storage)
         if not metadata.is_llama(source.arch):
             write_code(folder, source.needed_plugins)
@@ -63,19 +69,29 @@ def export(
         record_export(folder, source.origin)
 
 
-def _require_free(out: Path, source: Path, overwrite: bool) -> None:
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    is_model = out.is_dir() and any(out.glob("*.safetensors")) and not is_run_or_checkpoint(out)
-    if not is_model or source.resolve().is_relative_to(out.resolve()):
-        raise UserError(f"{out} exists and is not an earlier export, or is the source itself. Choose another --out.")
-    if not overwrite:
-        raise UserError(f"{out} already holds a model. Choose another --out, or add --overwrite.")
-    if folders := [path.name for path in out.iterdir() if path.is_dir() and path.name != "__pycache__"]:
-        raise UserError(f"--overwrite would delete {out / folders[0]}, which is not part of an export. Move it first.")
+def _with_companions(files: tokenizers.TokenizerFiles, source: Source) -> dict[str, bytes]:
+    templates = companions.chat_templates(source.companions)
+    # A model that was tuned on a template must go on getting the same IDs for it.
+    keeps_spaces = bool(templates) and companions.has_space_after_special_tokens(source.companions)
+    return tokenizers.for_export(files, keeps_spaces) | templates | companions.special_tokens(source.companions, files)
+
+
+def _without_spare_ids(source: Source, size: int) -> Source:
+    """They are the last rows of every weight that has one for each ID."""
+    arch = dataclasses.replace(source.arch, vocab_size=size)
+    shapes = tensor_shapes(arch, source.folded)
+
+    def rows(name: str, wanted: slice) -> torch.Tensor:
+        return source.rows(name, slice(*wanted.indices(shapes[name][0])[:2]))
+
+    return dataclasses.replace(source, arch=arch, rows=rows)
 
 
 def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerFiles:
+    if not given and source.companions != source.tokenizer and companions.has_tokenizer(source.companions):
+        inherited = tokenizers.tokenizer_files(str(source.companions))
+        if source.tokenizer is None or _adds_tokens(inherited, tokenizers.read_files(source.tokenizer)):
+            return inherited
     if not (given or source.tokenizer):
         raise UserError(
             f"{source.path} has no tokenizer. Give the one that its data was prepared with, using --tokenizer."
@@ -85,6 +101,11 @@ def _tokenizer_files(source: Source, given: str | None) -> tokenizers.TokenizerF
     if tokenizers.DEFINITION in own and (clash := tokenizers.disagreement(own, files)):
         raise UserError(f"{source.path} was trained with another tokenizer than {given}: {clash}. Remove --tokenizer.")
     return files
+
+
+def _adds_tokens(inherited: tokenizers.TokenizerFiles, own: tokenizers.TokenizerFiles) -> bool:
+    is_larger = tokenizers.Encoder(inherited).vocab_size > tokenizers.Encoder(own).vocab_size
+    return is_larger and not tokenizers.disagreement(inherited, own)
 
 
 def _write_tensors(folder: Path, source: Source, storage: Storage, shard_bytes: int) -> None:

@@ -44,6 +44,17 @@ logger = logging.get_logger("transformers")
 TABLE_LOCATIONS = ("device", "host", "mapped")
 
 
+class ScaledRotaryEmbedding(LlamaRotaryEmbedding):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The frequencies move with the model, but `model.bfloat16()` must not round them."""
+
+        def moved(buffer: Tensor) -> Tensor:
+            changed = fn(buffer)
+            return changed if changed.dtype == buffer.dtype else buffer.to(changed.device)
+
+        return super()._apply(moved, recurse)
+
+
 class MemoryAttentionPreTrainedModel(PreTrainedModel):
     config_class = MemoryAttentionConfig
     base_model_prefix = "model"
@@ -141,13 +152,13 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         if recall:
             require_recall(config)
         require_earlier_tokens(arch, config._attn_implementation)
+        _require_drawable_ids(config)
         super().__init__(arch, Layers(), config.folded, config=config)
         self._table_sets = arch.table_sets
         self._recall, self._prefetches = recall, (Prefetch(*prefill_prefetch), Prefetch(*decode_prefetch))
         self.gradient_checkpointing = False
         config.rope_parameters = rope_parameters(dict(vars(config)))
-        # Plain RoPE needs no buffer, which `model.bfloat16()` would round.
-        self.rotary_emb = None if config.rope_parameters["rope_type"] == "default" else LlamaRotaryEmbedding(config)
+        self.rotary_emb = None if config.rope_parameters["rope_type"] == "default" else ScaledRotaryEmbedding(config)
         if self.rotary_emb is not None and arch.attention == "latent":
             raise ValueError("Latent attention works only with unscaled RoPE.")
         self._place_tables(tables)
@@ -259,4 +270,13 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         prefetch = self._prefetches[embedded.shape[1] == 1]
         return Lookup(
             distinct, places, Arrivals(self._host_tables, tables.module_names, distinct, embedded.dtype, prefetch)
+        )
+
+
+def _require_drawable_ids(config: MemoryAttentionConfig) -> None:
+    size = getattr(config, "tokenizer_size", None) or config.vocab_size
+    if config._attn_implementation == "vllm" and size < config.vocab_size:
+        raise ValueError(
+            f"The tokenizer has no IDs from {size:,} on, and vLLM would draw them, since it ignores suppress_tokens. "
+            "Serve the result of: pretrain export MODEL --trim-vocabulary --out DIR"
         )

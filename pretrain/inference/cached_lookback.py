@@ -50,11 +50,16 @@ def cached_lookback(
     tokens, device = positions.shape[1], positions.device
     first_slot = arch.num_layers + isinstance(cache, RecallCache)
     slots = {owner: first_slot + n for n, owner in enumerate((None, *(arch.engram_layers or ())))}
-    past, (length, offset) = (
-        (0, (tokens, 0)) if cache is None else (cache.get_seq_length(), cache.get_mask_sizes(tokens, 0))
-    )
-    if cache is not None and len(cache.layers) <= max(slots.values()):
-        _add_layers(cache, max(slots.values()) + 1, arch.window, past)
+    past, length, offset = 0, tokens, 0
+    if cache is not None:
+        past = cache.get_seq_length()
+        if len(cache.layers) <= max(slots.values()):
+            _add_layers(cache, max(slots.values()) + 1, arch.window, past)
+        length, offset = cache.get_mask_sizes(tokens, first_slot)
+        if cache.layers[first_slot].is_sliding:
+            require_short_gaps(arch, mask)
+        elif isinstance(mask, Tensor) and mask.dim() == 4:  # it begins where the window does
+            mask = nn.functional.pad(_is_shown(mask), (cache.get_mask_sizes(tokens, 0)[1], 0))
     own = (torch.arange(tokens, device=device) + (past - offset)).expand(batch, -1)
     visible = _visible(mask, offset, length, device).expand(batch, -1, -1)
     counted = visible.cumsum(-1)
@@ -74,19 +79,39 @@ def _visible(mask: Any, offset: int, length: int, device: torch.device) -> Tenso
         raise ValueError(f"N-grams follow the attention mask, so it must be a tensor, not a {type(mask).__name__}.")
     if mask.dim() == 2:
         return nn.functional.pad(mask.bool(), (-offset, offset + length - mask.shape[1]))[:, None]
-    return mask[:, 0, :, :length] if mask.dtype == torch.bool else mask[:, 0, :, :length] > HIDING_BIAS
+    return _is_shown(mask[:, 0, :, :length])
+
+
+def _is_shown(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask > HIDING_BIAS
+
+
+def require_short_gaps(arch: Architecture, mask: Any) -> None:
+    """For a static cache, which has room only for the window. N-grams look back past padding."""
+    if (
+        not (arch.window and arch.reach and isinstance(mask, Tensor) and mask.dim() == 2)
+        or torch.compiler.is_compiling()
+    ):
+        return
+    for places in (row.nonzero().flatten() for row in mask):
+        farthest = places[(torch.arange(len(places), device=places.device) - arch.reach).clamp(min=0)]
+        if (places - farthest >= arch.window).any():
+            raise ValueError(
+                "Padding within this text pushes tokens that the n-grams need out of a static cache's window. Use the "
+                "default cache, or pad only on the left."
+            )
 
 
 def _add_layers(cache: Any, count: int, window: int | None, past: Any) -> None:
-    """Empty ones, of the same kind as the first."""
+    """Empty ones. Where they can grow they have no window, since padding may lie between an n-gram's tokens."""
     if cache.layers and cache.layers[0].is_initialized and past > 0:
         raise ValueError("This cache holds no token IDs, which n-grams need. Let this model fill it from the start.")
     first = cache.layers[0] if cache.layers else cache.layer_class_to_replicate()
     if type(first) not in PLAIN_LAYERS or cache.offloading:
         raise ValueError("N-grams keep token IDs in the cache, so it can be neither quantised nor offloaded.")
-    options = {"max_cache_len": first.max_cache_len} if isinstance(first, StaticLayer) else {}
-    options |= {"sliding_window": window} if first.is_sliding else {}
     for _ in range(count - len(cache.layers)):
-        cache.layers.append(type(first)(**options))
-        if getattr(first, "record_past", False):
-            cache.layers[-1].activate_past_recording()
+        if isinstance(first, StaticLayer):
+            options = {"sliding_window": window} if first.is_sliding else {}
+            cache.layers.append(type(first)(max_cache_len=first.max_cache_len, **options))
+        else:
+            cache.layers.append(RoomyLayer() if isinstance(first, RoomyLayer) else DynamicLayer())

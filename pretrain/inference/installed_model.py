@@ -20,8 +20,9 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 
 class Installed(MemoryAttentionPreTrainedModel):
     @classmethod
-    def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """The installed code runs in place of the export's own, so it must compute the same."""
+        name = pretrained_model_name_or_path
         plugins = cls._use_plugins(name, kwargs)
         loaded = super().from_pretrained(name, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded

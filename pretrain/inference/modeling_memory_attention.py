@@ -1,10 +1,13 @@
 """The transformers models. With the files that it imports, this one is copied flat into every export."""
 
+import importlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
 from transformers.modeling_layers import (
     GenericForQuestionAnswering,
     GenericForSequenceClassification,
@@ -14,9 +17,19 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from pretrain.inference.base_model import MemoryAttentionModel, MemoryAttentionPreTrainedModel
+from pretrain.inference.cached_lookback import require_short_gaps
 from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
 from pretrain.inference.recall import RecallCache
 from pretrain.inference.transformers_versions import CACHE, kept_positions
+
+
+def _name_embedding_to_peft() -> None:
+    """PEFT keeps a head tied only to an embedding whose name is on its list."""
+    # By name, since transformers would take an import statement for a requirement.
+    with suppress(ImportError):
+        names = importlib.import_module("peft.utils.constants").EMBEDDING_LAYER_NAMES
+        if "embeddings" not in names:
+            names.append("embeddings")
 
 
 class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin):
@@ -34,6 +47,8 @@ class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin
         self.model = MemoryAttentionModel(config, tables, recall, prefill_prefetch, decode_prefetch)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+        if config.tie_word_embeddings:
+            _name_embedding_to_peft()
 
     @can_return_tuple
     def forward(
@@ -80,6 +95,11 @@ class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin
             self.generation_config.suppress_tokens = [*others, *range(new_num_tokens, self.config.vocab_size)] or None
             self.config.tokenizer_size = new_num_tokens
         return embeddings
+
+    def create_masks_for_generate(self, attention_mask: Tensor | None, **options: Any) -> Any:
+        """Called for a static cache. The padding can no longer be told from the window afterwards."""
+        require_short_gaps(self.model.arch, attention_mask)
+        return create_masks_for_generate(attention_mask=attention_mask, **options)
 
     def _get_static_cache_init_shape(self) -> Any:
         """With None, the cache takes its shape from the first latent that it is given."""

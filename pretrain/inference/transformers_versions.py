@@ -1,7 +1,9 @@
 """What differs between the supported versions of transformers."""
 
+import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, modeling_utils
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -17,6 +19,8 @@ def given_cache(cache: Any, past_key_values: Any, options: dict[str, Any]) -> An
         return past_key_values
     if cache is not None and past_key_values is not None:
         raise ValueError("Pass cache or past_key_values, not both.")
+    if CACHE == "cache" and past_key_values is not None and not torch.compiler.is_compiling():
+        warnings.warn("`past_key_values` is deprecated. Pass `cache` instead.", FutureWarning, stacklevel=2)
     return past_key_values if cache is None else cache
 
 

@@ -11,6 +11,15 @@ from .roles import STREAM_MATRIX, TABLE, SumOver, declare, vector
 from .table_sets import ENGRAM
 
 SMALLEST_SCORE = 1e-6
+# The root's slope is unbounded at zero, where it would magnify rounding until runs in two layouts part.
+SLOPE_FLOOR = 0.25
+
+
+def signed_root(score: Tensor) -> Tensor:
+    """sign(s)·√|s|. In the backward pass, its slope is at most that at SLOPE_FLOOR."""
+    fixed = score.detach()
+    slope = 0.5 * fixed.abs().clamp(min=SLOPE_FLOOR).rsqrt()
+    return fixed.sign() * fixed.abs().clamp(min=SMALLEST_SCORE).sqrt() + (score - fixed) * slope
 
 
 class Engram(nn.Module):
@@ -28,7 +37,7 @@ class Engram(nn.Module):
         joined = self.layers.scatter_tokens(rows.flatten(2))
         score = (self.query_norm(hidden) * self.key_norm(self.key_proj(joined))).sum(-1, keepdim=True)
         score = score * hidden.shape[-1] ** -0.5
-        value = (score.sign() * score.abs().clamp(min=SMALLEST_SCORE).sqrt()).sigmoid() * self.value_proj(joined)
+        value = signed_root(score).sigmoid() * self.value_proj(joined)
         mixed = self.conv(self.layers.gather_tokens(self.conv_norm(value)), lookback)
         return value + nn.functional.silu(self.layers.scatter_tokens(mixed))
 

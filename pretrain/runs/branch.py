@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Branch, CheckpointMetadata
-from pretrain.config.effects import ROPE_SETTINGS, fixed_settings, recipe_settings
+from pretrain.config.effects import ROPE_SETTINGS, fixed_settings
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import is_run
 from pretrain.data.history import DataHistory
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import user_path
-from pretrain.provenance import CODE_SUFFIX, Origin, differences, indented, require_same
+from pretrain.provenance import CODE_SUFFIX, DATA_CHECKSUM, Origin, differences, indented, require_same
+from pretrain.runs.divergence import require_not_ruined
 from pretrain.runs.records import METRICS, Record, read_records
-from pretrain.runs.resume import START_AGAIN, budget_bends_schedule, continued_state
+from pretrain.runs.resume import START_AGAIN, budget_bends_schedule, changeable_code, continued_state, recipe_of
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.status import read_status, stored_config
 
@@ -65,6 +66,10 @@ def check_branch(config: RunConfig, run_data: RunData) -> tuple[Path, Checkpoint
             f"This config cannot branch from {checkpoint}:{indented(lines)}\nA branch keeps its parent's model, seed, "
             "optimizer and tokenizer. To take only the weights, export them and use train.init_from."
         )
+    if parent := _run_of(checkpoint):
+        require_not_ruined(
+            parent, saved, "To go on from these weights deliberately, copy the checkpoint out of its run."
+        )
     step, schedule = saved.train_state.step, Schedule(config, continued_state(saved, config))
     if schedule.stop_step <= step:
         cure = "Raise train.steps or train.tokens, which count the parent's too"
@@ -78,7 +83,9 @@ def open_branch(config: RunConfig, run_data: RunData, origin: Origin) -> BranchS
     if problem := store.damage(checkpoint):
         require_still_there(checkpoint)
         raise UserError(f"The checkpoint {checkpoint} is damaged: {problem}. Branch from another one.")
-    code = {key: value for key, value in origin.items() if key.endswith(CODE_SUFFIX)}
+    code = {
+        key: value for key, value in origin.items() if key.endswith(CODE_SUFFIX) and key not in changeable_code(origin)
+    }
     require_same(saved.origin, code, f"{checkpoint} was trained with other code", "Undo the edit to branch from it.")
     parent, step = _run_of(checkpoint), saved.train_state.step
     branch = Branch(
@@ -88,10 +95,13 @@ def open_branch(config: RunConfig, run_data: RunData, origin: Origin) -> BranchS
         state=store.state_digest(checkpoint),
         data=_data_history(saved, config, run_data),
     )
-    changes = [f"after step {step}, {change}" for change in _changes(saved, config, run_data)]
+    changes = [f"after step {step}, {change}" for change in _changes(saved, config, origin)]
     log.info("Branching from %s%s", checkpoint, f", with these changes:{indented(changes)}" if changes else ".")
+    inherited = {
+        key: value for key, value in saved.origin.items() if key not in (DATA_CHECKSUM, *changeable_code(saved.origin))
+    }
     metadata = CheckpointMetadata(
-        saved.train_state, saved.config, {**saved.origin, **origin}, [*saved.changes, *changes], branch
+        saved.train_state, saved.config, {**inherited, **origin}, [*saved.changes, *changes], branch
     )
     records = read_records(parent / METRICS).sound if parent else []
     records = [record for record in records if 0 < record.get("step", 0) <= step]
@@ -108,19 +118,37 @@ def parent_differences(config: RunConfig, before: RunConfig, branch: Mapping[str
     """`before` and `branch` are what the run has recorded. A parent that has since been deleted is not compared."""
     if not (name := config.train.branch_from):
         return []
-    path, is_same = user_path(name), bool(branch) and before.train.branch_from in (None, name)
-    if branch and is_run(path):
-        is_same = str(path.resolve()) == branch["parent"] or read_status(path).get("id", "") == branch.get("parent_id")
-    elif branch:
-        with suppress(UserError, OSError):
-            is_same = store.state_digest(path) == branch["state"]
+    is_same = bool(
+        branch and _is_parent(user_path(name), branch, config.run_path, before.train.branch_from in (None, name))
+    )
     earlier = f"step {branch['step']} of {branch['parent']}" if branch else "none"
     return [] if is_same else [f"train.branch_from: {earlier} before, and {name} is something else"]
 
 
+def _is_parent(path: Path, branch: Mapping[str, Any], own: Path, if_unknown: bool) -> bool:
+    """By the checkpoint's contents or, once that is pruned, by the losses that led to it."""
+    parent, step = path if is_run(path) else _run_of(path), branch["step"]
+    checkpoint = store.step_folder(path, step) if is_run(path) else path
+    with suppress(UserError, OSError):
+        return bool(store.state_digest(checkpoint) == branch["state"])
+    if parent is None:
+        return if_unknown
+    if read_status(parent).get("id", "") == branch.get("parent_id"):
+        return is_run(path) or if_unknown
+    ours, theirs = (
+        {r.get("step", 0): r.get("loss") for r in read_records(run / METRICS).sound} for run in (own, parent)
+    )
+    if shared := [number for number in ours.keys() & theirs.keys() if number <= step]:
+        return all(ours[number] == theirs[number] for number in shared) and (is_run(path) or if_unknown)
+    return if_unknown
+
+
 def require_same_parent(config: RunConfig, saved: CheckpointMetadata) -> None:
     if lines := parent_differences(config, saved.config, saved.branch.model_dump() if saved.branch else None):
-        raise UserError(f"{config.run_path} holds a different run:{indented(lines)}\n{START_AGAIN}")
+        raise UserError(
+            f"{config.run_path} holds a different run:{indented(lines)}\nTo go on without that parent, add "
+            f"--set train.branch_from=null. {START_AGAIN}"
+        )
 
 
 def require_still_there(checkpoint: Path) -> None:
@@ -163,11 +191,14 @@ def _run_of(checkpoint: Path) -> Path | None:
     return run if checkpoint.parent.name == "checkpoints" and is_run(run) else None
 
 
-def _changes(saved: CheckpointMetadata, config: RunConfig, run_data: RunData) -> list[str]:
-    before, after = (
-        recipe_settings(own) | {key: fixed_settings(own)[key] for key in ROPE_SETTINGS} | {"data": fingerprint}
-        for own, fingerprint in ((saved.config, saved.origin["data fingerprint"]), (config, run_data.fingerprint))
-    )
+def _changes(saved: CheckpointMetadata, config: RunConfig, origin: Origin) -> list[str]:
+    def settings(own: RunConfig, made_from: Origin) -> dict[str, Any]:
+        rope = {key: fixed_settings(own)[key] for key in ROPE_SETTINGS}
+        return recipe_of(own, made_from) | rope | {"data": made_from["data fingerprint"]}
+
+    before, after = settings(saved.config, saved.origin), settings(config, origin)
+    if before["data"] == after["data"] and DATA_CHECKSUM in saved.origin:
+        before["data"], after["data"] = saved.origin[DATA_CHECKSUM], origin.get(DATA_CHECKSUM)
     changes = differences(before, after, "before", "after")
     if budget_bends_schedule(saved, config):
         first, second = Schedule(saved.config, saved.train_state), Schedule(config, continued_state(saved, config))

@@ -1,37 +1,44 @@
 """Rank 0's use of a run directory, from the first check to the final status."""
 
+import dataclasses
 import datetime
 import json
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.effects import training_settings, validation_settings
 from pretrain.config.layout import Layout
+from pretrain.config.plugin_digest import syntax_digest
 from pretrain.config.plugin_files import Plugin, write_copies
-from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
-from pretrain.config.stored import is_run, starts_of
+from pretrain.config.schema import RUN_FORMAT_VERSION, CheckpointConfig, RunConfig
+from pretrain.config.stored import has_been_launched, starts_of
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
-from pretrain.files import user_path, write_json, write_text
-from pretrain.provenance import Origin
+from pretrain.files import drafts_of, user_path, write_json, write_text
+from pretrain.provenance import Origin, differences
 from pretrain.runs import resume, starting_point
 from pretrain.runs.branch import BranchStart, open_branch, require_same_parent
 from pretrain.runs.divergence import diverged_at, recovery_advice
 from pretrain.runs.lock import RunLock
 from pretrain.runs.records import METRICS, Record, read_records, write_records
 from pretrain.runs.resume import ResumeOptions
+from pretrain.runs.retention import checkpoint_before, guarded_spikes, prune
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.set_aside import set_aside
-from pretrain.runs.status import STATUS, read_status
+from pretrain.runs.spikes import Spike, SpikeFinder
+from pretrain.runs.status import STATUS, read_status, spikes_of
 from pretrain.runtime.versions import versions
 
 log = logging.getLogger(__name__)
 
+MODEL_SOURCE = Path(__file__).parents[1] / "model"
 VALIDATION_PREFIXES = ("val_", "test_")
 
 
@@ -53,18 +60,25 @@ def _sequences_of(config: RunConfig) -> tuple[int, bool]:
 
 
 class RunDirectory:
-    def __init__(self, config: RunConfig, plugins: Sequence[Plugin] = ()) -> None:
-        self.path, self._config, self.plugins = config.run_path, config, plugins
-        if (self.path / "config.json").exists() and not is_run(self.path):
-            raise UserError(f"{self.path} has a config.json but is not a run directory. Choose another run_dir.")
+    def __init__(self, config: RunConfig) -> None:
+        self.path, self._config = config.run_path, config
+        self.plugins: Sequence[Plugin] = ()
+        if not (has_been_launched(self.path) or read_status(self.path)):
+            for name in ("config.json", METRICS, STATUS):
+                if (self.path / name).exists():
+                    raise UserError(f"{self.path} has a {name} but is not a run directory. Choose another run_dir.")
         # Before the lock is taken, which would make a dead run look alive.
         self._previous = read_status(self.path)
         self.lock = RunLock(self.path)
         self._status: dict[str, Any] | None = None
+        # Both the loop and the thread that saves write the status.
+        self._status_lock, self._finder = threading.Lock(), SpikeFinder()
 
-    def open(self, run_data: RunData, origin: Origin, layout: Layout, options: ResumeOptions) -> Start:
+    def open(
+        self, run_data: RunData, origin: Origin, plugins: Sequence[Plugin], layout: Layout, options: ResumeOptions
+    ) -> Start:
         """Nothing is changed before every check has passed."""
-        run, config, previous = self.path, self._config, self._previous
+        run, config, previous, self.plugins = self.path, self._config, self._previous, plugins
         from_step = None if starting_point.is_requeued(run) else options.from_step
         checkpoint, damaged = starting_point.find_checkpoint(run, previous, from_step)
         saved = store.read_metadata(checkpoint) if checkpoint else CheckpointMetadata(TrainState(), config, {})
@@ -89,7 +103,16 @@ class RunDirectory:
         records = self._rewind(step, goes_back) if parent is None else self._inherit(parent, goes_back)
         # W&B cannot take steps back, and a copy must not log to its original.
         same_history = checkpoint and not (is_copy or goes_back or step < previous.get("checkpoint_step", 0))
-        origin, changes = {**origin, **saved.origin}, [*saved.changes, *changes]
+        has_other_plugins = differences(saved.origin, resume.changeable_code(origin))
+        origin = {**origin, **saved.origin} | (resume.changeable_code(origin) if changes else {})
+        changes = [*saved.changes, *changes]
+        self._finder = SpikeFinder(records, changes)
+        first_record = records[0]["step"] if records else step + 1
+        self._finder.spikes[:0] = [  # whose metrics are lost
+            dataclasses.replace(spike, recovered_at=spike.recovered_at or first_record)
+            for spike in spikes_of(previous)
+            if checkpoint and spike.step < first_record
+        ]
         self._status = {
             "format_version": RUN_FORMAT_VERSION,
             "id": (same_history and previous.get("id")) or os.urandom(6).hex(),
@@ -107,7 +130,8 @@ class RunDirectory:
             state="running", last_step=schedule.last_step, **self._checkpoint_status(0 if parent else step)
         )
 
-        takes_effect = step < schedule.stop_step or training_settings(saved.config) == training_settings(config)
+        is_unchanged = training_settings(saved.config) == training_settings(config) and not has_other_plugins
+        takes_effect = step < schedule.stop_step or is_unchanged
         if not takes_effect:
             self._config = saved.config.model_copy(update={"run_dir": config.run_dir})
         elif _sequences_of(saved.config) != _sequences_of(config):
@@ -154,8 +178,22 @@ class RunDirectory:
 
     def update_status(self, **changes: Any) -> None:
         assert self._status is not None
-        self._status |= changes
-        write_json(self.path / STATUS, self._status)
+        with self._status_lock:
+            self._status |= changes | {"spikes": self._spike_entries()}
+            write_json(self.path / STATUS, self._status)
+
+    def note_step(self, record: Record) -> None:
+        before = self._finder.ongoing
+        self._finder.add(record)
+        if (spike := self._finder.ongoing) is not before:
+            self.update_status()
+            if spike:
+                log.warning("The loss has risen from %.3f to %.3f.%s", spike.before, spike.peak, self._kept_for(spike))
+
+    def prune(self, settings: CheckpointConfig, ends_at: int | None = None) -> None:
+        """`ends_at` is the step that is being saved, if no later one will show whether its weights are sound."""
+        sound = ends_at if ends_at and not self._finder.ongoing else self._finder.last_sound_step
+        prune(self.path, settings, list(self._finder.spikes), sound)
 
     def note_checkpoint(self, step: int) -> None:
         """A milestone's digest is kept, so that its scores still count once it has been deleted."""
@@ -169,17 +207,21 @@ class RunDirectory:
         step, config = train_state.step, self._config
         state = "finished" if step == Schedule(config, train_state).last_step else "stopped"
         state = "interrupted" if was_interrupted else state
-        if state == "finished" and diverged_at(self.records(), config.model.vocab_size) is not None:
+        if state == "finished" and self._diverged_at(self.records()) is not None:
             raise self.diverged(step, "its loss or gradient had blown up by the last step")
         self.update_status(state=state, step=step)
+        for spike in guarded_spikes(self._finder.spikes):
+            log.warning("The run has %s.%s", spike, self._kept_for(spike))
         return state
 
     def diverged(self, step: int, symptom: str) -> UserError:
         """Records that the run has diverged, and returns the error to raise."""
         records = self.records()
-        since = diverged_at(records, self._config.model.vocab_size) or step
+        since = self._diverged_at(records) or step
         self.update_status(state="diverged", step=step, diverged_at=since)
-        advice = recovery_advice(self.path, self._config, records, store.checkpoints_in(self.path))
+        advice = recovery_advice(
+            self.path, self._config, records, store.checkpoints_in(self.path), self._finder.last_sound_step
+        )
         return UserError(f"The run diverged at step {since}: {symptom}. {advice}")
 
     def close(self, exit_code: int) -> None:
@@ -189,13 +231,24 @@ class RunDirectory:
                 self.update_status(state="failed")
         self.lock.release()
 
+    def _diverged_at(self, records: Sequence[Record]) -> int | None:
+        assert self._status is not None
+        return diverged_at(records, self._config.model.vocab_size, self._status["changes"])
+
+    def _spike_entries(self) -> list[dict[str, Any]]:
+        return [dataclasses.asdict(spike) for spike in self._finder.spikes]
+
+    def _kept_for(self, spike: Spike) -> str:
+        step = checkpoint_before(spike.last_sound_step, store.checkpoints_in(self.path))
+        return f" The last checkpoint before it, {store.step_folder(self.path, step)}, is kept." if step else ""
+
     def _checkpoint_status(self, step: int) -> dict[str, Any]:
         return {"checkpoint_step": step, "checkpoint_digest": store.digest_of(store.step_folder(self.path, step))}
 
     def _remove_unfinished(self) -> None:
         store.remove_unfinished(self.path)
-        for draft in self.path.glob(".*.partial"):
-            if draft.is_file():
+        for name in ("config.json", METRICS, STATUS, "starts.jsonl"):
+            for draft in drafts_of(self.path / name):
                 draft.unlink()
 
     def _rewind(self, step: int, keep_later: bool) -> list[Record]:
@@ -229,6 +282,10 @@ class RunDirectory:
     def _log_start(self, step: int, layout: Layout) -> None:
         found = versions()
         log.info("%s", ", ".join(f"{name} {version}" for name, version in found.items()))
+        earlier = starts_of(self.path)
+        source = syntax_digest(file.read_bytes() for file in sorted(MODEL_SOURCE.glob("*.py")))
+        if step and earlier and earlier[-1].get("model_source", source) != source:
+            log.info("The model's code has changed since the last launch, but passes the check of its outputs.")
         start = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "step": step,
@@ -236,8 +293,7 @@ class RunDirectory:
             "data_ranks": layout.data,
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "versions": found,
+            "model_source": source,
             "config": self._config.model_dump(),
         }
-        write_text(
-            self.path / "starts.jsonl", "".join(json.dumps(own) + "\n" for own in (*starts_of(self.path), start))
-        )
+        write_text(self.path / "starts.jsonl", "".join(json.dumps(own) + "\n" for own in (*earlier, start)))

@@ -5,28 +5,51 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pretrain.checkpoint import store
+from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.config.schema import RunConfig
-from pretrain.runs.records import Record
+from pretrain.errors import UserError
+from pretrain.runs.records import METRICS, Record, read_records
+from pretrain.runs.retention import checkpoint_before
+from pretrain.runs.spikes import RUINED, SpikeFinder
 
-# A loss can blow up without overflowing. It has done so at this multiple of the loss of a uniform guess.
+# A loss can blow up without overflowing. It has done so at this multiple of the loss of a uniform guess, or of
+# the lowest level that it had reached.
 BLOWN_UP = 2.0
 
 
-def diverged_at(records: Sequence[Record], vocab_size: int) -> int | None:
+def diverged_at(records: Sequence[Record], vocab_size: int, changes: Sequence[str] = ()) -> int | None:
     """The first of the unsound steps that the records end with. One skipped step of a sound model does not count."""
     limit = _limit(records, vocab_size)
     streak = list(itertools.takewhile(lambda record: not _is_sound(record, limit), reversed(records)))
+    finder = SpikeFinder(records, changes)
     if not streak or (len(streak) == 1 and _is_below(streak[0].get("val_loss", streak[0].get("loss")), limit)):
-        return None
-    return int(streak[-1].get("step", 0))
+        return finder.ongoing.step if finder.ongoing and finder.times_its_best() > BLOWN_UP else None
+    first = int(streak[-1].get("step", 0))
+    return min(first, finder.ongoing.step) if finder.ongoing else first
 
 
-def recovery_advice(run: Path, config: RunConfig, records: Sequence[Record], checkpoints: Iterable[int]) -> str:
+def require_not_ruined(run: Path, saved: CheckpointMetadata, advice: str) -> None:
+    """For one of the run's checkpoints. The next step's loss is that of its weights."""
+    step = saved.train_state.step
+    records = [record for record in read_records(run / METRICS).sound if record.get("step", 0) <= step + 1]
+    finder = SpikeFinder(records, saved.changes)
+    if finder.times_its_best() > RUINED or diverged_at(records, saved.config.model.vocab_size, saved.changes):
+        sound = checkpoint_before(min(finder.last_sound_step, step - 1), store.checkpoints_in(run))
+        cure = f"The last one before that is {store.step_folder(run, sound)}." if sound else "None is from before that."
+        raise UserError(
+            f"The checkpoint {store.step_folder(run, step)} is ruined, because the loss had blown up. {cure} {advice}"
+        )
+
+
+def recovery_advice(
+    run: Path, config: RunConfig, records: Sequence[Record], checkpoints: Iterable[int], last_sound_step: int
+) -> str:
     """The last update before the gradients overflowed is the one that broke the weights, and it may have been saved."""
     # The loss of a step is that of the weights before it. Sound ones do no worse than an untrained model.
     start = _limit(records, config.model.vocab_size) / BLOWN_UP
     sound = {record.get("step", 0) - 1 for record in records if "loss" in record and _is_sound(record, start)}
-    step = max(sound.intersection(checkpoints), default=0)
+    step = max((own for own in sound.intersection(checkpoints) if own <= last_sound_step), default=0)
     rates = "optimizer.muon_lr or optimizer.lr" if config.optimizer.name == "muon" else "optimizer.lr"
     where = (
         "the last checkpoint that is known to be sound" if step else "the start, as no checkpoint is known to be sound"

@@ -24,12 +24,14 @@ from pretrain.errors import UserError
 from pretrain.files import writing
 from pretrain.json_files import Stored, check_shape, read_json
 from pretrain.provenance import digest
+from pretrain.runtime.ancestry import seconds_since_launch
 
 log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 10
 STOP_POLL_SECONDS = 1
 LEASE_SECONDS = 180
+EARLY_STOP = "stop-launches"
 
 
 class _Holder(Stored):
@@ -103,6 +105,13 @@ def request_stop(run: Path) -> bool:
     return holder is not None
 
 
+def request_stop_of_launches(run: Path) -> None:
+    """For those that have begun by now, and have yet to take the lock."""
+    with writing(run / "lock"):
+        (run / "lock").mkdir(exist_ok=True)
+        (run / "lock" / EARLY_STOP).touch()
+
+
 def _stop_request(holder: dict[str, Any]) -> str:
     return f"stop-{digest(holder)[:16]}"
 
@@ -119,6 +128,10 @@ class RunLock:
             with writing(folder):
                 draft.write_text(json.dumps(self._me))
             earlier = _claims(folder)
+            self._was_asked_to_stop = False
+            with suppress(FileNotFoundError):
+                age = draft.stat().st_mtime - (folder / EARLY_STOP).stat().st_mtime
+                self._was_asked_to_stop = age < seconds_since_launch()
             if earlier:
                 with suppress(FileNotFoundError):
                     self._require_dead(earlier[-1], now=draft.stat().st_mtime)
@@ -141,6 +154,9 @@ class RunLock:
             raise UserError(f"{self._run} has been moved, or taken over by another job. This job stops without saving.")
 
     def on_stop_request(self, react: Callable[[], None]) -> None:
+        if self._was_asked_to_stop:
+            react()
+
         def watch() -> None:
             while not self._released.wait(STOP_POLL_SECONDS):
                 # NFS remembers for a minute that a name does not exist, but lists a directory afresh.

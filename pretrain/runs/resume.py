@@ -2,15 +2,15 @@
 
 import dataclasses
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.effects import fixed_settings, recipe_settings
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.errors import UserError
-from pretrain.model.parts import SCHEDULE
-from pretrain.provenance import MODEL_CODE, Origin, differences, indented
+from pretrain.model.parts import OPTIMIZER, SCHEDULE
+from pretrain.provenance import CONTEXT_CODE, MODEL_CODE, SOURCE_SUFFIX, Origin, differences, indented
 from pretrain.runs.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
     """Returns a sentence for each change that makes the result differ from a fresh run's with this config."""
     run, step = config.run_path, saved.train_state.step
     _require_same_run(saved, config, origin)
-    changes = differences(recipe_settings(saved.config), recipe_settings(config), "in the checkpoint")
+    earlier, current = recipe_of(saved.config, saved.origin), recipe_of(config, origin)
+    changes = differences(earlier, current, "in the checkpoint")
     if changes and not allow_changes:
         raise UserError(
             f"{run} was trained with different settings:{indented(changes)}\nTo continue with the new ones, add "
@@ -57,7 +58,7 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
             "A different sequence length splits and shuffles the data differently, so some text will repeat within "
             "this epoch."
         )
-    changes = differences(recipe_settings(saved.config), recipe_settings(config), "before", "after")
+    changes = differences(earlier, current, "before", "after")
     if budget_bends_schedule(saved, config):
         changes.append(f"the last step: {before.last_step} before, {after.last_step} after")
         instead = f" instead of {before.lr(step + 1):.3g}" if _has_its_schedule(saved, config) else ""
@@ -69,6 +70,16 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
     elif after.last_step != before.last_step:
         log.info("The run now ends at step %d, not %d.", after.last_step, before.last_step)
     return [f"after step {step}, {change}" for change in changes]
+
+
+def changeable_code(origin: Origin) -> dict[str, Any]:
+    """The entries about plugins that --allow-changes covers. The model itself must go on computing the same."""
+    is_recipe = (f"{SCHEDULE} ", f"{OPTIMIZER} ")
+    return {key: value for key, value in origin.items() if key.endswith(SOURCE_SUFFIX) or key.startswith(is_recipe)}
+
+
+def recipe_of(config: RunConfig, origin: Origin) -> dict[str, Any]:
+    return recipe_settings(config) | changeable_code(origin)
 
 
 def budget_bends_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:
@@ -105,8 +116,11 @@ def with_saved_table_update(config: RunConfig, saved: RunConfig) -> RunConfig:
 
 def _require_same_run(saved: CheckpointMetadata, config: RunConfig, origin: Origin) -> None:
     # The same tokens need no same tokenizer files, and a run that has begun no longer needs train.init_from.
-    current = {key: value for key, value in origin.items() if key != "tokenizer" and value is not None}
+    ignored = {"tokenizer", *changeable_code(origin)}
+    current = {key: value for key, value in origin.items() if key not in ignored and value is not None}
     if settings := differences(fixed_settings(saved.config), fixed_settings(config), "in the checkpoint"):
-        current.pop(MODEL_CODE, None)  # it differs with the model
+        for key in (MODEL_CODE, CONTEXT_CODE):  # they differ with the model
+            current.pop(key, None)
     if lines := settings + differences(saved.origin, current, "in the checkpoint"):
+        lines += differences(saved.origin, changeable_code(origin), "in the checkpoint")
         raise UserError(f"{config.run_path} holds a different run:{indented(lines)}\n{START_AGAIN}")

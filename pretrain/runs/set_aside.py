@@ -1,7 +1,5 @@
 """Takes a run back to an earlier step without deleting what came after it."""
 
-import datetime
-import itertools
 import logging
 import shutil
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 from pretrain.checkpoint import store
 from pretrain.config.plugin_files import PLUGINS_FOLDER
 from pretrain.files import write_bytes, writing
+from pretrain.ownership import new_aside_folder
 from pretrain.runs.records import METRICS
 from pretrain.runs.status import STATUS
 
@@ -18,11 +17,9 @@ log = logging.getLogger(__name__)
 def set_aside(run: Path, step: int) -> None:
     """The new directory is laid out as a run, so it can be exported, compared or resumed."""
     later = [folder for own, folder in store.checkpoints_in(run).items() if own > step]
-    name = f"{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    aside = next(path for name in names if not (path := run / "set-aside" / name).exists())
+    aside = new_aside_folder(run)
     with writing(aside):
-        (aside / "checkpoints").mkdir(parents=True)
+        (aside / "checkpoints").mkdir()
         for file in (run / name for name in (METRICS, "config.json", "starts.jsonl", STATUS)):
             if file.is_file():
                 write_bytes(aside / file.name, file.read_bytes())

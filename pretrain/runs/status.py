@@ -7,12 +7,17 @@ from typing import Any, Literal
 
 from pretrain.checkpoint import store
 from pretrain.config.load import read_config
+from pretrain.config.plugin_digest import stored_plugin_origin
+from pretrain.config.plugin_files import PLUGINS_FOLDER
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
 from pretrain.errors import UserError
 from pretrain.json_files import NewerFormat, Stored, read_stored
+from pretrain.provenance import SOURCE_SUFFIX
 from pretrain.runs.divergence import diverged_at
 from pretrain.runs.lock import is_locked
 from pretrain.runs.records import METRICS, last_record, read_records
+from pretrain.runs.retention import checkpoint_before, guarded_spikes
+from pretrain.runs.spikes import Spike
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +33,13 @@ class _Branch(Stored):
 class _Milestone(Stored):
     step: int
     digest: str | None
+
+
+class _Spike(Stored):
+    step: int
+    before: float
+    peak: float
+    recovered_at: int | None
 
 
 class _Status(Stored):
@@ -46,6 +58,7 @@ class _Status(Stored):
     changes: list[str] = []
     milestones: list[_Milestone] = []
     branch: _Branch | None = None
+    spikes: list[_Spike] = []
 
 
 def read_status(run: Path) -> dict[str, Any]:
@@ -54,7 +67,27 @@ def read_status(run: Path) -> dict[str, Any]:
     # Read again, since the job may have ended in between.
     if status.get("state") == "running" and not is_locked(run) and (status := _stored(run)).get("state") == "running":
         return status | {"state": "dead"}
-    return _upgraded(run, status) if status and "made_from" not in status else status
+    status = _upgraded(run, status) if status and "made_from" not in status else status
+    # Earlier releases recorded only what a plugin's parts compute.
+    lacks_sources = status and not any(key.endswith(SOURCE_SUFFIX) for key in status["made_from"])
+    if lacks_sources and (run / PLUGINS_FOLDER).is_dir() and (config := stored_config(run)):
+        status["made_from"] |= stored_plugin_origin(run, config)
+    return status
+
+
+def spikes_of(status: dict[str, Any]) -> list[Spike]:
+    return [Spike(own["step"], own["before"], own["peak"], own["recovered_at"]) for own in status.get("spikes", ())]
+
+
+def spike_notes(run: Path, status: dict[str, Any]) -> list[str]:
+    """A sentence about the worst spike and the latest ones, with the checkpoint that is kept for each."""
+    spikes, notes = spikes_of(status), []
+    for spike in guarded_spikes(spikes):
+        step = checkpoint_before(spike.last_sound_step, store.checkpoints_in(run))
+        notes.append(f"{run.name} has {spike}." + (f" The checkpoint before it is of step {step}." if step else ""))
+    if len(spikes) > len(notes):
+        notes.append(f"{run.name} has {len(spikes)} spikes in all, which its {STATUS} lists.")
+    return notes
 
 
 def stored_config(run: Path) -> RunConfig | None:

@@ -97,8 +97,8 @@ class WandbLog:
                 notes="Branched from {parent} at step {step}.".format(**self._branch) if self._branch else None,
                 settings=wandb.Settings(console="off", silent=True, login_timeout=1),
             )
-            # Online, the server says which step comes next.
-            step = offline.step if offline else run.step - 1
+            # After a resume, `run.step` starts from 0, but the server's summary has the last step that it got.
+            step = offline.step if offline else run.summary.get("_step", 0)
             for record in itertools.chain(earlier, iter(self._records.get, None)):
                 if record["step"] > step:
                     run.log(_flattened(record), step=(step := record["step"]), commit=True)
@@ -109,7 +109,7 @@ class WandbLog:
         except Exception as error:
             log.warning(
                 "W&B failed, so training continues without it. All metrics are still written to metrics.jsonl. (%s)",
-                error,
+                str(error) or type(error).__name__,
             )
 
 

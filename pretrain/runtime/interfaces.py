@@ -1,10 +1,15 @@
-"""Chooses gloo's network interface."""
+"""Chooses the network interface of the collectives."""
 
 import ipaddress
 import os
 import socket
 
 import psutil
+
+
+def keep_to_loopback() -> None:
+    """For a job on one machine. Neither library authenticates, and a cluster's modules often name an interface."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")
 
 
 def point_gloo_at(address: str) -> None:

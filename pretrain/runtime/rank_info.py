@@ -18,6 +18,8 @@ class RankInfo:
     local_rank: int = 0
     address: str = "127.0.0.1"
     port: int = 29500
+    # None if the launcher does not say.
+    is_one_machine: bool | None = None
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "RankInfo":
@@ -34,11 +36,22 @@ class RankInfo:
             return cls()
         # torchrun's agent listens on MASTER_PORT itself.
         port = int(environment.get("MASTER_PORT", cls.port)) + ("TORCHELASTIC_RUN_ID" in environment)
-        return cls(int(rank), int(ranks), int(local or rank), environment.get("MASTER_ADDR", cls.address), port)
+        is_one_machine = _is_one_machine(environment, ranks)
+        address = cls.address if is_one_machine else environment.get("MASTER_ADDR", cls.address)
+        return cls(int(rank), int(ranks), int(local or rank), address, port, is_one_machine)
 
     def export(self) -> None:
         """DeepSpeed reads these, and srun sets none of them."""
         os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.ranks), LOCAL_RANK=str(self.local_rank))
+
+
+def _is_one_machine(environment: Mapping[str, str], ranks: str) -> bool | None:
+    # torchrun and deepspeed, in that order. Either may run inside a Slurm step.
+    if local_ranks := environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE"):
+        return local_ranks == ranks
+    if environment.get("SLURM_STEP_NUM_TASKS") == ranks and "SLURM_STEP_NUM_NODES" in environment:
+        return environment["SLURM_STEP_NUM_NODES"] == "1"
+    return None
 
 
 def rank_environment(ranks_on_host: int) -> dict[str, str]:

@@ -2,17 +2,23 @@
 
 import errno
 import json
+import math
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from pretrain.errors import UserError
 from pretrain.runtime.rank_info import RankInfo
 
 JOIN_TIMEOUT_SECONDS = 600
 HANDSHAKE_SECONDS = 5
+LOOPBACK = "127.0.0.1"
+# Under a launcher that does not say where the ranks are, those that take longer than this may be on other machines.
+LOCAL_RANKS_SECONDS = 15
 # A stopped process's kernel still acknowledges, so only a lost node runs into this.
 LOST_NODE_MILLISECONDS = 40_000
 MAX_MESSAGE_BYTES = 2**20
@@ -74,37 +80,52 @@ def connect(info: RankInfo, job: str, cancelled: Callable[[], bool]) -> dict[int
 
 
 def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict[int, Channel]:
+    """The port is opened to the network only if some rank is on another machine."""
+    channels: dict[int, Channel] = {}
+
+    def accept_on(address: str, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with _listener(address, info) as listener:
+            while (missing := sorted(set(range(1, info.ranks)) - set(channels))) and time.monotonic() < deadline:
+                if not still_waiting():
+                    raise UserError(
+                        f"Ranks {missing} did not join within {JOIN_TIMEOUT_SECONDS} seconds. Check that every rank "
+                        "runs the same command."
+                    )
+                with suppress(TimeoutError):
+                    channel = Channel(listener.accept()[0])
+                    handshake = (channel.receive() or [{}])[0]
+                    if handshake.get("job") == job and handshake.get("rank") in missing:
+                        channel.host, channels[handshake["rank"]] = handshake["host"], channel
+                        channel.send(welcome=job)
+                    else:
+                        channel.close()
+
+    if info.address == "localhost" or info.address.startswith("127."):
+        accept_on(LOOPBACK, math.inf)
+    elif info.is_one_machine is None:
+        accept_on(LOOPBACK, LOCAL_RANKS_SECONDS)
+    if len(channels) < info.ranks - 1:
+        accept_on("", math.inf)
+    return channels
+
+
+def _listener(address: str, info: RankInfo) -> socket.socket:
     try:
-        listener = socket.create_server((listening_address(info), info.port), backlog=info.ranks)
+        listener = socket.create_server((address, info.port), backlog=info.ranks)
     except OSError as error:
         state = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
         raise UserError(
             f"Port {info.port} {state}. Choose another with `deepspeed --master_port N` or MASTER_PORT=N."
         ) from None
-    channels: dict[int, Channel] = {}
-    with listener:
-        listener.settimeout(0.5)
-        while missing := sorted(set(range(1, info.ranks)) - set(channels)):
-            if not still_waiting():
-                raise UserError(
-                    f"Ranks {missing} did not join within {JOIN_TIMEOUT_SECONDS} seconds. Check that every rank runs "
-                    "the same command."
-                )
-            with suppress(TimeoutError):
-                channel = Channel(listener.accept()[0])
-                handshake = (channel.receive() or [{}])[0]
-                if handshake.get("job") == job and handshake.get("rank") in missing:
-                    channel.host, channels[handshake["rank"]] = handshake["host"], channel
-                    channel.send(welcome=job)
-                else:
-                    channel.close()
-    return channels
+    listener.settimeout(0.5)
+    return listener
 
 
 def _call(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> Channel:
     while still_waiting():
         with suppress(OSError):
-            channel = Channel(socket.create_connection((info.address, info.port), HANDSHAKE_SECONDS))
+            channel = Channel(socket.create_connection((address_of_rank_0(info), info.port), HANDSHAKE_SECONDS))
             channel.send(job=job, rank=info.rank, host=channel.host)
             if channel.receive_exactly(welcome=job):
                 return channel
@@ -115,6 +136,11 @@ def _call(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> Channe
     )
 
 
-def listening_address(info: RankInfo) -> str:
-    """A job on one machine does not open its port to the network."""
-    return info.address if info.address.startswith("127.") else ""
+def address_of_rank_0(info: RankInfo) -> str:
+    """Ranks on its machine reach it through the loopback interface."""
+    with suppress(OSError):
+        address = socket.gethostbyname(info.address)
+        own = (entry.address for entries in psutil.net_if_addrs().values() for entry in entries)
+        if address.startswith("127.") or address in own:
+            return LOOPBACK
+    return info.address

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from pretrain.errors import UserError, is_transient
 from pretrain.runtime.rank_info import RankInfo
-from pretrain.runtime.rendezvous import Channel
+from pretrain.runtime.rendezvous import LOOPBACK, Channel
 
 TICK_SECONDS = 0.5
 # A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
@@ -45,6 +45,10 @@ class Watchdog:
         """Each rank's host. Collective."""
         others = [self._channels[rank].host for rank in sorted(self._channels)]
         return self.broadcast([socket.gethostname(), *others])
+
+    def is_on_one_machine(self) -> bool:
+        """Collective."""
+        return bool(self.broadcast(all(channel.local_address == LOOPBACK for channel in self._channels.values())))
 
     def address_between_hosts(self) -> str | None:
         """This host's end of a connection that joins two of the job's hosts. None if there is only one. Collective."""

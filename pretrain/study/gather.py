@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.comparable import change_notes, same_tokenizer, seed_differences
+from pretrain.analysis.comparable import change_notes, same_tokenizer, seed_differences, why_incomparable
 from pretrain.analysis.csv_curves import NoValidation
 from pretrain.analysis.curves import Curve, has_test_loss, read_curve
 from pretrain.analysis.results import read_result
@@ -16,7 +16,7 @@ from pretrain.config.stored import is_run
 from pretrain.errors import UserError
 from pretrain.provenance import digest, files_digest
 from pretrain.runs.records import METRICS
-from pretrain.runs.status import final_checkpoint_digest, read_status, state_phrase
+from pretrain.runs.status import final_checkpoint_digest, read_status, spike_notes, state_phrase
 from pretrain.study.index import INDEX, read_index
 from pretrain.study.tuning import Score, Search, validation_loss
 
@@ -60,9 +60,9 @@ class Study:
     runs: list[Path]
 
     def baseline_of(self, group: Group) -> Group | None:
-        """The baseline's group at the same rung, if its losses are per the same tokens."""
+        """The baseline's group at the same rung, if its losses are on the same scale."""
         alike = [other for other in self.groups if other.variant == group.baseline != group.variant]
-        alike = [other for other in alike if same_tokenizer(other.curves[0], group.curves[0])]
+        alike = [other for other in alike if not why_incomparable(other.curves[0], group.curves[0])]
         same_rung = (group.size, group.size and group.config.train.tokens)
         return next((g for g in alike if (g.size, g.size and g.config.train.tokens) == same_rung), None)
 
@@ -113,6 +113,7 @@ def gather(folders: Sequence[Path], baseline: str | None) -> Study:
     warnings = [
         f"{run.name} {state_phrase(statuses[run])} and is left out, which flatters its variant." for run in diverged
     ]
+    warnings += [note for run in runs for note in spike_notes(run, statuses[run])]
     curves, notes = _best_curves([run for run in runs if run not in diverged])
     notes += [f"{name} is left out: its grid has no winner." for name, entry in entries.items() if not entry.runs]
     if not (curves or diverged):

@@ -66,7 +66,9 @@ class LocalRunner:
             self._train(config)
         if not self._training.is_done(config):
             return self._training.has_diverged(config)
-        return all(self._call(words, config.run_path) for words in self._sweep.later_commands(config))
+        commands = self._sweep.later_commands(config)
+        self._sweep.make_room(config, commands)
+        return all(self._call(words, config.run_path) for words in commands)
 
     def _train(self, config: RunConfig) -> None:
         run = config.run_path

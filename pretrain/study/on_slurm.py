@@ -78,6 +78,9 @@ def submit(sweep: Sweep, site: Site, nodes: int, submit_winners: Sequence[str] |
     running = [number for folder in folders for number in queue.jobs_of(folder)]
     _check_memory((job for chain in chains for job in chain), site, nodes)
     sweep.begin()
+    for config in sweep.runs():
+        if not (sweep.training.has_diverged(config) or queue.jobs_of(config.run_path)):
+            sweep.make_room(config, sweep.later_commands(config))
     numbers = _submit_chains(chains, queue)
     if numbers or submit_winners is None:
         name, words = "report", ["report", str(sweep.out), "--out", str(sweep.out / "report")]

@@ -13,9 +13,9 @@ from pretrain.analysis.figures import Plot, efficiency_plot, loss_plot, niah_plo
 from pretrain.analysis.html_page import heading, html_page, note
 from pretrain.analysis.table import Table, csv_text
 from pretrain.errors import UserError
-from pretrain.files import write_text
-from pretrain.json_files import NewerFormat
-from pretrain.provenance import read_record, write_record
+from pretrain.files import text_bytes
+from pretrain.ownership import Outputs, all_exist
+from pretrain.provenance import RECORD
 from pretrain.study import tables
 from pretrain.study.gather import Group, Study, gather, origin_of_report
 from pretrain.study.grid import keys_of
@@ -27,10 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Page:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self.parts, self.files = folder, list[str](), list[Path]()
-        for name in ("figures", "tables"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
+    def __init__(self) -> None:
+        self.parts, self.files = list[str](), dict[str, bytes]()
 
     def heading(self, text: str) -> None:
         self.parts.append(heading(text))
@@ -42,15 +40,13 @@ class Page:
         self.parts.append(f'<p class="warning">Warning: {html.escape(text)}</p>')
 
     def table(self, stem: str, table: Table) -> None:
-        write_text(self._folder / "tables" / f"{stem}.tex", table.as_latex())
-        write_text(self._folder / "tables" / f"{stem}.csv", csv_text([table.header, *table.rows]))
-        self.files += [self._folder / "tables" / f"{stem}.{kind}" for kind in ("tex", "csv")]
+        self.files[f"tables/{stem}.tex"] = text_bytes(table.as_latex())
+        self.files[f"tables/{stem}.csv"] = text_bytes(csv_text([table.header, *table.rows]))
         self.parts.append(table.as_html())
 
     def figure(self, stem: str, title: str, plot: Plot, shown: bool = True) -> None:
-        plot.save(self._folder / "figures" / stem)
-        self.files += [self._folder / "figures" / f"{stem}.{kind}" for kind in ("png", "pdf", "csv")]
-        image = base64.b64encode((self._folder / "figures" / f"{stem}.png").read_bytes()).decode()
+        self.files |= plot.files(f"figures/{stem}")
+        image = base64.b64encode(self.files[f"figures/{stem}.png"]).decode()
         title = html.escape(title)
         self.parts.append(
             f"<details{' open' * shown}><summary>{title}</summary>"
@@ -59,9 +55,9 @@ class Page:
 
 
 def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None) -> Path:
-    study, earlier = gather(folders, baseline), _files_of_earlier_report(out)
+    study, outputs = gather(folders, baseline), Outputs(out, "report", ["report.html"], RECORD)
     origin = origin_of_report([run.absolute() for run in study.runs])
-    groups, page = study.groups, Page(out)
+    groups, page = study.groups, Page()
     _add_warnings(page, study)
     _add_runs(page, study)
     _add_tuning(page, study)
@@ -84,25 +80,9 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
         f"pretrain {pretrain.__version__}."
     )
     title = ", ".join(folder.resolve().name for folder in folders)
-    write_text(out / "report.html", html_page(title, introduction, page.parts))
-    # A figure that this report no longer has would otherwise pass for one of its own.
-    for path in earlier - set(page.files):
-        path.unlink()
-    write_record(out, "report", origin, [out / "report.html", *page.files])
+    files = page.files | {"report.html": text_bytes(html_page(title, introduction, page.parts))}
+    outputs.publish(files, origin, all_exist)
     return out / "report.html"
-
-
-def _files_of_earlier_report(out: Path) -> set[Path]:
-    try:
-        record = read_record(out)
-    except NewerFormat:
-        raise
-    except UserError:
-        return set()
-    if record and record["kind"] != "report":
-        raise UserError(f"{out} holds an {record['kind']}. Choose another --out.")
-    listed = {out / name for name in (record or {}).get("files", ())}
-    return listed & {path for folder in ("figures", "tables") for path in (out / folder).glob("*")}
 
 
 def _add_runs(page: Page, study: Study) -> None:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.results import PAPER_SUITE, read_result
+from pretrain.analysis.results import PAPER_SUITE, RESULT_FILES, read_result
 from pretrain.checkpoint import store
 from pretrain.config.effects import validation_settings
+from pretrain.config.plugin_digest import plugin_origin
+from pretrain.config.plugin_files import read_plugins
 from pretrain.config.plugins import is_trusted, stored_plugins, use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData
@@ -18,6 +20,7 @@ from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.evaluation.text_digests import haystack_digest, tasks_digest
 from pretrain.json_files import NewerFormat, read_json
+from pretrain.ownership import Outputs
 from pretrain.provenance import Origin, differences, indented
 from pretrain.runs.branch import parent_differences
 from pretrain.runs.identity import identity_differences, identity_of
@@ -57,7 +60,7 @@ class Training:
         if not self.is_done(config):
             return False
         last = next(iter(store.checkpoints_in(config.run_path).values()), None)
-        return last is None or _current_export(config.run_path) is not None or store.damage(last) is None
+        return last is None or _current_export(config) is not None or store.damage(last) is None
 
     def has_diverged(self, config: RunConfig) -> bool:
         status = read_status(config.run_path)
@@ -112,7 +115,7 @@ class Training:
                 data = RunData(config).origin
             except MissingData:  # finished runs outlast their data
                 data = {}
-            origin = data | weights_origin(config)
+            origin = data | weights_origin(config) | plugin_origin(config, read_plugins(config.plugins))
             if is_trusted() or not stored_plugins(config):
                 with self._plugins_lock:  # variants may give different parts the same name
                     use_plugins_of(config)
@@ -129,17 +132,32 @@ class Scoring:
 
     def commands(self, config: RunConfig, is_trained: bool) -> list[list[str]]:
         run = config.run_path
-        export, model = str(run / "export"), _current_export(run) if is_trained else None
-        commands = [] if model is not None else [["export", str(run), "--out", export, "--overwrite"]]
+        export, found = run / "export", _current_export(config) if is_trained else None
+        commands = [] if found else [["export", str(run), "--out", str(export), "--overwrite"]]
+        # An export that the user has edited stays as it is, and the checkpoint is scored in its place.
+        scored = run if found and found.is_edited else export
         for kind, (settings, text, flags) in self._evaluations.items():
-            if model is None or not _is_current(run / kind / f"{kind}.json", {**model, "text": text}, settings):
-                commands.append([kind, export, *_flags(out=run / kind, **flags)])
+            if not (found and _is_current(run / kind / f"{kind}.json", {**found.origin, "text": text}, settings)):
+                commands.append([kind, str(scored), *_flags(out=run / kind, **flags)])
         for step in self._earlier_steps(config, is_trained):
             (settings, text, flags), out = self._evaluations["eval"], checkpoint_scores_folder(run, step)
             checkpoint = store.step_folder(run, step)
             if not _is_current(out / "eval.json", {"checkpoint": store.digest_of(checkpoint), "text": text}, settings):
                 commands.append(["eval", str(checkpoint), *_flags(out=out, **flags)])
         return commands
+
+    @staticmethod
+    def make_room(config: RunConfig, commands: Sequence[Sequence[str]], is_trained: bool) -> None:
+        """Sets aside whatever these commands would have to refuse to replace, or would replace for good."""
+        from pretrain.export.replacing import make_room
+
+        run = config.run_path
+        for kind, *words in commands:
+            if kind != "export":
+                out = Path(next(word.removeprefix("--out=") for word in words if word.startswith("--out=")))
+                Outputs.make_room(out, kind, RESULT_FILES[kind])
+            elif store.checkpoints_in(run) or not is_trained:
+                make_room(run / "export", [run])
 
     def _earlier_steps(self, config: RunConfig, is_trained: bool) -> list[int]:
         """Those of the chosen checkpoints that the run has, or will still save."""
@@ -162,23 +180,32 @@ class Scoring:
         return found
 
 
-def _current_export(run: Path) -> Origin | None:
-    """The origin of the run's export, if that is whole and was made from the run's last checkpoint."""
+class _Export(NamedTuple):
+    origin: Origin
+    is_edited: bool = False
+
+
+def _current_export(config: RunConfig) -> _Export | None:
+    """The run's export, if its weights are whole and are those of the run's last checkpoint."""
     from pretrain.export.origin import origin_and_changes
 
-    status = read_status(run)
+    run, status = config.run_path, read_status(config.run_path)
     try:
         origin, changes = origin_and_changes(run / "export")
-        if not origin and not store.checkpoints_in(run):
-            # An earlier release's, which can be neither verified nor made again.
-            state = read_json(run / "export" / "config.json").get("training_state") or {}
-            return {} if state.get("step") == status.get("checkpoint_step") else None
+        settings = read_json(run / "export" / "config.json")
     except NewerFormat:
         raise
     except (UserError, FileNotFoundError):
         return None
-    checkpoint = final_checkpoint_digest(run, status)
-    return origin if origin and not changes and checkpoint in (None, origin.get("checkpoint")) else None
+    if not origin:
+        # An earlier release's can be neither verified nor, without a checkpoint, made again.
+        is_last = (settings.get("training_state") or {}).get("step") == status.get("checkpoint_step")
+        return _Export({}) if is_last and not store.checkpoints_in(run) else None
+    is_damaged = any(name.endswith(".safetensors") or not (run / "export" / name).exists() for name in changes)
+    if is_damaged or final_checkpoint_digest(run, status) not in (None, origin.get("checkpoint")):
+        return None
+    is_rounded = settings.get("table_bits") or (config.train.precision, settings.get("dtype")) == ("fp32", "bfloat16")
+    return _Export({"checkpoint": origin.get("checkpoint")}, True) if changes or is_rounded else _Export(origin)
 
 
 def _is_current(path: Path, origin: Origin, settings: dict[str, Any]) -> bool:

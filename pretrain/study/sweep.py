@@ -7,6 +7,8 @@ from typing import Any
 
 from pretrain.cluster.checks import try_plugins
 from pretrain.config.load import config_arguments
+from pretrain.config.plugin_digest import syntax_digest
+from pretrain.config.plugin_files import EXPORTED_PREFIX, PLUGINS_FOLDER, read_plugins
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
@@ -70,9 +72,14 @@ class Sweep:
         return [config.run_path.name for config in changed if not config.train.branch_from]
 
     def later_commands(self, config: RunConfig) -> list[list[str]]:
-        """A sweep that names plugins asks for its runs' copies of them to be run."""
-        trust = ["--trust-plugins"] * bool(config.model.architecture.plugin_parts)
+        """A sweep that names plugins asks for them to be run, and so for copies that have the same code."""
+        needs_trust = config.model.architecture.plugin_parts and _has_only_copies_of_its_plugins(config)
+        trust = ["--trust-plugins"] if needs_trust else []
         return [[*words, *trust] for words in self._scoring.commands(config, self.training.is_done(config))]
+
+    def make_room(self, config: RunConfig, commands: Sequence[Sequence[str]]) -> None:
+        """Call it before the run's `later_commands` are started."""
+        self._scoring.make_room(config, commands, self.training.is_done(config))
 
     def outstanding(self) -> dict[str, str]:
         """What is left to do for each run, and for each rung whose runs are not known yet."""
@@ -128,3 +135,13 @@ class Sweep:
             "tuned_on": rung.tuned_on,
             "trials": [{"point": point, "run": config.run_path.name} for point, config in rung.own_trials],
         }
+
+
+def _has_only_copies_of_its_plugins(config: RunConfig) -> bool:
+    run = config.run_path
+    copies = [*run.glob(f"checkpoints/step-*/{PLUGINS_FOLDER}/*.py"), *run.glob(f"export/{EXPORTED_PREFIX}*.py")]
+    try:
+        named = {syntax_digest([plugin.source]) for plugin in read_plugins(config.plugins)}
+        return all(syntax_digest([copy.read_bytes()]) in named for copy in copies)
+    except (SyntaxError, ValueError):
+        return False

@@ -19,6 +19,7 @@ from pretrain.analysis.results import (
     metric_label,
     metrics_of,
     niah_caveats,
+    ratio_text,
     score,
 )
 from pretrain.analysis.table import Table
@@ -33,8 +34,8 @@ SPREAD = "With several seeds, a cell is their mean ± their standard deviation."
 SHARED_HARDWARE = "Times are comparable only if each run had the same hardware to itself."
 METHODS = {
     FINISHED_RUNS: "Finished runs: interpolated between the final losses of several budgets.",
-    WITHIN_RUNS: "Within runs: read from a run whose learning rate had not fully decayed, which is biased. A ladder "
-    "with several budgets avoids this.",
+    WITHIN_RUNS: "Within runs: read from a run whose learning rate had not fully decayed, which gives only a bound. A "
+    "ladder with several budgets gives the ratio.",
 }
 
 
@@ -112,10 +113,10 @@ def efficiency_table(compared: Sequence[tuple[str, Group, dict[str, Any]]]) -> T
             group.baseline or "",
             result["method"],
             f"{result['loss']:.3f}",
-            _figure(result["ratio"], "×"),
-            _interval(result["low"], result["high"]),
-            f"{result['tokens_saved']:.1%}".replace("-", "−"),
-            *(_figure(result[key], "×") for key in ("flops_ratio", "seconds_ratio")),
+            ratio_text(result) or NONE,
+            _interval(result["low"], result["high"]) if result["method"] == FINISHED_RUNS else NONE,
+            f"{result['tokens_saved']:.1%}".replace("-", "−") if result["method"] == FINISHED_RUNS else NONE,
+            *(ratio_text(result, key) or NONE for key in ("flops_ratio", "seconds_ratio")),
             *([_figure(reported, "×")] if any(papers) else []),
         ]
         for (name, group, result), reported in zip(compared, papers, strict=True)

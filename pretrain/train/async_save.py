@@ -24,19 +24,17 @@ log = logging.getLogger(__name__)
 
 class AsyncSaver:
     def __init__(
-        self, run: Path, directory: RunDirectory | None, tokenizer_folder: Path | None, group: dist.ProcessGroup
+        self, run: Path, directory: RunDirectory | None, carried: dict[str, bytes], group: dist.ProcessGroup
     ) -> None:
-        """`directory` is None except on rank 0."""
-        self._run, self._directory, self._group = run, directory, group
-        # Read now, when it has just been verified, since it may be edited while the run goes on.
-        self._tokenizer = tokenizer.read_files(tokenizer_folder) if tokenizer_folder and directory else None
+        """`directory` is None except on rank 0. Every checkpoint gets the `carried` files."""
+        self._run, self._directory, self._carried, self._group = run, directory, carried, group
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def start(self, copy_state: Callable[[], list[TensorSlice]], metadata: CheckpointMetadata) -> None:
+    def start(self, copy_state: Callable[[], list[TensorSlice]], metadata: CheckpointMetadata, is_last: bool) -> None:
         """Waits for the previous save first, so that there is never more than one copy of the state."""
         self.wait()
-        self._saving = self._thread.submit(self._save, copy_state(), metadata)
+        self._saving = self._thread.submit(self._save, copy_state(), metadata, is_last)
 
     def raise_if_failed(self) -> None:
         if self._saving is not None and self._saving.done():
@@ -47,9 +45,10 @@ class AsyncSaver:
             self._saving.result()
             self._saving = None
 
-    def _save(self, slices: list[TensorSlice], metadata: CheckpointMetadata) -> None:
+    def _save(self, slices: list[TensorSlice], metadata: CheckpointMetadata, is_last: bool) -> None:
         staging = store.staging_folder(self._run, metadata.train_state.step)
         try:
+            self._prune(metadata)  # the last checkpoint may have proved sound since it was saved
             write_slices(slices, staging, self._group)
             slices.clear()
             own = {file.name: checksum(file) for file in staging.glob(f"__{self._group.rank()}_*")}
@@ -57,6 +56,7 @@ class AsyncSaver:
             dist.all_gather_object(gathered, own, group=self._group)
             if self._directory:
                 self._publish(self._directory, staging, metadata, {k: v for part in gathered for k, v in part.items()})
+            self._prune(metadata, metadata.train_state.step if is_last else None)
         except (CheckpointException, OSError) as error:
             if self._directory is None and isinstance(error, CheckpointException):
                 return  # rank 0 has the same exception, and ends the job once it has cleaned up
@@ -67,15 +67,17 @@ class AsyncSaver:
         self, directory: RunDirectory, staging: Path, metadata: CheckpointMetadata, checksums: dict[str, str]
     ) -> None:
         directory.lock.require_held()
-        if self._tokenizer:
-            tokenizer.write_files(self._tokenizer, staging / "tokenizer")
+        tokenizer.write_files(self._carried, staging)
         write_copies(staging, directory.plugins)
         folder = store.publish(staging, self._run, metadata, checksums)
         directory.note_checkpoint(metadata.train_state.step)
         log.info("Saved %s", folder)
+
+    def _prune(self, metadata: CheckpointMetadata, ends_at: int | None = None) -> None:
         # A run whose last gradients were not finite may have diverged, so no older checkpoint is deleted.
-        if not metadata.train_state.skipped_in_a_row:
-            store.prune(self._run, metadata.config.checkpoint)
+        if self._directory and not metadata.train_state.skipped_in_a_row:
+            self._directory.lock.require_held()
+            self._directory.prune(metadata.config.checkpoint, ends_at)
 
     def _explained(self, cause: BaseException, staging: Path) -> UserError:
         free = shutil.disk_usage(self._run).free

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import NO_TIMEOUT
-from pretrain.runtime.interfaces import point_gloo_at
+from pretrain.runtime.interfaces import keep_to_loopback, point_gloo_at
 from pretrain.runtime.rank_info import RankInfo
-from pretrain.runtime.rendezvous import listening_address
+from pretrain.runtime.rendezvous import LOOPBACK, address_of_rank_0
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train.optim.zero_internals import skip_shared_memory_collectives
 
@@ -21,19 +21,23 @@ JOIN_TIMEOUT = timedelta(minutes=30)
 
 def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
     """Rank 0 opens torch's store on any free port, and tells the others which."""
-    if address := watchdog.address_between_hosts():
+    is_one_machine = watchdog.is_on_one_machine()
+    if not is_one_machine and (address := watchdog.address_between_hosts()):
         point_gloo_at(address)
     store: dist.Store = dist.HashStore()
+    host = address_of_rank_0(info)
     if info.ranks > 1 and info.rank == 0:
-        listener = socket.create_server((listening_address(info), 0))
+        listener = socket.create_server((LOOPBACK if is_one_machine else "", 0))
         port = watchdog.broadcast(listener.getsockname()[1])
-        store = dist.TCPStore(info.address, port, info.ranks, True, JOIN_TIMEOUT, master_listen_fd=listener.detach())
+        store = dist.TCPStore(host, port, info.ranks, True, JOIN_TIMEOUT, master_listen_fd=listener.detach())
     elif info.ranks > 1:
-        store = dist.TCPStore(info.address, watchdog.broadcast(None), info.ranks, False, JOIN_TIMEOUT)
-    join(store, info.rank, info.ranks, device)
+        store = dist.TCPStore(host, watchdog.broadcast(None), info.ranks, False, JOIN_TIMEOUT)
+    join(store, info.rank, info.ranks, device, is_one_machine)
 
 
-def join(store: dist.Store, rank: int, ranks: int, device: Device) -> None:
+def join(store: dist.Store, rank: int, ranks: int, device: Device, is_one_machine: bool = True) -> None:
+    if is_one_machine:
+        keep_to_loopback()
     # A collective then starts before a product that is ready at the same time, and so overlaps with it.
     os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     # Given a device_id, every rank would take part in creating every NCCL group. Now only members do, on first use.

@@ -1,13 +1,15 @@
-"""`train.graft`: tables that are added to a trained model. They start at zero, which must leave it as it was."""
+"""`train.graft`: tables that are added to a trained model. Their memory starts at zero, which must change nothing."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
 from pretrain.config.schema import MEMORY_OPTIONS, PART_OPTIONS
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
-from pretrain.model.decoder import tensor_shapes
+from pretrain.model.decoder import meta_model, tensor_shapes
+from pretrain.model.roles import Role, declared_weights
 
 
 def grafted_keys(trained: Architecture, ours: Architecture) -> list[str]:
@@ -31,6 +33,17 @@ def _require_values_unchanged(arch: Architecture) -> None:
             f"model.memory_mix {arch.memory_mix!r} changes the values even with a memory of zero, so it cannot be "
             "grafted. Use add or scale."
         )
+
+
+def grafted_roles(arch: Architecture, is_trained: Callable[[str], bool]) -> dict[str, Role]:
+    """How the new weights start. One update would make a normalised row of zeros full-sized, so the scale is zero."""
+    model = meta_model(arch)
+    weights = [weight for weight in declared_weights(model) if not is_trained(weight.name)]
+    starts = {weight.module: 0.0 if weight.role.is_table else weight.role.initial_value for weight in weights}
+    for attention in (model.model.blocks[layer].attn for layer in arch.table_layers):
+        if attention.m_norm in starts:
+            starts |= {attention.m_norm: 0.0, attention.m_proj: None}
+    return {name: dataclasses.replace(role, initial_value=starts[module]) for name, module, role in weights}
 
 
 def backbone_names(arch: Architecture) -> set[str]:

@@ -1,20 +1,16 @@
 """`train.init_from`: a run's first weights from a model directory."""
 
 import json
-import logging
 import shlex
 
-from pretrain.checkpoint.model_code import model_code
+from pretrain.checkpoint.model_code import require_same_model_code
 from pretrain.config.schema import ROPE_KEYS, RunConfig
 from pretrain.data import hub, tokenizer
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.export.model_folder import ModelFolder
 from pretrain.export.origin import recorded_model_code, verified_origin
-from pretrain.provenance import MODEL_CODE, differences
 from pretrain.train.graft import grafted_keys
-
-log = logging.getLogger(__name__)
 
 
 def check_initial_model(config: RunConfig, run_data: RunData) -> None:
@@ -22,8 +18,7 @@ def check_initial_model(config: RunConfig, run_data: RunData) -> None:
     if (folder := initial_model(config)) is None:
         return
     verified_origin(folder.path)
-    if differences(recorded_model_code(folder.settings), {MODEL_CODE: model_code(folder.arch)}):
-        log.warning("%s was trained with other model code, so its weights will compute something else.", folder.path)
+    require_same_model_code(recorded_model_code(folder.settings), folder.arch, folder.path)
     if run_data.tokenizer_folder and (folder.path / tokenizer.DEFINITION).is_file():
         both = (tokenizer.read_files(path) for path in (folder.path, run_data.tokenizer_folder))
         if clash := tokenizer.disagreement(*both):

@@ -20,6 +20,8 @@ from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
+from pretrain.data.tokenizer import read_files
+from pretrain.export.companions import inherited_files
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.runs.branch import require_still_there
@@ -85,7 +87,7 @@ class Loop:
             state.import_weights(self._trainer.model, folder, job.config.seed)
         else:
             state.initialize_weights(self._trainer.model, job.config.seed)
-        self._saver = AsyncSaver(job.config.run_path, job.directory, job.run_data.tokenizer_folder, self._groups.saving)
+        self._saver = AsyncSaver(job.config.run_path, job.directory, self._carried_files(), self._groups.saving)
         self._saved_at, self._save_owed = time.monotonic(), False
         self._metrics, self._validation_put_off = None, False
         scores = self._validate() if job.start.validates_first else None
@@ -97,6 +99,14 @@ class Loop:
             self._metrics = Metrics(job.config, wandb, job.train_state.step + 1, self._schedule.stop_step)
 
         self._step_started = time.perf_counter()
+
+    def _carried_files(self) -> dict[str, bytes]:
+        """What each checkpoint holds for an export's sake. It is read now, since it may be edited during the run."""
+        if self._job.directory is None:
+            return {}
+        folder, start = self._job.run_data.tokenizer_folder, self._job.start
+        files = {f"tokenizer/{name}": content for name, content in (read_files(folder) if folder else {}).items()}
+        return files | inherited_files(self._config, Path(start.checkpoint) if start.checkpoint else None)
 
     def _load(self, checkpoint: Path) -> None:
         try:
@@ -173,7 +183,8 @@ class Loop:
             schedule_tokens_per_step=self._schedule.tokens_per_step,
         )
         speed = config.tokens_per_step / wall_seconds
-        peak = peak_flops(config, self._job.device.name)
+        # The count of FLOPs has gradients that a frozen backbone never computes.
+        peak = None if config.train.freeze_backbone else peak_flops(config, self._job.device.name)
         record = {
             "step": now.step,
             "tokens": now.tokens,
@@ -198,6 +209,7 @@ class Loop:
         if self._metrics and self._job.directory:
             self._job.directory.lock.require_held()
             self._metrics.add(record, is_complete=not self._validation_put_off)
+            self._job.directory.note_step(record)
 
     def _validate(self) -> dict[str, Any]:
         return validate(self._trainer, self._job.run_data, self._job.layout, self._job.watchdog.heartbeat)
@@ -232,7 +244,7 @@ class Loop:
             branch = Branch(**start.branch) if start.branch else None
             metadata = CheckpointMetadata(train_state, self._config, start.origin, start.changes, branch, corpora)
             copies = not self._config.keeps_tables_on_host
-            self._saver.start(lambda: state.host_state(self._trainer.model, copy=copies), metadata)
+            self._saver.start(lambda: state.host_state(self._trainer.model, copy=copies), metadata, bool(stopping))
             if not copies:  # a second copy of such tables may not fit, so training waits until they are written
                 self._saver.wait()
             self._saved_at, self._save_owed = time.monotonic(), False

@@ -3,18 +3,17 @@
 from contextlib import suppress
 from typing import Any
 
-from pretrain.checkpoint.model_code import model_code
+from pretrain.checkpoint.model_code import model_origin
 from pretrain.checkpoint.plugin_code import plugin_code
 from pretrain.config.schema import RunConfig
 from pretrain.data import hub
 from pretrain.errors import UserError
-from pretrain.export.model_folder import tensor_files
-from pretrain.provenance import MODEL_CODE, files_digest
+from pretrain.export.model_folder import weights_digest
 
 
 def code_origin(config: RunConfig) -> dict[str, Any]:
     """The config's plugins must have been loaded. They are tried first, so that a faulty one is named."""
-    return plugin_code(config) | {MODEL_CODE: model_code(config.model.architecture)}
+    return plugin_code(config) | model_origin(config.model.architecture)
 
 
 def weights_origin(config: RunConfig) -> dict[str, Any]:
@@ -23,5 +22,5 @@ def weights_origin(config: RunConfig) -> dict[str, Any]:
         return {}
     with suppress(UserError):
         name = config.train.init_from
-        return {"initial weights": name and files_digest(sorted(set(tensor_files(hub.model_folder(name)).values())))}
+        return {"initial weights": name and weights_digest(hub.model_folder(name))}
     return {}

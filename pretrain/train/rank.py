@@ -14,8 +14,10 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Branch, TrainState
 from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, read_config
+from pretrain.config.plugin_digest import plugin_origin
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
+from pretrain.config.stored import has_been_launched
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
 from pretrain.files import write_text
@@ -27,6 +29,7 @@ from pretrain.runs.schedule import Schedule
 from pretrain.runs.starting_point import is_requeued
 from pretrain.runs.wandb_log import catch_up
 from pretrain.runtime import toolchain
+from pretrain.runtime.ancestry import stop_with_deepspeed
 from pretrain.runtime.rank_info import RankInfo, rank_environment, users_environment
 from pretrain.runtime.rendezvous import connect
 from pretrain.runtime.signals import StopRequest
@@ -41,6 +44,7 @@ START_UP_MINUTES = 30
 def run_rank(name: str, overrides: Sequence[str], options: ResumeOptions, stop: StopRequest) -> NoReturn:
     info = RankInfo.from_environment()
     info.export()
+    stop_with_deepspeed()
     show_messages(info.rank == 0)
     job = hashlib.sha256(repr((name, list(overrides), info.ranks)).encode()).hexdigest()
     watchdog = Watchdog(info, connect(info, job, lambda: bool(stop.signal_number)))
@@ -63,13 +67,15 @@ def _train(
     data_overrides = [override for override in overrides if override.startswith("data")]
     run_data = RunData(config, shlex.join(config_arguments(name, data_overrides)))
     require_apart(config)
-    if starts_as_branch(config, None if is_requeued(config.run_path) else options.from_step):
+    if info.rank == 0 and starts_as_branch(config, None if is_requeued(config.run_path) else options.from_step):
         check_branch(config, run_data)
     toolchain.require_compiler(config)
     toolchain.use_node_local_caches()
     hosts = watchdog.hosts()
     ranks_on_host = hosts.count(hosts[info.rank])
     os.environ.update(rank_environment(ranks_on_host) | users_environment())
+    # Before the slow imports, so that `pretrain stop` finds the job. A new run's directory waits for the checks.
+    directory = _lock_run(config, watchdog, stop) if info.rank == 0 and has_been_launched(config.run_path) else None
     plugins = use_plugins_of(config)  # not earlier, since a plugin may import torch, which reads those variables
 
     from pretrain.parallel.device import Device
@@ -82,16 +88,14 @@ def _train(
     check_machine(config, layout, device, ranks_on_host)
     if watchdog.broadcast(device.is_cuda) != device.is_cuda:
         raise UserError(f"Only one of {hosts[0]} and {hosts[info.rank]} has GPUs. Run `pretrain doctor` on both.")
-    directory, start = None, None
+    start = None
     if info.rank == 0:
-        origin = run_data.origin | code_origin(config)
+        origin = run_data.origin | code_origin(config) | plugin_origin(config, plugins)
         if not config.train.branch_from and (options.from_step == 0 or not store.checkpoints_in(config.run_path)):
             check_initial_model(config, run_data)
         origin |= weights_origin(config)
-        directory = RunDirectory(config, plugins)
-        watchdog.on_exit.append(directory.close)
-        directory.lock.on_stop_request(stop.note_stop_command)
-        start = directory.open(run_data, origin, layout, options)
+        directory = directory or _lock_run(config, watchdog, stop)
+        start = directory.open(run_data, origin, plugins, layout, options)
     start, train_state = Start(*watchdog.broadcast(start)), TrainState()
     if start.checkpoint:
         saved = store.read_metadata(Path(start.checkpoint))
@@ -121,6 +125,13 @@ def _train(
     watchdog.heartbeat()
     join_through(watchdog, info, device)
     Loop(Job(config, layout, run_data, device, watchdog, stop, directory, start, train_state)).run()
+
+
+def _lock_run(config: RunConfig, watchdog: Watchdog, stop: StopRequest) -> RunDirectory:
+    directory = RunDirectory(config)
+    watchdog.on_exit.append(directory.close)
+    directory.lock.on_stop_request(stop.note_stop_command)
+    return directory
 
 
 def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state: TrainState, devices: str) -> None:

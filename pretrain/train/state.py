@@ -5,9 +5,9 @@ from pathlib import Path
 from pretrain.checkpoint.reader import StateReader
 from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
 from pretrain.export.model_folder import ModelFolder
-from pretrain.model.roles import ZERO_TABLE
 from pretrain.train import initialization
 from pretrain.train.build import ShardedModel
+from pretrain.train.graft import grafted_roles
 
 
 def initialize_weights(model: ShardedModel, seed: int) -> None:
@@ -37,11 +37,12 @@ def host_state(model: ShardedModel, copy: bool = True) -> list[TensorSlice]:
 
 def import_weights(model: ShardedModel, folder: ModelFolder, seed: int) -> None:
     """What the directory lacks is being grafted."""
+    grafted = grafted_roles(model.decoder.arch, folder.has)
     for optimizer in model.optimizers:
         for weight in optimizer.weights:
             for part in optimizer.slices_of(weight, "weights"):
                 if folder.has(weight.name):
                     folder.fill(in_blocks(part))
                 else:
-                    initialization.initialize(part, ZERO_TABLE if weight.role.is_table else weight.role, seed)
+                    initialization.initialize(part, grafted[weight.name], seed)
         optimizer.copy_master_weights()

@@ -55,7 +55,7 @@ def _score(
                 for layer in memory_layers:
                     memory = model.decoder.blocks[layer].attn.memory(rows.of_layer(micro.number, layer))
                     add_squares(1, layer, cast(Tensor, memory))
-            text_bytes += run_data.token_bytes.count(batch.input_ids, batch.targets) if run_data.token_bytes else 0
+            text_bytes += run_data.text_bytes(batch)
             heartbeat()
 
     # Tensor-parallel ranks count the same text, which cancels in every ratio.
@@ -63,7 +63,7 @@ def _score(
     dist.all_reduce(sums)
     losses, tokens, text_bytes, squares = sums.cpu().split([sources, sources, 1, squares.numel()])
     metrics: dict[str, Any] = {f"{split}_loss": (losses.sum() / tokens.sum()).item()}
-    metrics[f"{split}_bits_per_byte"] = (losses.sum() / text_bytes).item() / math.log(2) if text_bytes else None
+    metrics[f"{split}_bits_per_byte"] = (losses.sum() / text_bytes).item() / math.log(2) if text_bytes > 0 else None
     paths = [share.path for share in trainer.config.data.shares]
     own = {path: torch.tensor([other == path for other in paths]) for path in paths}
     metrics[f"{split}_sources"] = {path: (losses[own[path]].sum() / tokens[own[path]].sum()).item() for path in own}

@@ -22,8 +22,9 @@ def test_a_known_ratio_comes_back(efficiency, tmp_path):
     outcome, result = efficiency(
         [write_run(tmp_path / "a")], [write_run(tmp_path / "b", 1.42, preset="ma_tiny", seconds_a_step=2)]
     )
-    assert "1.42× (29.6% saved)" in outcome.out
-    assert f"train.tokens={result['confirming_tokens']}" in outcome.out
+    assert outcome.out.startswith("The baseline ends at validation loss 2.9972")
+    assert "only that it is at least 1.42×" in outcome.out
+    assert f"train.tokens={result['settling_tokens']}" in outcome.out
     assert result["loss"] == pytest.approx(law(TOKENS[-1]))
     assert result["confirming_tokens"] == pytest.approx(TOKENS[-1] / 1.42, rel=1e-3)
     assert result["seconds_ratio"] == pytest.approx(0.71, rel=1e-3)
@@ -164,3 +165,33 @@ def test_an_exported_chart_is_read_given_the_tokens_in_a_step(efficiency, tmp_pa
     _, result = efficiency(*sides, "--tokens-per-step", 2048, "--tokens-per-step", 4096)
     assert result["ratio"] == pytest.approx(1.42, rel=2e-3)
     assert result["metric"] == ("training" if "training" in chart else "validation")
+
+
+def test_one_budget_gives_a_bound_or_no_ratio_at_all(efficiency, tmp_path):
+    slow, fast = write_run(tmp_path / "a"), write_run(tmp_path / "b", 1.25)
+    assert "at most 0.80×" in efficiency([fast], [slow])[0].out
+    for outcome, result in (
+        efficiency([slow], [fast], "--loss", 3.1),
+        efficiency([slow], [write_run(tmp_path / "c", 1.25, state="stopped")]),
+    ):
+        assert ("×" in outcome.out, result["bound"]) == (False, None)
+
+
+def test_losses_on_different_scales_are_not_compared(efficiency, tmp_path):
+    base = write_run(tmp_path / "a")
+    efficiency([base], [write_run(tmp_path / "b", data="b", tokenizer="u")])[0].refused("bits per byte")
+    efficiency([base], [write_run(tmp_path / "c", 1.1, "validation.tokens=64")])[0].refused("different text")
+    efficiency([base], [write_run(tmp_path / "d", data="b")], "--metric", "training")[0].refused("different text")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "run,tokens,val_loss\na,1000,6\na,2000,5\nb,3000,7\nb,4000,4\n",
+        "tokens,val_loss\n1000,6\n2000,5\n1000,7\n2000,4\n",
+        "tokens,val_loss\n1000,6\n1000,7\n2000,5\n2000,4\n",
+    ],
+)
+def test_a_file_of_several_runs_is_refused(efficiency, tmp_path, rows):
+    (file := tmp_path / "runs.csv").write_text(rows)
+    efficiency([file], [write_run(tmp_path / "a")])[0].refused("holds several runs")

@@ -9,5 +9,5 @@ def test_no_name_is_drawn_as_boxes(tmp_path):
     axes.set_title("é 基线 \u0378")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        Plot(figure, []).save(tmp_path / "plot")
+        Plot(figure, []).files("plot")
     assert axes.get_title().startswith("é ") and axes.get_title().endswith("<U+0378>")

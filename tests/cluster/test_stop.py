@@ -40,3 +40,12 @@ def test_a_job_that_left_the_queue_without_starting(cli, tmp_path, monkeypatch):
     (job := tmp_path / "run" / "slurm" / "20260101-000000-train-abcd").mkdir(parents=True)
     (job / "job-id").write_text("7")
     assert "dead before it started" in cli("status", tmp_path).ok().out
+
+
+def test_a_launch_that_has_not_reached_the_lock_is_stopped_too(cli, job):
+    job.run("train.stop_at_step=2").ok()
+    with job.start_ranks("train.steps=100000", ranks=1, program=("-m", "tests.support.late_rank")) as running:
+        cli("stop", job.path).ok()
+        (job.folder / "go-on").touch()
+        assert "on `pretrain stop`" in running.finish(60).ok().err
+    assert (job.status()["state"], job.step()) == ("stopped", 3)

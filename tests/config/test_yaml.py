@@ -86,3 +86,15 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
         assert json.dumps(read(tmp_path_factory.getbasetemp(), text)).startswith("{")
     except UserError as error:
         assert "a.yaml" in str(error)
+
+
+def test_a_key_may_have_dots_as_in_set(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        "extends: ma_tiny\noptimizer.lr: 1e-4\noptimizer: {clip: 2}\ntrain.tokens: 99"
+    )
+    assert load_config(file, ["run_dir=a"]) == load_config(
+        "ma_tiny", ["run_dir=a", "optimizer.lr=1e-4", "optimizer.clip=2", "train.tokens=99"]
+    )
+    file.write_text("extends: ma_tiny\noptimizer.lr: 1e-4\noptimizer: {lr: 2}")
+    with pytest.raises(UserError, match=r"sets optimizer\.lr twice"):
+        load_config(file)

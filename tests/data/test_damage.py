@@ -8,12 +8,12 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from pretrain.config.layout import layout_for
-from pretrain.data import run_data
+from pretrain.data import made_sums, run_data
 from pretrain.data.corpus import MissingData, damage, open_corpus
 from pretrain.data.run_data import RunData
 from pretrain.data.tokenizer import Encoder, tokenizer_files, write_files
 from pretrain.errors import UserError
-from tests.support.commands import fingerprint_of
+from tests.support.commands import Job, fingerprint_of
 from tests.support.small import small_config, write_megatron
 from tests.support.texts import json_lines, paragraphs
 
@@ -89,13 +89,34 @@ def test_a_shard_that_was_copied_with_its_checksums_from_other_data(prepare, tmp
         opened(tmp_path / "data").verify()
 
 
-def test_large_data_without_block_checksums_says_how_to_add_them(prepare, tmp_path, monkeypatch, messages):
+def test_large_data_without_block_checksums_gets_them(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(run_data, "ALWAYS_SCANNED_TOKENS", 100)
     (tmp_path / "data" / f"{SHARD}.sums").unlink()
     opened(tmp_path / "data").verify()
-    assert "repeat the `pretrain prepare` command" in messages.text
-    prepare().ok()
-    assert open_corpus(tmp_path / "data").train.spans[0].shard.is_verified_as_read
+    flip(tmp_path / "data" / f"{SHARD}.bin", 9000)
+    with pytest.raises(UserError, match="has changed since it was prepared"):
+        opened(tmp_path / "data").verify()
+
+
+def test_every_token_of_another_tools_files_is_under_a_checksum_that_is_made_once(tmp_path, monkeypatch):
+    write_megatron(tmp_path / "data" / "a", [np.arange(1000) % 300] * 300)
+    (tmp_path / "data" / "a.sums").unlink()
+    job = Job(tmp_path, tmp_path / "data", "data.validation_fraction=0.1")
+    job.run("train.stop_at_step=2").ok()
+    before = fingerprint_of(tmp_path / "data")
+    with monkeypatch.context() as patch:
+        patch.setattr(made_sums, "block_sums", None)
+        running = opened(tmp_path / "data", "data.validation_fraction=0.1")
+        running.verify()
+    assert sorted(before) == ["a.bin", "a.idx"]
+
+    flip(tmp_path / "data" / "a.bin", 4000)  # between the first two samples
+    assert opened(tmp_path / "data", "data.validation_fraction=0.1").fingerprint == running.fingerprint
+    job.run().refused("data checksum")
+    with pytest.raises(UserError, match="has changed"):
+        running.corpora[0].shards[0].read(1990, 2010)
+    flip(tmp_path / "data" / "a.bin", 4000)
+    job.run().ok()
 
 
 def test_a_merge_does_not_trust_a_parts_files(prepare, tmp_path):

@@ -91,3 +91,14 @@ def test_lora_refuses_tables_that_cannot_train(exports):
     for model in (load(exports(), tables="host"), load(exports(table_bits=8))):
         with pytest.raises(ValueError, match=r"(HostTable|QuantizedTable)\(\) is not supported"):
             get_peft_model(model, LoraConfig(target_modules=["q_proj", "m_proj"]))
+
+
+def test_peft_keeps_a_tied_head_tied(exports):
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["embeddings"]}
+    model = get_peft_model(load(exports("model.tie_embeddings=true")), LoraConfig(ensure_weight_tying=True, **options))
+    ids = torch.arange(3, 12)[None]
+    model(ids, labels=ids).loss.backward()
+    torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.1).step()
+    trained, merged = model(ids).logits, model.merge_and_unload()
+    assert torch.equal(merged.lm_head.weight, merged.model.embeddings.weight)
+    assert relative_error(merged(ids).logits, trained) < 1e-5

@@ -39,7 +39,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_its_log_probabilities_are_ours(exports, tmp_path, case):
     ranks, settings, options = CASES[case]
-    folder = exports(*SHAPE, *settings, **options)
+    folder = exports(*SHAPE, *settings, trim_vocabulary=True, **options)
     model, first = load(folder), torch.randint(3, 400, (300,), generator=torch.Generator().manual_seed(0)).tolist()
     command = [VLLM, "serve", folder, "--trust-remote-code", "--dtype", "float32", "--tensor-parallel-size", ranks]
     command += ["--enable-prefix-caching", "--enable-chunked-prefill", "--max-num-batched-tokens", 48]
@@ -65,4 +65,10 @@ def test_ngrams_are_refused_with_the_reason(exports, tmp_path):
     command = [VLLM, "serve", exports(*SHAPE, *NGRAMS), "--trust-remote-code", "--dtype", "float32", "--enforce-eager"]
     reason = r"an engine with a paged cache \(vllm\) cannot supply"
     with pytest.raises(AssertionError, match=reason), server(command, tmp_path, ON_CPU):
+        pass
+
+
+def test_ids_without_text_are_refused_with_the_cure(exports, tmp_path):
+    command = [VLLM, "serve", exports(*SHAPE), "--trust-remote-code", "--dtype", "float32", "--enforce-eager"]
+    with pytest.raises(AssertionError, match="--trim-vocabulary"), server(command, tmp_path, ON_CPU):
         pass

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 
-from pretrain.checkpoint.model_code import model_code
+from pretrain.checkpoint.model_code import _long_outputs, model_code, model_origin
 from pretrain.data.run_data import RunData
 from pretrain.errors import UserError
-from pretrain.model import decoder
+from pretrain.model import decoder, kernels
 from pretrain.model.mixes import MIXES, Mix
+from pretrain.provenance import differences
 from pretrain.train.init_from import check_initial_model
 from tests.support.commands import PRETRAIN, ROOT, Job, run, run_forked
 from tests.support.models import load, random_export
@@ -77,8 +78,14 @@ def test_damaged_weights_are_refused_and_an_edit_is_named(cli, export):
     generate = ["generate", export, "--prompt", "The", "--max-new-tokens", 3, "--temperature", 1e-45]
     cli("verify", export).ok()
     settings = json.loads((export / "config.json").read_text())
-    (export / "config.json").write_text(json.dumps(settings | {"rope_theta": 5e4, "window_size": 4}))
-    assert "edited since it was exported: config.json" in cli(*generate).ok().err
+    for edit in ({"rope_theta": 5e4}, {"window_size": 4}, {"norm_eps": 0.1, "transformers_version": "5"}):
+        (export / "config.json").write_text(json.dumps(settings | edit))
+        cli(*generate).refused("no longer matches its weights", next(iter(edit)).removesuffix("_size"))
+    (export / "config.json").write_text(json.dumps(settings | {"attn_implementation": "someone/kernel"}))
+    cli(*generate).refused("asks for code from the Hub")
+    longer = {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "max_position_embeddings": 32}
+    (export / "config.json").write_text(json.dumps(settings | longer))
+    assert "has been edited (config.json)" in cli(*generate).ok().err
     weights = bytearray((export / "model.safetensors").read_bytes())
     weights[-4] ^= 1
     (export / "model.safetensors").write_bytes(weights)
@@ -131,3 +138,31 @@ def test_every_writer_names_the_full_disk(small_disk, trained, prepared, command
     (small_disk / "ballast").unlink()
     run(["mount", "-o", "remount,size=50m", small_disk]).ok()
     run_forked([*PRETRAIN, command, *words[command]]).ok()
+
+
+def test_a_run_does_not_start_from_weights_of_other_code(tmp_path, prepared, monkeypatch):
+    monkeypatch.setitem(MIXES, "mine", rule(2))
+    export = random_export(tmp_path, prepared, "model.memory_mix=mine", fold=False)[0]
+    monkeypatch.setitem(MIXES, "mine", rule(3))
+    config = small_config(
+        "model.memory_mix=mine", "model.vocab_size=401", f"data.path={prepared}", f"train.init_from={export}"
+    )
+    with pytest.raises(UserError, match="trained with other code"):
+        check_initial_model(config, RunData(config))
+
+
+VISIBLE, BLOCKS = kernels._visible, kernels._sdpa_in_blocks
+MISTAKES = {
+    "twice the window": ("_visible", lambda queries, keys, window, *rest: VISIBLE(queries, keys, 2 * window, *rest)),
+    "no documents": ("_visible", lambda queries, keys, window, _, device: VISIBLE(queries, keys, window, None, device)),
+    "only in long sequences": ("_sdpa_in_blocks", lambda q, k, v, mask: BLOCKS(q, k, v, mask._replace(documents=None))),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_an_edit_to_the_masks_is_other_code(monkeypatch, mistake):
+    arch = small_config("model.window=9").model.architecture
+    before = model_origin(arch)
+    monkeypatch.setattr("pretrain.checkpoint.model_code._long_outputs", _long_outputs.__wrapped__)
+    monkeypatch.setattr(kernels, *MISTAKES[mistake])
+    assert differences(before, model_origin(arch))

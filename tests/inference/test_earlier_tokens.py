@@ -113,3 +113,21 @@ def test_a_shared_table_offloaded_to_disk(exports, tmp_path):
     places = {f"model.{name}": "cpu" for name, _ in load(folder).model.named_children() if name != "layers"}
     places |= {"model.m_ngrams": "disk", "model.layers.0": "disk", "model.layers.1": "cpu", "lm_head": "cpu"}
     assert torch.equal(load(folder, device_map=places, offload_folder=tmp_path)(IDS).logits, load(folder)(IDS).logits)
+
+
+@pytest.mark.parametrize("recall", [False, True])
+@pytest.mark.parametrize("variant", ["ngrams", "every_table"])
+@torch.no_grad()
+def test_a_windows_cache_keeps_the_tokens_before_a_long_stretch_of_padding(exports, variant, recall):
+    model = load(exports(*VARIANTS[variant], "model.window=10"), recall=recall)
+    ids = torch.randint(3, 400, (1, 26), generator=torch.Generator().manual_seed(0))
+    real = torch.tensor([[1] * 8 + [0] * 12 + [1] * 6])
+    options = {"attention_mask": real, "position_ids": real.cumsum(1) - 1}
+    cache = None
+    for start, stop in ((0, 8), (8, 20), (20, 26)):
+        part = {"attention_mask": real[:, :stop], "position_ids": options["position_ids"][:, start:stop]}
+        found = model(ids[:, start:stop], cache=cache, use_cache=True, **part)
+        cache = found.cache
+    assert relative_error(found.logits, model(ids, use_cache=False, **options).logits[:, 20:]) < 1e-5
+    with pytest.raises(ValueError, match="out of a static cache's window"):
+        model.generate(ids, attention_mask=real, max_new_tokens=2, cache_implementation="static")

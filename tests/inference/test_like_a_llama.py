@@ -206,3 +206,7 @@ def test_ids_that_the_tokenizer_lacks_are_never_drawn(exports, attention):
     model = load(exports(f"model.attention={attention}", "model.vocab_size=800"))
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": 20, "num_return_sequences": 5}
     assert model.generate(IDS, **options).max() < 400 <= model.generate(IDS, suppress_tokens=[0], **options).max()
+
+
+def test_the_path_may_be_given_by_its_name(either):
+    assert type(load(either)).from_pretrained(pretrained_model_name_or_path=either).config.vocab_size == 401

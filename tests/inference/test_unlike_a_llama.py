@@ -100,3 +100,22 @@ def test_projections_split_by_transformers_are_refused(exports):
     queries.weight.data = queries.weight.data.chunk(2)[0]
     with pytest.raises(ValueError, match="cannot split the tables by head"):
         model(IDS)
+
+
+def test_casting_does_not_round_scaled_rope(exports):
+    folder = exports('model.rope_scaling={"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 4}')
+    ids = torch.arange(3, 300)[None]
+    assert torch.equal(load(folder).to(torch.bfloat16)(ids).logits, load(folder, dtype=torch.bfloat16)(ids).logits)
+
+
+@pytest.mark.parametrize(
+    "settings", [[], ["model.attention=standard"], ["model.per_layer_size=4", "model.tie_embeddings=true"]]
+)
+def test_a_trimmed_export_has_no_id_without_text(exports, settings):
+    whole, trimmed, ids = (
+        load(exports(*settings)),
+        load(exports(*settings, trim_vocabulary=True)),
+        torch.arange(390, 400)[None],
+    )
+    torch.testing.assert_close(trimmed(ids).logits, whole(ids).logits[..., :400])
+    assert trimmed.generation_config.suppress_tokens is None

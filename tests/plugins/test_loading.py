@@ -103,7 +103,7 @@ def test_parts_may_choose_their_own_dtypes(tmp_path):
     edit(plugin := write_example(tmp_path / "idea.py"), "* memory\n", "* memory.float()\n")
     edit(plugin, "return context + 2 * (context * weight)", "return context.float() + 2 * (context * weight).float()")
     edit(plugin, "lerp_(gradient,", "lerp_(gradient.float(),")
-    assert len(code_origin(load_config("ma_tiny", [f"plugins={plugin}", *ALL_PARTS]))) == 5
+    assert len(code_origin(load_config("ma_tiny", [f"plugins={plugin}", *ALL_PARTS]))) == 6
 
 
 def test_submitting_tries_the_parts_first(tmp_path, cli):

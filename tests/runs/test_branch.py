@@ -184,7 +184,7 @@ def test_a_first_release_checkpoint_can_be_branched(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree("tests/formats/v1", tmp_path / "sample"))
     settings = ["run_dir=new", "train.branch_from=run", "train.stop_at_step=null", "data.seq_len=32"]
     config = read_config("run", settings)
-    start = open_branch(config, RunData(config), {})
+    start = open_branch(config, RunData(config), RunData(config).origin)
     (reading,) = start.metadata.branch.data.readings.values()
     assert reading.stretches[0].draws == 2 * config.train.global_batch_size
     assert [record["step"] for record in start.records] == [1, 2]
@@ -204,3 +204,19 @@ def test_a_longer_context_reaches_the_export(branch, cli):
     logits = model(torch.from_numpy(batch.input_ids).flatten(0, 1)).logits
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.targets).flatten())
     assert loss.item() == pytest.approx(branch.metrics()[-1]["val_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("named", ["", "checkpoints/step-00000004"], ids=["a run", "a checkpoint"])
+def test_another_run_in_the_parents_place_is_noticed(cli, tmp_path, prepared, named):
+    parent = Job(tmp_path / "parent", prepared, *RECIPE, "checkpoint.milestones=[]")
+    parent.run("train.stop_at_step=4").ok()
+    branch = Job(tmp_path / "branch", prepared, *RECIPE, f"train.branch_from={parent.path / named}")
+    branch.run("train.stop_at_step=6").ok()
+    for settings, is_same in (([], True), (["optimizer.lr=0.02"], False)):
+        for until in (["train.stop_at_step=4"], []):  # the second prunes the checkpoint
+            shutil.rmtree(parent.path)
+            parent.run(*settings, *until).ok()
+            verdict = cli("verify", branch.path)
+            assert ("train.branch_from" not in verdict.out, verdict.code == 0) == (is_same, is_same)
+    branch.run().refused("train.branch_from=null")
+    branch.run("train.branch_from=null").ok()

@@ -7,6 +7,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from pretrain.analysis.flops import flops_per_token
 from tests.support.small import small_config
+from tests.support.wandb_server import wandb_server
 
 
 def wandb_steps(path):
@@ -70,3 +71,12 @@ def test_a_killed_run_is_dead_and_wandb_gets_the_steps_that_it_lost(job, cli):
     job.run(*settings, f"train.stop_at_step={max(job.checkpoints()) + 2}").ok()
     logged = [row for file in sorted(job.path.glob("wandb/offline-run-*/*.wandb")) for row in wandb_steps(file)]
     assert [(row["_step"], row["loss"]) for row in logged] == [(line["step"], line["loss"]) for line in job.metrics()]
+
+
+def test_an_online_run_that_resumes_logs_each_step_once(job):
+    with wandb_server() as server:
+        for stop in (3, 5):
+            outcome = job.run("wandb.mode=online", f"train.stop_at_step={stop}", env=server.environment).ok()
+            assert "W&B failed" not in outcome.err
+            assert "less than the current step" not in outcome.err
+    assert [json.loads(line)["_step"] for line in server.history] == [1, 2, 3, 4, 5]

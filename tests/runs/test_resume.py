@@ -8,6 +8,7 @@ from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.config.schema import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.runs.resume import check_continuation
+from pretrain.runs.retention import prune
 from tests.conftest import LONG
 from tests.support.commands import Job, fingerprint_of
 from tests.support.small import small_config
@@ -45,7 +46,7 @@ def test_pruning_keeps_the_newest_and_the_milestones(undisturbed):
 
 def test_a_milestone_outlasts_its_setting(job, undisturbed):
     copy_of(undisturbed, job)
-    store.prune(job.path, CheckpointConfig(keep=1))
+    prune(job.path, CheckpointConfig(keep=1), [], last_sound_step=60)
     assert list(job.checkpoints()) == [60, 50, 25]
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pretrain.runtime.rank_info import RankInfo, rank_environment
-from tests.support.commands import BIN, Running, free_port, run
+from tests.support.commands import BIN, Running, free_port, is_gone, run, wait_for
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, edit, write_example
 
 
@@ -106,8 +106,24 @@ def test_slurm_gives_the_place_and_the_threads(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "node1")
     monkeypatch.delenv("MASTER_PORT", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
-    assert RankInfo.from_environment() == RankInfo(9, 16, 1, "node1")
+    assert RankInfo.from_environment() == RankInfo(9, 16, 1, "node1", is_one_machine=False)
     assert rank_environment(8)["OMP_NUM_THREADS"] == "12"
     for name, value in {"STEP_NUM_TASKS": "1", "STEP_NUM_NODES": "1", "CPUS_PER_TASK": "96"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert rank_environment(8)["OMP_NUM_THREADS"] == "12", "eight ranks share an interactive shell's one task"
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_deepspeed_command_saves_and_ends_the_ranks(job):
+    launcher = [BIN / "deepspeed", "--num_accelerators", 2, "--master_port", free_port(), "launch/pretrain.py"]
+    arguments = job.arguments("train.steps=100000", "checkpoint.every_steps=0")
+    with Running([([*launcher, *arguments], {})], job.folder / "log") as running:
+        running.until(lambda: job.step() > 2)
+        family = psutil.Process(running.processes[0].pid).children(recursive=True)
+        running.processes[0].terminate()
+        try:
+            wait_for(lambda: all(map(is_gone, family)), 60)
+        finally:
+            for process in (process for process in family if not is_gone(process)):
+                process.kill()
+    assert (job.status()["state"], list(job.checkpoints())) == ("interrupted", [job.step()])

@@ -49,7 +49,10 @@ def test_each_sweep_keeps_its_own_baseline_and_every_metric_is_shown(cli, tmp_pa
     (run / "eval.json").write_text(json.dumps({"format_version": 1, **scores}))
     cli("report", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "out").ok()
     tables = {path.stem: path.read_text() for path in (tmp_path / "out" / "tables").glob("*.csv")}
-    assert [row["tokens"] for row in csv.DictReader(tables["efficiency"].splitlines())] == ["1.20×", "1.50×"]
+    assert [row["tokens"] for row in csv.DictReader(tables["efficiency"].splitlines())] == [
+        "at least 1.20×",
+        "at least 1.50×",
+    ]
     assert re.search(r"gsm8k exact_match \(strict-match\)\n.*,25.00", tables["tasks"])
 
 

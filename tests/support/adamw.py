@@ -11,7 +11,7 @@ import torch
 from pretrain.config.layout import Layout
 from pretrain.data.run_data import RunData
 from tests.support import reference
-from tests.support.small import ENGRAM_FLOOR, seeded_weights, small_config
+from tests.support.small import seeded_weights, small_config
 
 
 def batch_loss(weights, config, loader, position, size):
@@ -57,7 +57,6 @@ def plain_optimizers(weights, settings):
 
 
 @functools.cache
-@mock.patch.object(reference, "SMALLEST_SCORE", ENGRAM_FLOOR)
 def plain_run(*overrides):
     config = small_config(*overrides)
     settings, run_data, size = config.optimizer, RunData(config), config.train.global_batch_size

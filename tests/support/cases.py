@@ -160,7 +160,7 @@ def main(folder):
 
     from pretrain.parallel.device import Device
     from pretrain.runtime import toolchain
-    from tests.support.small import ENGRAM_FLOOR, small_config
+    from tests.support.small import small_config
 
     toolchain.require_compiler(small_config())
     toolchain.use_node_local_caches()
@@ -183,7 +183,6 @@ def main(folder):
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         print(f"Case {name}", flush=True)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("pretrain.model.engram.SMALLEST_SCORE", ENGRAM_FLOOR)
             for threshold in () if case.get("small_tables") else SMALL_TABLE_THRESHOLDS:
                 patch.setattr(threshold, 1)
             if "mistake" in case:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-SMALLEST_SCORE = 1e-6
+SMALLEST_SCORE, SLOPE_FLOOR = 1e-6, 0.25
 
 
 def rms(x, weight, eps):
@@ -77,7 +77,10 @@ def engram(w, arch, layer, h, ids, documents):
     orders, eps = sorted(arch.engram_orders * arch.engram_heads), arch.norm_eps
     e = torch.cat(ngram_rows(w("table"), ids, documents, orders, (layer + 1) * len(orders)), dim=1)
     s = (rms(h, w("query_norm"), eps) * rms(e @ w("key_proj").T, w("key_norm"), eps)).sum(1) / math.sqrt(h.shape[1])
-    v = torch.sigmoid(s.sign() * s.abs().clamp(min=SMALLEST_SCORE).sqrt())[:, None] * (e @ w("value_proj").T)
+    # The value is the root's. Near zero, the slope is that of a straight line.
+    root = s.sign() * s.abs().clamp(min=SMALLEST_SCORE).sqrt()
+    sloped = torch.where(s.abs() < SLOPE_FLOOR, s / (2 * SLOPE_FLOOR**0.5), root)
+    v = torch.sigmoid(sloped + (root - sloped).detach())[:, None] * (e @ w("value_proj").T)
     normed, taps, step = rms(v, w("conv_norm"), eps), w("conv").chunk(4), max(orders)
 
     def convolved(i):

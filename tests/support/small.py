@@ -33,9 +33,6 @@ SETTINGS = {
     "wandb": {"mode": "disabled"},
 }
 
-# Engram's gate takes √|s|, whose slope is unbounded at 0, so fp32 rounding alone parts two runs within a few steps.
-# Training is compared with this floor on |s|, on both sides. tests/model compares the real gate in float64.
-ENGRAM_FLOOR = 0.25
 NGRAMS = ["model.ngram_orders=[2,3]", "model.ngram_rows=53"]
 ENGRAM = ["model.engram_layers=[0,1]", "model.engram_heads=2", "model.engram_head_dim=6", "model.engram_rows=29"]
 # Every ablation of the paper, the related designs, and the options of the plain model.

@@ -20,6 +20,8 @@ CASES = {
     "ngrams_on_ma": (1, "ma", ["train.graft=true", *NGRAMS, "model.memory_gate=key"]),
     "engram": (1, "llama", ["train.graft=true", STANDARD, *ENGRAM]),
     "some_layers": (1, "llama", [*GRAFT, "model.memory_layers=[1]"]),
+    "gentle": (1, "llama", [*GRAFT, FROZEN, "optimizer.lr=1e-3", "optimizer.eps=1e-15"]),
+    "still": (1, "llama", [*GRAFT, FROZEN, "optimizer.lr=1e-12"]),
     "bare": (1, "llama", [*BARE, "train.steps=1", NO_CLIP]),
     "bare_frozen_once": (1, "llama", [*BARE, FROZEN, "train.steps=1", NO_CLIP]),
     "bare_frozen": (1, "llama", [*BARE, FROZEN]),
@@ -46,7 +48,12 @@ def results(tmp_path_factory, corpus, trained_models):
 @pytest.mark.parametrize("name", list(CASES)[2:])
 def test_a_graft_starts_as_the_trained_model_and_its_tables_learn(results, name):
     assert results(name)["losses"][0] == pytest.approx(results(CASES[name][1])["losses"][0], rel=1e-6)
-    assert results(name)["table_norms"][0] > 0
+    assert results(name)["table_norms"][-1] > 0
+
+
+def test_a_normalised_graft_does_not_jump_after_its_first_update(results):
+    """The backbone is frozen at a low rate, so the loss can only move by what the memory adds."""
+    assert results("gentle")["losses"] == pytest.approx(results("still")["losses"], abs=2e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "frozen" in name])

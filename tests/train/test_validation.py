@@ -32,7 +32,7 @@ def test_each_split_and_source_has_its_own_loss(cli, tmp_path, prepared):
         sources = run_data.held_out[split].order.at(np.arange(10))[0]
         wanted = {path: losses[sources == number].mean() for number, path in enumerate(paths)}
         assert found[f"{split}_sources"] == pytest.approx(wanted, rel=1e-5)
-        text_bytes = run_data.token_bytes.count(batch.input_ids, batch.targets)
+        text_bytes = run_data.text_bytes(batch)
         assert found[f"{split}_bits_per_byte"] == pytest.approx(losses.sum() / text_bytes / math.log(2), rel=1e-5)
     assert found["val_loss"] != found["test_loss"]
 
@@ -50,7 +50,7 @@ def test_the_test_split_shares_no_document_with_validation(tmp_path):
         for split in ("val", "test")
     ]
     assert seen == [{0, 1, -100}, {2, 3, -100}]
-    assert run_data.token_bytes is None
+    assert math.isnan(run_data.text_bytes(next(run_data.held_out_batches("val", Layout(1, 1, 7, 1), 0))))
 
 
 def test_one_held_out_document_cannot_be_split(tmp_path):

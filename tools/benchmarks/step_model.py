@@ -9,7 +9,8 @@ from pretrain.analysis.step_time import StepModel
 from pretrain.bench.worker_group import started
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
-from pretrain.files import write_json
+from pretrain.files import json_bytes
+from pretrain.ownership import Outputs
 
 WARMUP_STEPS = 2
 CASES = [
@@ -43,7 +44,7 @@ def main():
         print(f"{name} {' '.join(overrides)}: predicted {predicted:.3f} s, measured {measured:.3f} s", end="")
         print(f" ({predicted / measured - 1:+.0%})", flush=True)
     if arguments.out:
-        write_json(arguments.out, speeds.model_dump())
+        Outputs(arguments.out.parent, arguments.out.stem).publish({arguments.out.name: json_bytes(speeds.model_dump())})
 
 
 if __name__ == "__main__":

@@ -83,7 +83,9 @@ def _remote_card(name: str, commit: str) -> dict[str, Any] | None:
 
 
 def _download(name: str, commit: str, file: str) -> Path:
-    return Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset", revision=commit))
+    return Path(
+        hub.with_retries(lambda: huggingface_hub.hf_hub_download(name, file, repo_type="dataset", revision=commit))
+    )
 
 
 def _subsets(card: dict[str, Any] | None) -> Any:

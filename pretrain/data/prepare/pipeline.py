@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pretrain.config.schema import DataConfig
 from pretrain.data import tokenizer
 from pretrain.data.corpus import open_listed_shard
@@ -17,6 +19,7 @@ from pretrain.data.prepare.encoding import Encoded, encode_chunks, train_tokeniz
 from pretrain.data.prepare.repair import repair
 from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of, plan_units
 from pretrain.data.prepare.workspace import Receipt, Workspace, require_same_settings, stamps
+from pretrain.data.token_bytes import TokenBytes
 from pretrain.data.tokenizer import TokenizerFiles
 from pretrain.errors import UserError
 from pretrain.files import user_path, writing
@@ -92,6 +95,7 @@ class _Job:
     ) -> None:
         self._workspace, self._encoder, self._workers = workspace, encoder, workers
         self._dtype = id_dtype(encoder.vocab_size)
+        self._token_bytes = TokenBytes(workspace.folder / "tokenizer", encoder.vocab_size)
         self._chunks: Callable[[Unit], Iterator[Chunk]] = lambda unit: chunks_of(unit, data, shard_bytes)
 
     def shards_of(self, unit: Unit, progress: Progress) -> list[Receipt]:
@@ -127,14 +131,14 @@ class _Job:
         for split in (split for split in SPLITS if receipt[split]["documents"]):
             prefix = self._workspace.folder / split / receipt[split]["name"]
             try:
-                open_listed_shard(prefix, receipt[split]).verify_whole(self._encoder.eos_id)
+                open_listed_shard(prefix, receipt[split], self._encoder.eos_id).verify_whole()
             except UserError:
                 return False
         return True
 
     def _write(self, unit: Unit, results: Iterator[tuple[Chunk, Encoded]], progress: Progress, start: int) -> Receipt:
         """Takes results up to the end of one shard."""
-        workspace, empty = self._workspace, 0
+        workspace, empty, real_bytes, counted_bytes = self._workspace, 0, 0, 0
         writers: dict[str, ShardWriter] = {}
         with ExitStack() as cleanup:
             for chunk, encoded in results:
@@ -145,12 +149,16 @@ class _Job:
                         cleanup.callback(writers[split].discard)
                     writers[split].add(*encoded[split])
                 empty += chunk.empty
+                held_out = np.concatenate([[self._encoder.eos_id], encoded["validation"][0]])
+                real_bytes += sum(map(len, itertools.compress(chunk.texts, chunk.held_out)))
+                counted_bytes += self._token_bytes.count(held_out[:-1], held_out[1:])
                 progress.reach(start + chunk.progress)
                 if chunk.text_hash:
                     break
             workspace.drop_receipt(name)
             receipt: Receipt = {split: writer.publish() for split, writer in writers.items()}
         receipt |= {"text": chunk.text_hash, "empty": empty, "tokenizer": self._encoder.description["sha256"]}
+        receipt |= {"real_bytes": real_bytes, "counted_bytes": counted_bytes}
         if any(receipt[split]["documents"] for split in SPLITS):
             workspace.add_receipt(name, receipt)
         return receipt
@@ -162,6 +170,7 @@ def _manifest(settings: dict[str, Any], encoder: tokenizer.Encoder, shards: list
         entries = [shard[split] for shard in shards if shard[split]["documents"]]
         splits[split] = {key: sum(entry[key] for entry in entries) for key in ("documents", "tokens")}
         splits[split]["shards"] = entries
+    real_bytes, counted_bytes = (sum(shard.get(key, 0) for shard in shards) for key in ("real_bytes", "counted_bytes"))
     return {
         "format_version": DATA_FORMAT_VERSION,
         "fingerprint": fingerprint_of(splits),
@@ -169,5 +178,6 @@ def _manifest(settings: dict[str, Any], encoder: tokenizer.Encoder, shards: list
         "settings": settings,
         "tokenizer": encoder.description,
         "skipped_empty": sum(shard["empty"] for shard in shards),
+        "bytes_ratio": real_bytes / counted_bytes if counted_bytes else None,
         **splits,
     }

@@ -165,6 +165,8 @@ def _csv_texts(lines: Iterator[tuple[str, str]], field: str, name: str) -> Itera
             if any(map(str.strip, row)) and row != header:  # files joined with `cat` repeat their header
                 if len(row) < len(header) or any(row[len(header) :]):
                     raise csv.Error(f"the row has {len(row)} cells and the header {len(header)}")
+                if delimiter == "\t":
+                    _require_no_swallowed_rows(row, place)
                 yield row[column], place
             elif len(row) == len(header):
                 yield "", place
@@ -175,6 +177,16 @@ def _csv_texts(lines: Iterator[tuple[str, str]], field: str, name: str) -> Itera
         raise UserError(
             f"{place}: the CSV is invalid ({error}). A cell with {delimiter!r}, a quote or a line break must be quoted."
         ) from None
+
+
+def _require_no_swallowed_rows(row: list[str], place: str) -> None:
+    """Many TSV files quote nothing, so a text that opens with a quote would take in the rows up to the next quote."""
+    lines = [line.split("\t") for line in "\t".join(row).split("\n") if line]
+    if len(row) > 1 and len(lines) > 1 and all(len(cells) == len(row) and cells[0] for cells in lines):
+        raise UserError(
+            f"{place}: a quote opens a cell that spans {len(lines)} lines, each of which could be a row of its own. "
+            "If quotes are plain text in this file, convert it to JSON Lines, or save it with its cells quoted."
+        )
 
 
 def _usual(name: str) -> str:

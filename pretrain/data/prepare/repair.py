@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,9 +15,10 @@ from pretrain.data.indexed import ShardWriter, id_dtype, write_sums
 from pretrain.data.manifest import SPLITS, UNFINISHED, read_manifest
 from pretrain.data.prepare.encoding import Encoded, encode_chunks, train_tokenizer
 from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of
-from pretrain.data.prepare.workspace import ELSEWHERE
+from pretrain.data.prepare.workspace import ELSEWHERE, remove_working_files
 from pretrain.data.tokenizer import TokenizerFiles
 from pretrain.errors import UserError
+from pretrain.ownership import set_aside
 from pretrain.provenance import digest, require_same
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ def repair(folder: Path, units: Sequence[Unit], data: DataConfig, given: Tokeniz
         if tokenizer.fingerprint(files) != manifest["tokenizer"]["sha256"]:
             raise UserError(f"The tokenizer of {folder} is damaged, and could not be made again. {ELSEWHERE}")
         log.warning("Restoring the damaged %s.", folder / "tokenizer")
+        _keep(folder, [f"tokenizer/{name}" for name in tokenizer.read_files(folder / "tokenizer")])
         tokenizer.write_files(files, folder / "tokenizer")
     entries = {folder / split / entry["name"]: entry for split in SPLITS for entry in manifest[split]["shards"]}
     encoder = tokenizer.Encoder(tokenizer.read_files(folder / "tokenizer"))
@@ -51,7 +52,13 @@ def repair(folder: Path, units: Sequence[Unit], data: DataConfig, given: Tokeniz
             _remake(prefix, entry["sha256"], encode_chunks(own, encoder, workers), id_dtype(encoder.vocab_size))
         elif not sums_path(prefix).exists() and os.access(prefix.parent, os.W_OK):
             write_sums(prefix, entry["sha256"])
-    shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+    remove_working_files(folder, [UNFINISHED])
+
+
+def _keep(folder: Path, names: list[str]) -> None:
+    """Beside the directory, which gets copied around, and hidden, so that it is never read as a source."""
+    beside = folder.resolve().with_name(f".{folder.resolve().name}.changed")
+    set_aside(folder, names, "its change may have been deliberate", within=beside)
 
 
 def _remake(prefix: Path, sha256: str, results: Iterator[tuple[Chunk, Encoded]], dtype: np.dtype) -> None:
@@ -64,6 +71,8 @@ def _remake(prefix: Path, sha256: str, results: Iterator[tuple[Chunk, Encoded]],
             writer.add(*encoded[prefix.parent.name])
         if writer.sha256 != sha256:
             raise UserError(f"{prefix}.bin is damaged, and its text now gives other tokens. {ELSEWHERE}")
+        names = [f"{prefix.parent.name}/{prefix.name}{suffix}" for suffix in (".bin", ".idx")]
+        _keep(prefix.parents[1], names)
         writer.publish()
     finally:
         writer.discard()

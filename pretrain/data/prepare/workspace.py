@@ -1,7 +1,10 @@
 """The output directory while `prepare` is at work: its settings, its tokenizer and receipts for finished shards."""
 
+import re
 import shutil
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,16 @@ from pretrain.data.prepare.units import Unit
 from pretrain.errors import UserError
 from pretrain.files import write_json
 from pretrain.json_files import Stored, read_json, read_stored
+from pretrain.ownership import files_in
 from pretrain.provenance import require_same
 
 Receipt = dict[str, Any]
 ELSEWHERE = "Choose another directory, or delete this one."
+# Until the manifest is written, nothing lists what `prepare` has made, so it is known by its names.
+WORKING_FILES = re.compile(
+    r"(train|validation)/\d{5}-\d{5}\.(bin|idx|sums)|.*\.[0-9a-f]{8}\.partial|unfinished/(settings|\d{5}(-\d{5})?)\.json"
+    r"|(tokenizer|unfinished/tokenizer\.[0-9a-f]{32})/(tokenizer(_config)?\.json|sentencepiece\.model)"
+)
 
 
 def require_same_settings(folder: Path, made_with: dict[str, Any], asked: dict[str, Any]) -> None:
@@ -35,7 +44,7 @@ class Workspace:
         self._claim = self.staging / "settings.json"
         if self._claim.exists():
             require_same_settings(folder, read_stored(self._claim, DATA_FORMAT_VERSION, _Claim)["settings"], settings)
-        elif folder.exists() and not self.staging.exists() and any(folder.iterdir()):
+        elif (present := files_in(folder)) and not (self.staging.exists() and all(map(_is_working_file, present))):
             raise UserError(
                 f"{folder} has files that `prepare` did not finish or did not write. Choose a new directory."
             )
@@ -63,8 +72,7 @@ class Workspace:
     def remove_if_no_shards(self) -> None:
         """A first attempt that failed before its first shard must not bind the next one to its settings."""
         if [path.name for path in self.staging.glob("*.json")] == [self._claim.name]:
-            for name in ("tokenizer", *SPLITS, UNFINISHED):
-                shutil.rmtree(self.folder / name, ignore_errors=True)
+            remove_working_files(self.folder, ["tokenizer", *SPLITS, UNFINISHED])
 
     def receipt(self, name: str) -> Receipt | None:
         path = self.staging / f"{name}.json"
@@ -92,10 +100,24 @@ class Workspace:
             # A source that was mended and became shorter leaves shards behind.
             listed = {entry["name"] for entry in manifest[split]["shards"]}
             for file in (self.folder / split).iterdir():
-                if file.stem not in listed:
+                if file.stem not in listed and _is_working_file(f"{split}/{file.name}"):
                     file.unlink()
         write_json(self.folder / MANIFEST, manifest)
-        shutil.rmtree(self.staging)
+        remove_working_files(self.folder, [UNFINISHED])
+
+
+def remove_working_files(folder: Path, subfolders: Sequence[str]) -> None:
+    for subfolder in subfolders:
+        for name in files_in(folder / subfolder):
+            if _is_working_file(f"{subfolder}/{name}"):
+                (folder / subfolder / name).unlink(missing_ok=True)
+        for emptied in (*(folder / subfolder).glob("tokenizer.*/"), folder / subfolder):
+            with suppress(OSError):
+                emptied.rmdir()
+
+
+def _is_working_file(name: str) -> bool:
+    return WORKING_FILES.fullmatch(name) is not None
 
 
 def stamps(unit: Unit) -> list[list[Any]]:

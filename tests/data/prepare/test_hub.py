@@ -4,13 +4,17 @@ import hashlib
 import json
 import shutil
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pretrain.data.hub import snapshot
+from pretrain.errors import UserError
 from tests.support.commands import PRETRAIN, fingerprint_of, run
 from tests.support.texts import paragraphs
 
@@ -116,3 +120,27 @@ def test_after_fetch_the_network_is_not_needed(hub, tmp_path):
         "prepare", "builtin:sotu", "--out", "own", "--tokenizer", "fla-hub/transformer-1.3B-100B", "--part", "2/2"
     ).ok()
     pretrain("prepare", "--config", "ma_2048_20B", home="empty").refused("pretrain fetch")
+
+
+@pytest.mark.parametrize("failures", [2, 9])
+def test_a_failed_download_is_tried_again_and_then_explained(tmp_path, monkeypatch, failures):
+    calls = []
+
+    def download(*_, **__):
+        calls.append(1)
+        if len(calls) <= failures:
+            raise RuntimeError("CAS service error: 503 Service Unavailable")
+        (tmp_path / "tokenizer.json").write_text("{}")
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    for name, value in {
+        "RETRY_PAUSES": (0, 0, 0),
+        "require_network": lambda *_: None,
+        "cache_folder": lambda: tmp_path,
+        "record_path": lambda *_: tmp_path / "record",
+    }.items():
+        monkeypatch.setattr(f"pretrain.data.hub.{name}", value)
+    with pytest.raises(UserError, match="503 Service") if failures > 3 else nullcontext():
+        snapshot("some/one", ["*"], "*", "tokenizer")
+    assert len(calls) == min(failures + 1, 4)

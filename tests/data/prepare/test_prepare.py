@@ -83,7 +83,8 @@ def test_a_folder_laid_out_as_fineweb(make, tmp_path):
 def test_real_fineweb_and_c4_rows(make, shared):
     sources = [str(shared / "pretrain" / name) for name in ("fineweb", "c4")]
     manifest = make({}, source=sources, tokenizer=str(shared / "tokenizer" / "mistral-v1-32000.model"))
-    assert manifest["train"]["documents"] + manifest["validation"]["documents"] == 260
+    assert manifest["train"]["documents"] + manifest["validation"]["documents"] == 220
+    assert "c4-validation.parquet" not in manifest["settings"]["files"]
 
 
 def test_the_bytes_depend_on_neither_workers_nor_parts(make, tmp_path):

@@ -147,8 +147,49 @@ def test_a_file_that_is_reached_twice_is_read_once(tmp_path):
     assert read(tmp_path, tmp_path / "2026" / ".." / "hard.jsonl") == TEXTS
 
 
-def test_doubtful_files_in_a_folder_are_named(tmp_path, messages):
+def test_what_is_left_out_of_a_folder_is_named(tmp_path, messages):
     files = {"train.jsonl": CLEAN, "train.jsonl.gz": gzip.compress(CLEAN), "test.txt": b"a", "about.csv": b"n,by\n1,me"}
-    assert read(write(tmp_path, files)) == ["a", *TEXTS * 2]
-    for phrase in ("about.csv", "test.txt is read too", "train.jsonl.gz and its unpacked copy"):
+    assert read(write(tmp_path, files)) == TEXTS
+    for phrase in ("about.csv", "test.txt", "train.jsonl.gz"):
         assert phrase in messages.text
+
+
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        (["train/a.txt"], ["test/a.txt", "Validation/b.txt"]),
+        (["c4-train.00000.txt"], ["c4-validation.00000.txt"]),
+        (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
+        (["00.txt", "01.txt"], ["val.txt", "test-00000-of-00001.txt", "dev_set.txt"]),
+        (["en/train.txt", "train/the-acid-test.txt"], ["en/dev.txt"]),
+        (["latest.txt", "testament.txt", "the-acid-test.txt"], []),
+        (["test.txt", "validation.txt"], []),
+    ],
+)
+def test_held_out_files_stay_out_of_training_unless_they_are_named(tmp_path, kept, held_out):
+    folder = write(tmp_path / "dev", {name: name.encode() for name in (*kept, *held_out)})
+
+    def found(*names, **options):
+        files = sources.resolve(DataConfig(path="out", source=list(map(str, names))), **options).files
+        return {str(file.path.relative_to(folder)) for file in files}
+
+    assert found(folder) == found(folder / "**" / "*.txt") == set(kept)
+    assert (
+        found(folder, *(folder / name for name in held_out)) == found(folder, for_training=False) == {*kept, *held_out}
+    )
+
+
+def test_a_packed_file_is_a_copy_only_if_it_holds_the_same(tmp_path):
+    assert (
+        read(write(tmp_path / "1", {"a.jsonl.xz": lzma.compress(CLEAN), "a.jsonl.gz": gzip.compress(CLEAN)})) == TEXTS
+    )
+    other = gzip.compress(json_lines(["other"]))
+    assert read(write(tmp_path / "2", {"a.jsonl": CLEAN, "a.jsonl.gz": other})) == [*TEXTS, "other"]
+    with pytest.raises(UserError, match="cut or edited copy"):
+        read(write(tmp_path / "3", {"a.jsonl": json_lines(TEXTS[:5]), "a.jsonl.gz": gzip.compress(CLEAN)}))
+
+
+@pytest.mark.parametrize("rows", ['id\ttext\n1\t"Go on.\n2\tNo."\n3\tYes.\n', 'text\tid\n"Go on.\t1\nNo."\t2\n'])
+def test_a_quote_in_a_tsv_does_not_swallow_rows(tmp_path, rows):
+    with pytest.raises(UserError, match="line 2: a quote opens a cell that spans 2 lines"):
+        read(write(tmp_path, {"a.tsv": rows.encode()}))
