@@ -1,6 +1,6 @@
 """Pretraining for Memory Attention language models. Importing it lets transformers load exports as it does its own."""
 
-from pretrain.registration import register_with_transformers
+from pretrain.hf.registration import register_with_transformers
 
 __version__ = "0.1.0"
 

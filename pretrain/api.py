@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path, write_json
 from pretrain.config.load import as_overrides, read_config
 from pretrain.config.plugins import TRUST_VARIABLE
 from pretrain.config.schema import RunConfig as Config
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
-from pretrain.files import user_path, write_json
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runs.resume import ResumeOptions
 from pretrain.runtime.launcher import die_with_parent, package_environment
@@ -45,7 +45,7 @@ def train(
     """Trains or resumes in processes of its own, and returns the run directory. An interrupt saves first."""
     RunData(config)  # so that a message about missing data does not name the temporary file
     options = ResumeOptions(allow_changes, from_step).arguments()
-    options += [f"--ranks={ranks}"] * (ranks is not None) + ["--trust-plugins"] * trust_plugins
+    options += ([f"--ranks={ranks}"] if ranks is not None else []) + (["--trust-plugins"] if trust_plugins else [])
     with tempfile.TemporaryDirectory() as scratch:
         write_json(file := Path(scratch, "settings.json"), config.model_dump())
         code, output = _call(["train", "--config", str(file), *options])
@@ -77,7 +77,7 @@ def export(
     trust_plugins: bool = False,
 ) -> Path:
     """Writes a run, a checkpoint or a model in Hugging Face format, and returns `out`."""
-    from pretrain.export import writer
+    from pretrain.hf.export import writer
 
     _require_one_of("dtype", dtype, "fp32", "bf16")
     _require_one_of("table_bits", table_bits, 8, 4)
@@ -97,7 +97,7 @@ def compare(
     metric: Literal["test", "validation", "training"] | None = None,
 ) -> dict[str, Any]:
     """Token efficiency, with the keys of efficiency.json. With `out`, that file and its plot are kept there."""
-    from pretrain.analysis.efficiency import analyse
+    from pretrain.report.efficiency import analyse
 
     _require_one_of("metric", metric, "test", "validation", "training")
     first, second = (

@@ -9,7 +9,7 @@ if not os.environ.get("PRETRAIN_TEST_GPU"):
 import pytest
 from hypothesis import settings
 
-from tests.support.commands import ROOT, Job, Outcome, run
+from tests.support.commands import LONG, ROOT, Job, Outcome, run
 from tests.support.small import write_random_corpus
 
 # The suite gives the same results on a node with GPUs. `make gpu-check` lets tests/gpu see them.
@@ -43,8 +43,8 @@ def shared():
 
 @pytest.fixture(scope="session")
 def hub_model():
+    from pretrain.common.errors import UserError
     from pretrain.data import hub
-    from pretrain.errors import UserError
 
     def folder(name):
         try:
@@ -102,10 +102,6 @@ def exports(tmp_path_factory, prepared):
 @pytest.fixture(params=["llama", "ma"])
 def either(request, exports):
     return exports("model.attention=standard") if request.param == "llama" else exports()
-
-
-# With the presets' epsilon, these runs update only the rows that they touch.
-LONG = ["train.steps=60", "checkpoint.every_steps=5", "validation.every_steps=20", "optimizer.eps=1e-15"]
 
 
 @pytest.fixture

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from pretrain import api
-from tests.cli.test_main import imported_by
-from tests.support.commands import ROOT, run, wait_for
+from tests.support.commands import ROOT, imported_by, run, wait_for
 from tests.support.models import load
 
 SAMPLE = ROOT / "tests" / "formats" / "v4" / "run"

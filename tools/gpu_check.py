@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import torch
 
-from pretrain.analysis.hardware import gpu_named, peak_flops, speeds_of
-from pretrain.analysis.plan import Cluster, make_plan
-from pretrain.analysis.table import Table
 from pretrain.bench.batches import on_random_corpus
+from pretrain.common.files import text_bytes, write_json
+from pretrain.common.ownership import Outputs
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config, with_changes
 from pretrain.config.schema import RunConfig
-from pretrain.files import text_bytes, write_json
-from pretrain.ownership import Outputs
+from pretrain.plan.estimate import Cluster, make_plan
+from pretrain.plan.hardware import gpu_named, peak_flops, speeds_of
+from pretrain.report.table import Table
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent
 from pretrain.runtime.resources import host_memory_bytes

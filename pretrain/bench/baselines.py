@@ -12,8 +12,9 @@ from pretrain.bench.llama import llama_config
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
-from pretrain.model.architecture import Architecture
 from pretrain.model.norm import RMSNorm
+from pretrain.model.spec.architecture import Architecture
+from pretrain.model.spec.part import norm
 from pretrain.parallel.device import Device
 
 
@@ -23,8 +24,8 @@ class MemoryValues(nn.Module):
     def __init__(self, arch: Architecture, seen: dict[str, Tensor]) -> None:
         super().__init__()
         self.table, self.norm = (
-            nn.Embedding(arch.vocab_size, arch.kv_size),
-            RMSNorm(arch.head_dim, arch.memory_norm_eps),
+            nn.Embedding(arch.vocab_size, arch.num_kv_heads * arch.head_dim),
+            RMSNorm(norm(arch.head_dim, arch.memory_norm_eps)),
         )
         nn.init.normal_(self.table.weight, std=0.02)
         self._seen, self._head_dim = seen, arch.head_dim

@@ -18,11 +18,11 @@ from pretrain.bench.llama_twin import require_llama_twin
 from pretrain.bench.timing import machine, summary
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
-from pretrain.inference.configuration_memory_attention import MemoryAttentionConfig
-from pretrain.inference.decoder_layer import CUDA_ATTENTION
-from pretrain.inference.modeling_memory_attention import MemoryAttentionForCausalLM
-from pretrain.inference.recall import RecallCache
-from pretrain.model.keys import config_keys
+from pretrain.hf.model.configuration import MemoryAttentionConfig
+from pretrain.hf.model.decoder_layer import CUDA_ATTENTION
+from pretrain.hf.model.keys import config_keys
+from pretrain.hf.model.modeling import MemoryAttentionForCausalLM
+from pretrain.hf.model.recall import RecallCache
 from pretrain.parallel.device import Device
 
 log = logging.getLogger(__name__)

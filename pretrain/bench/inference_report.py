@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pretrain.analysis.figures import Plot, panels
-from pretrain.analysis.table import Table
+from pretrain.report.figures import Plot, panels
+from pretrain.report.table import Table
 
 # More lines would hide each other. The plot's CSV file has them all.
 PLOTTED = {"Llama": "o", "Standard": "s", "MA": "^", "MA-Offload": "v", "MA-Recall": "D", "MA-Recall 4-bit": "x"}
@@ -43,10 +43,10 @@ def inference_plot(result: dict[str, Any]) -> Plot:
     figure, all_axes = panels(len(measures), len(batches), size=(3.6, 3.0))
     rows: list[Any] = [("batch", "measure", "line", "context", "value")]
     for axes, (batch, label) in zip(all_axes, [(batch, label) for batch in batches for label in measures], strict=True):
-        own = sorted((point for point in points if point["batch"] == batch), key=lambda point: point["context"])
-        contexts = [point["context"] for point in own]
-        for name in own[0]["lines"]:
-            values = [measures[label](point["lines"][name]) for point in own]
+        of_batch = sorted((point for point in points if point["batch"] == batch), key=lambda point: point["context"])
+        contexts = [point["context"] for point in of_batch]
+        for name in of_batch[0]["lines"]:
+            values = [measures[label](point["lines"][name]) for point in of_batch]
             if name in PLOTTED:
                 axes.plot(contexts, values, marker=PLOTTED[name], markersize=4, linewidth=1, label=name)
             rows += [(batch, label, name, *pair) for pair in zip(contexts, values, strict=True)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import LlamaConfig
 
-from pretrain.model.architecture import Architecture
+from pretrain.model.spec.architecture import Architecture
 
 
 def llama_config(arch: Architecture, context: int) -> Any:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pretrain.analysis.table import Table
 from pretrain.cluster import jobs
 from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
+from pretrain.report.table import Table
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runs.resume import ResumeOptions
 from pretrain.study.stages import Training

@@ -9,9 +9,8 @@ import torch.distributed as dist
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.model.kernels import attend, causal_mask
-from pretrain.parallel.device import Device
+from pretrain.parallel.device import Device, compute_dtype
 from pretrain.train.attention_kernel import uses_flash
-from pretrain.train.preflight import compute_dtype
 
 # Larger than any cache.
 BUFFER_VALUES = 2**25

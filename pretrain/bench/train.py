@@ -8,16 +8,16 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from pretrain.analysis.flops import flops_per_token
-from pretrain.analysis.table import Table
 from pretrain.bench.llama_twin import require_llama_twin
 from pretrain.bench.timing import machine, summary
 from pretrain.bench.worker_group import WorkerFailed, WorkerGroup
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
 from pretrain.config.layout import layout_for
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.files import write_json
+from pretrain.plan.flops import flops_per_token
+from pretrain.report.table import Table
 from pretrain.runtime import toolchain
 from pretrain.runtime.resources import local_gpus
 
@@ -130,5 +130,7 @@ def train_table(result: dict[str, Any]) -> Table:
     ]
     notes = [f"The measured matmul peak is {result['peak_flops'] / 1e9:,.0f} GFLOP/s. Sizes are sums over the ranks."]
     return Table(
-        header, rows, notes + ["This run has no GPU, so nothing is copied between host and device."] * (not on_gpu)
+        header,
+        rows,
+        notes + (["This run has no GPU, so nothing is copied between host and device."] if not on_gpu else []),
     )

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pretrain.analysis import layouts, memory
-from pretrain.analysis.hardware import gpu_named, speeds_of
-from pretrain.analysis.layouts import Changes
-from pretrain.analysis.step_time import StepModel
-from pretrain.analysis.table import Table
 from pretrain.bench.worker_group import WorkerFailed, time_steps
+from pretrain.common.errors import UserError
 from pretrain.config.layout import layout_for
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
+from pretrain.plan import layouts, memory
+from pretrain.plan.hardware import gpu_named, speeds_of
+from pretrain.plan.layouts import Changes
+from pretrain.plan.step_time import StepModel
+from pretrain.report.table import Table
 from pretrain.runtime.resources import host_memory_bytes, local_gpus
 from pretrain.train.attention_kernel import why_no_flash_attn
-from pretrain.train.preflight import require_usable_gpus
+from pretrain.train.start.preflight import require_usable_gpus
 
 log = logging.getLogger(__name__)
 

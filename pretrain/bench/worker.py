@@ -23,13 +23,12 @@ from pretrain.config.load import load_config, with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
 from pretrain.data.prefetch import prefetch
-from pretrain.parallel.device import Device
+from pretrain.parallel.device import Device, compute_dtype
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.parallel.timer import OTHER
 from pretrain.runtime import toolchain
 from pretrain.train import state
 from pretrain.train.distributed import join
-from pretrain.train.preflight import compute_dtype
-from pretrain.train.timer import OTHER
 from pretrain.train.trainer import Trainer
 
 # The first step compiles, and the second is the first to follow an update.

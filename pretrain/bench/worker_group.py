@@ -12,9 +12,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.files import write_json
 from pretrain.runtime import toolchain
 from pretrain.runtime.launcher import die_with_parent, package_environment
 from pretrain.runtime.rank_info import rank_environment

@@ -13,11 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrain.checkpoint.layer_trials import try_layer
+from pretrain.common.provenance import CODE_SUFFIX
 from pretrain.config.plugins import naming_the_line
 from pretrain.config.schema import RunConfig
 from pretrain.model.mixes import Mix
-from pretrain.model.parts import OPTIMIZER, SCHEDULE, TABLE_INDEX, VALUE_RULE, OptimizerState, UpdateRule, loaded_part
-from pretrain.provenance import CODE_SUFFIX
+from pretrain.model.spec.plugin_parts import PluginPart
+from pretrain.model.spec.plugins import (
+    OPTIMIZER,
+    SCHEDULE,
+    TABLE_INDEX,
+    VALUE_RULE,
+    OptimizerState,
+    UpdateRule,
+    loaded_part,
+)
 
 # Steps of a run of 1,000, of which 100 warm up.
 SCHEDULE_STEPS = (1, 50, 100, 101, 250, 500, 750, 900, 990, 1000)
@@ -26,18 +36,30 @@ SCHEDULE_STEPS = (1, 50, 100, 101, 250, 500, 750, 900, 990, 1000)
 @torch.no_grad()
 def plugin_code(config: RunConfig) -> dict[str, list[float]]:
     """Entries of the run's origin."""
+    _try_layers(config)
     probes: dict[str, Callable[[Any, RunConfig], list[float]]]
     probes = {VALUE_RULE: _value_rule, TABLE_INDEX: _table_index, OPTIMIZER: _optimizer, SCHEDULE: _schedule}
     return {
         f"{kind} {name}{CODE_SUFFIX}": [round(value, 9) for value in probes[kind](loaded_part(kind, name), config)]
         for kind, name in config.plugin_parts.items()
+        if kind in probes
     }
+
+
+def _try_layers(config: RunConfig) -> None:
+    """They are identified by the model's outputs."""
+    blocks = config.model.architecture.blocks
+    distinct = {part: block for block in blocks for part in block.parts.values()}
+    for part, block in distinct.items():
+        if isinstance(part, PluginPart) and part.plugin:
+            with _blaming(part.plugin.make):
+                try_layer(part, block, config.data.mask_documents)
 
 
 def _value_rule(rule: Mix, config: RunConfig) -> list[float]:
     arch = config.model.architecture
     context, memory, other = _values(3, 2, 3, 2, arch.head_dim)
-    weight = _values(arch.mix_size) + (rule.start or 0) if arch.mix_size else None
+    weight = None if rule.start is None else _values(arch.head_dim if rule.per_channel else 1) + rule.start
 
     def combine(context: Tensor, memory: Tensor) -> Tensor:
         given = context.clone(), memory.clone()
@@ -99,9 +121,9 @@ def _optimizer(rule: UpdateRule, _: RunConfig) -> list[float]:
 
 def _schedule(share_of_peak: Callable[[float, int, int], float], config: RunConfig) -> list[float]:
     warmup, total = config.optimizer.warmup_steps, config.total_steps
-    own = [(step, warmup, total) for step in (1, warmup, warmup + 1, total) if 1 <= step <= total]
+    of_run = [(step, warmup, total) for step in (1, warmup, warmup + 1, total) if 1 <= step <= total]
     with _blaming(share_of_peak):
-        shares = {call: float(share_of_peak(*call)) for call in [*own, *((s, 100, 1000) for s in SCHEDULE_STEPS)]}
+        shares = {call: float(share_of_peak(*call)) for call in [*of_run, *((s, 100, 1000) for s in SCHEDULE_STEPS)]}
         for call, share in shares.items():
             if not 0 <= share < math.inf:
                 raise ValueError(f"it returns {share} for the arguments {call}")
@@ -130,5 +152,6 @@ def _require_equal(first: Tensor, second: Tensor, rule: str) -> None:
 
 def _blaming(function: Any) -> AbstractContextManager[None]:
     function = inspect.unwrap(getattr(function, "func", function))  # from a functools.partial, and from decorators
+    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return naming_the_line(code.co_filename, code.co_firstlineno) if code else naming_the_line(repr(function))

@@ -17,6 +17,11 @@ class TensorSlice(NamedTuple):
     offset: tuple[int, ...]
     values: Tensor
 
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """Where it lies in the whole tensor."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.values.shape, strict=True))
+
 
 def in_blocks(part: TensorSlice) -> Iterator[TensorSlice]:
     for rows in row_blocks(part.values.shape):
@@ -28,15 +33,18 @@ def slices_of(
 ) -> Iterator[TensorSlice]:
     """Views of `flat` without its padding. It is the range from `start` of a flattened `local` block of `whole`.
 
-    A flat range of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row.
+    A flat range of a matrix is at most three rectangles: the end of a row, whole rows, and the start of a row. Each
+    further axis adds two.
     """
-    width = math.prod(local[1:])
+    strides = [math.prod(local[axis + 1 :]) for axis in range(len(local))]
     real_rows = min(local[0], whole[0] - offset[0])
-    position, stop = start, min(start + len(flat), real_rows * width)
+    position, stop = start, min(start + len(flat), real_rows * strides[0])
     while position < stop:
-        row, column = divmod(position, width)
-        rows = (stop - position) // width if column == 0 else 0
-        shape = (rows, width) if rows else (1, min(width - column, stop - position))
-        values = flat[position - start : position - start + math.prod(shape)].view(shape[: len(local)])
-        yield TensorSlice(key, whole, tuple(a + b for a, b in zip(offset, (row, column), strict=False)), values)
+        corner = [position // stride % size for stride, size in zip(strides, local, strict=True)]
+        # The outermost axis along which whole steps fit.
+        axis = next(n for n, stride in enumerate(strides) if position % stride == 0 and position + stride <= stop)
+        steps = min((stop - position) // strides[axis], local[axis] - corner[axis])
+        shape = (*[1] * axis, steps, *local[axis + 1 :])
+        values = flat[position - start : position - start + math.prod(shape)].view(shape)
+        yield TensorSlice(key, whole, tuple(a + b for a, b in zip(offset, corner, strict=True)), values)
         position += values.numel()

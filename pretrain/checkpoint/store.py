@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.checkpoint.tensor_index import TENSOR_INDEX, why_unreadable
+from pretrain.common.errors import UserError
+from pretrain.common.files import sync, write_json
+from pretrain.common.json_files import Stored, read_json, read_stored
+from pretrain.common.provenance import Origin, changed_files, checksum, digest
 from pretrain.config.load import validate
 from pretrain.config.plugin_digest import stored_plugin_origin
 from pretrain.config.schema import RunConfig
 from pretrain.data.history import DataHistory
-from pretrain.errors import UserError
-from pretrain.files import sync, write_json
-from pretrain.json_files import Stored, read_json, read_stored
-from pretrain.provenance import Origin, changed_files, checksum, digest
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,9 @@ def digest_of(folder: Path) -> str | None:
 
 def state_digest(folder: Path) -> str:
     """Identifies its weights and optimizer state alone, as this layout stores them."""
-    return digest(sorted(own for name, own in read_json(folder / CHECKSUMS).items() if name.endswith(".distcp")))
+    return digest(
+        sorted(checksum for name, checksum in read_json(folder / CHECKSUMS).items() if name.endswith(".distcp"))
+    )
 
 
 def newest_usable(run: Path) -> tuple[Path | None, list[Path]]:

@@ -4,7 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 
 TENSOR_INDEX = ".metadata"
 # All that torch's writer puts there. Each only holds data.

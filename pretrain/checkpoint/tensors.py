@@ -85,7 +85,9 @@ class TensorReader:
         """Only the stored slices with some of these rows. A large table has too many to go through for each block."""
         stored = self._stored[key]
         if key not in self._row_spans:
-            self._row_spans[key] = np.array([(own.offsets[0], own.offsets[0] + own.sizes[0]) for own in stored.chunks])
+            self._row_spans[key] = np.array(
+                [(chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]) for chunk in stored.chunks]
+            )
         starts, stops = self._row_spans[key].T
         return dataclasses.replace(
             stored, chunks=[stored.chunks[n] for n in np.flatnonzero((starts < stop) & (stops > start))]

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pretrain.cli import options
-from pretrain.files import json_bytes
+from pretrain.common.files import json_bytes
 
 LINES = ["ma", "standard", "llama_eager", "llama_compiled", "stock_ma"]
 out_option = click.option(
@@ -41,8 +41,8 @@ def train(
 ) -> None:
     """Compare our MA and Standard training with transformers' Llama under stock DeepSpeed."""
     from pretrain.bench.train import bench_train, train_table
+    from pretrain.common.ownership import Outputs
     from pretrain.config.load import load_config
-    from pretrain.ownership import Outputs
     from pretrain.runtime.resources import local_gpus
 
     config, runs = load_config(name, overrides), []
@@ -54,18 +54,23 @@ def train(
 
 
 @bench.command()
-@click.option("--config", "name", default="ma_2048_20B", metavar="C", help=options.CONFIG_HELP)
+@click.option(
+    "--config", "name", metavar="C", help=f"{options.CONFIG_HELP}  [default: ma_2048_20B, or ma_bench_cpu on a CPU]"
+)
 @options.overrides
-@click.option("--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or 8 simulated ones]")
+@click.option(
+    "--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or parallel.tensor on a CPU]"
+)
 @click.option("--steps", type=options.COUNT, default=10, help="The number of timed steps.")
 @out_option
-def overlap(name: str, overrides: tuple[str, ...], ranks: int | None, steps: int, out: Path) -> None:
-    """Measure how long the backbone waits for the tables. Without a GPU, sleeps stand in for an H800's work."""
+def overlap(name: str | None, overrides: tuple[str, ...], ranks: int | None, steps: int, out: Path) -> None:
+    """Measure how long the backbone waits for the tables."""
     from pretrain.bench.overlap import bench_overlap, overlap_table
+    from pretrain.common.ownership import Outputs
     from pretrain.config.load import load_config
-    from pretrain.ownership import Outputs
+    from pretrain.runtime.resources import local_gpus
 
-    config = load_config(name, overrides)
+    config = load_config(name or ("ma_2048_20B" if local_gpus() else "ma_bench_cpu"), overrides)
     outputs = Outputs(out, "overlap", ["overlap.json", "overlap-trace.json"])
     with tempfile.TemporaryDirectory() as scratch:
         result = bench_overlap(config, ranks, steps, Path(scratch, "overlap-trace.json"))
@@ -105,11 +110,11 @@ def inference(
     out: Path,
 ) -> None:
     """Compare prefill, decode and memory with transformers' Llama, for each cache and each way to hold the tables."""
-    from pretrain.analysis.figures import plot_names
     from pretrain.bench.inference import bench_inference
     from pretrain.bench.inference_report import inference_plot, inference_table
+    from pretrain.common.ownership import Outputs
     from pretrain.config.load import load_config
-    from pretrain.ownership import Outputs
+    from pretrain.report.figures import plot_names
 
     outputs = Outputs(out, "inference", ["inference.json", *plot_names("inference")])
     result = bench_inference(load_config(name, overrides), dtype, batches, contexts, rounds, prefills)
@@ -140,8 +145,8 @@ def scaling(
     from pretrain.bench.scaling import FROM_THE_START, collect, outstanding_jobs, scaling_runs, scaling_table
     from pretrain.cluster import checks, jobs
     from pretrain.cluster.site import load_site
+    from pretrain.common.ownership import Outputs
     from pretrain.config.load import load_config
-    from pretrain.ownership import Outputs
 
     cluster = load_site(site)
     runs = scaling_runs(load_config(name, overrides), cluster, out, nodes, steps)

@@ -10,9 +10,9 @@ from pretrain.cli import options
 @click.command()
 def presets() -> None:
     """List the configs that come with pretrain."""
-    from pretrain.analysis.counts import count_parameters
-    from pretrain.analysis.table import Table
     from pretrain.config import load
+    from pretrain.model.spec.counts import count_parameters
+    from pretrain.report.table import Table
 
     rows = []
     for name, path in load.presets().items():
@@ -31,8 +31,8 @@ def presets() -> None:
 @click.option("--against", metavar="OTHER", help="Print only the keys that differ in this config, preset or run.")
 def show_config(name: str, overrides: tuple[str, ...], against: str | None) -> None:
     """Print a config with all its defaults and parents filled in. It runs no plugin."""
-    from pretrain.analysis.table import Table
     from pretrain.config.load import differing_keys, read_config
+    from pretrain.report.table import Table
 
     config = read_config(name, overrides)
     if against is None:

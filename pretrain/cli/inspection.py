@@ -17,8 +17,8 @@ NONE = "–"
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(folders: tuple[Path, ...], as_json: bool) -> None:
     """List runs with their state, step, loss and speed. A RUN may also be a directory of runs, by default `runs`."""
-    from pretrain.analysis.table import Table
     from pretrain.cluster.listing import list_runs
+    from pretrain.report.table import Table
     from pretrain.runs.status import spike_notes
 
     runs = list_runs(folders or [Path("runs")])
@@ -32,7 +32,7 @@ def _status_row(run: dict[str, Any]) -> list[str]:
     return [
         run["run"],
         " ".join(filter(None, [run["state"], run["cause"]])),
-        f"{run['step']}" + f"/{run['last_step']}" * bool(run["last_step"]),
+        f"{run['step']}" + (f"/{run['last_step']}" if run["last_step"] else ""),
         NONE if run["loss"] is None else f"{run['loss']:.5g}",
         NONE if run["tokens_per_second"] is None else f"{run['tokens_per_second']:,.0f}",
         NONE if left is None else f"{left // 3600}:{left // 60 % 60:02d}:{left % 60:02d}",

@@ -7,8 +7,8 @@ import click
 
 import pretrain
 from pretrain.cli import bench, configs, data, inspection, models, study, training, tune
-from pretrain.errors import UserError
-from pretrain.progress import show_messages
+from pretrain.common.errors import UserError
+from pretrain.common.progress import show_messages
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})

@@ -47,7 +47,7 @@ def export(
     The source is a run, one of its checkpoints, a model in the paper author's format, or an earlier export, which
     this brings up to date.
     """
-    from pretrain.export.writer import export
+    from pretrain.hf.export.writer import export
 
     export(
         source,
@@ -107,8 +107,8 @@ def generate(
     """Generate text from a prompt. MODEL is an export or a Hugging Face Hub name."""
     if not prompt:
         raise click.UsageError("The prompt is empty. Give the text to continue.")
-    from pretrain.inference.generate import continuation
-    from pretrain.inference.load import load_model
+    from pretrain.hf.generate import continuation
+    from pretrain.hf.load import load_model
 
     loaded = load_model(model, tables=tables, recall=cache == "recall", dtype=dtype)
     click.echo(continuation(loaded, prompt, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed))
@@ -140,9 +140,9 @@ def loss(
 
     MODEL is an export, a run directory, or any transformers model. A SOURCE is anything that `pretrain prepare` reads.
     """
-    from pretrain.analysis.results import loss_table
     from pretrain.config.load import with_data_flags
     from pretrain.evaluation.text_loss import score_text
+    from pretrain.report.results import loss_table
 
     flags = {"path": str(out), "source": list(sources), "text_field": text_field, "split_text": split_text}
     data = with_data_flags(None, flags)
@@ -207,8 +207,8 @@ def evaluate(
     dtype: str | None,
 ) -> None:
     """Evaluate a model with lm-eval. MODEL is an export, a Hugging Face Hub name or a run directory."""
-    from pretrain.analysis.results import eval_table
     from pretrain.evaluation.harness import evaluate
+    from pretrain.report.results import eval_table
 
     result = evaluate(model, out, tasks=tasks, data=data, limit=limit, batch_size=batch_size, dtype=dtype)
     click.echo(eval_table(result).as_text())
@@ -255,9 +255,9 @@ def niah(
     dtype: str | None,
 ) -> None:
     """Run RULER's needle-in-a-haystack tasks. MODEL is an export, a Hugging Face Hub name or a run directory."""
-    from pretrain.analysis.results import niah_table
     from pretrain.evaluation.needles import Needles
     from pretrain.evaluation.niah import run_niah
+    from pretrain.report.results import niah_table
 
     needles = Needles(tuple(sorted(lengths)), samples, fill, seed)
     result = run_niah(model, out, needles, haystack=haystack, data=data, batch_size=batch_size, dtype=dtype)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from pretrain.files import user_path
+from pretrain.common.files import user_path
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pretrain.analysis.table import Table
 from pretrain.config.layout import Layout
 from pretrain.config.load import as_overrides
+from pretrain.report.table import Table
 
 
 def _gib(size: float) -> str:

@@ -13,7 +13,7 @@ def main() -> None:
     import click
 
     from pretrain.cli import options
-    from pretrain.errors import UserError
+    from pretrain.common.errors import UserError
 
     @click.command(help="Train as one rank of a job, and resume if the run directory has a checkpoint.")
     @options.config

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from pretrain.cluster import requeue
-from pretrain.errors import UserError
-from pretrain.progress import show_messages
+from pretrain.common.errors import UserError
+from pretrain.common.progress import show_messages
 
 if __name__ == "__main__":
     show_messages()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @options.overrides
 def demo(out: Path, overrides: tuple[str, ...]) -> None:
     """Train and compare a tiny Standard model and a tiny MA model. It takes minutes and downloads nothing."""
-    from pretrain.analysis.results import efficiency_text
+    from pretrain.report.results import efficiency_text
     from pretrain.study.demo import PROMPT, run_demo
 
     outcome = run_demo(out, overrides)
@@ -25,7 +25,7 @@ def demo(out: Path, overrides: tuple[str, ...]) -> None:
         click.echo(f"\n{name}: {PROMPT}{text}")
     click.echo(
         "\nStandard is the baseline and MA the candidate, with one seed each. Both train with Muon, at the rates\n"
-        "that equal grid searches chose for them on other text (docs/study.md)."
+        "that equal grid searches chose for them on other text (docs/results.md)."
     )
     click.echo(efficiency_text(outcome.efficiency))
     click.echo(f"\nLoss curves: {out / 'efficiency' / 'efficiency.png'}\nReport: {outcome.report}")
@@ -89,8 +89,8 @@ def efficiency(
 
     A RUN is a run directory, or a CSV file of a loss curve from another trainer, W&B or TensorBoard.
     """
-    from pretrain.analysis.efficiency import analyse
-    from pretrain.analysis.results import efficiency_text
+    from pretrain.report.efficiency import analyse
+    from pretrain.report.results import efficiency_text
 
     if len(tokens_per_step) > 2:
         raise click.UsageError("Give --tokens-per-step once, or once for each side.")
@@ -163,7 +163,13 @@ def sweep(
             click.echo("".join(f"\n{job.script}" for job in planned), nl=False)
     elif cluster and nodes:
         given = {"out": out, "nodes": nodes, "site": site, "data": data, "haystack": haystack}
-        again = ["sweep", str(path), "--winners-only", *["--no-eval"] * no_eval, *(f"--set={o}" for o in overrides)]
+        again = [
+            "sweep",
+            str(path),
+            "--winners-only",
+            *(["--no-eval"] if no_eval else []),
+            *(f"--set={o}" for o in overrides),
+        ]
         again += [f"--{name}={value}" for name, value in given.items() if value]
         if numbers := on_slurm.submit(work, cluster, nodes, None if winners_only else again):
             last = "submits the winners' runs, and a job that writes" if work.open_trials() else "writes"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from pretrain.analysis.hardware import GPUS, speeds_of
 from pretrain.cli import options
+from pretrain.plan.hardware import GPUS, speeds_of
 
 
 @click.command()
@@ -63,9 +63,9 @@ def plan(
     as_json: bool,
 ) -> None:
     """Estimate a run's memory, communication, step time and duration. It needs no GPU and no data."""
-    from pretrain.analysis.plan import Cluster, make_plan
     from pretrain.cli.plan_text import plan_text, sweep_plan_text
     from pretrain.config.load import load_config
+    from pretrain.plan.estimate import Cluster, make_plan
     from pretrain.study.cost import plan_sweep
     from pretrain.study.rungs import rungs_of
     from pretrain.study.spec import load_spec

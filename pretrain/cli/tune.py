@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pretrain.cli import options
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 
 
 @click.command()
@@ -31,9 +31,9 @@ def tune(
     dry_run: bool,
 ) -> None:
     """Time the layouts that fit on this machine, and write a config with the fastest. It needs no data."""
+    from pretrain.common.files import write_json
+    from pretrain.common.ownership import require_ours
     from pretrain.config.load import as_overrides, config_arguments, extending, load_config
-    from pretrain.files import write_json
-    from pretrain.ownership import require_ours
     from pretrain.runtime.resources import local_gpus
 
     config = load_config(name, overrides)

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pretrain.analysis.hardware import GPUS
-from pretrain.analysis.memory import GIB, Machine, memory_advice
 from pretrain.checkpoint import store
 from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
+from pretrain.common.errors import UserError
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments
 from pretrain.config.plugin_digest import plugin_origin
@@ -18,7 +17,8 @@ from pretrain.config.plugin_files import read_plugins
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
+from pretrain.plan.hardware import GPUS
+from pretrain.plan.memory import GIB, Machine, memory_advice
 from pretrain.runs.branch import check_branch, require_apart, require_same_parent, starts_as_branch, warn_if_prunable
 from pretrain.runs.resume import ResumeOptions, check_continuation
 from pretrain.runs.starting_point import chosen_checkpoint

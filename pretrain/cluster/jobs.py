@@ -14,11 +14,11 @@ from typing import Any
 import pretrain
 from pretrain.cluster.queue import JOB_FOLDER, JOB_ID
 from pretrain.cluster.site import Site
+from pretrain.common.errors import UserError
+from pretrain.common.files import bundled, write_json, write_text, writing
 from pretrain.config.layout import layout_for
 from pretrain.config.plugin_files import copies_in, read_plugins, write_copies
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.files import bundled, write_json, write_text, writing
 from pretrain.runs.resume import ResumeOptions
 
 # The layout is checked before submitting, so these have options of their own.
@@ -125,7 +125,7 @@ def rehearse(job: Job) -> None:
 
 def _trust(config: RunConfig) -> list[str]:
     """A job runs its copies of the plugins that it was submitted with."""
-    return ["--trust-plugins"] * bool(config.plugins)
+    return ["--trust-plugins"] if config.plugins else []
 
 
 def _write_snapshot(job: Job) -> None:
@@ -167,14 +167,14 @@ def _new_folder(parent: Path, kind: str) -> Path:
     return parent.absolute() / "slurm" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{kind}-{os.urandom(2).hex()}"
 
 
-def _parts(site: Site, folder: Path, own: Mapping[str, Any], **variables: object) -> dict[str, str]:
+def _parts(site: Site, folder: Path, of_job: Mapping[str, Any], **variables: object) -> dict[str, str]:
     extra = {name.lstrip("-"): value for name, value in site.sbatch.items()}
     if taken := [name for name in extra if name in LAYOUT_OPTIONS]:
         raise UserError(
             f"The sbatch option {taken[0]} is set from --nodes and --tasks-per-node. Use those options instead."
         )
     options = {
-        **own,
+        **of_job,
         "cpus-per-task": site.cpus_per_task,
         "time": site.time,
         "partition": site.partition,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.cluster.queue import TRAINING_JOBS, QueuedJob, has_training_jobs, queued_jobs
+from pretrain.common.errors import UserError
 from pretrain.config.stored import is_run
-from pretrain.errors import UserError
 from pretrain.runs.records import last_record
 from pretrain.runs.status import read_status
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 
 # Seconds before each further try. A busy controller often answers the next time.
 RETRY_PAUSES = (1, 3)
@@ -62,14 +62,16 @@ def queued_jobs(
 ) -> dict[Path, list[QueuedJob]]:
     """Those that are pending or running, whoever submitted them. It asks Slurm once."""
     files = {run: _id_files(run, kind) for run in runs}
-    owners = {str(file.stat().st_uid) for own in files.values() for file in own}
+    owners = {str(file.stat().st_uid) for of_run in files.values() for file in of_run}
     if not (owners and shutil.which("squeue")):
         return {}
     lines = ask("squeue", f"--user={','.join(sorted(owners))}", "--noheader", "--format=%F %T", pauses=pauses)
     states = dict(line.split() for line in lines.splitlines() if not line.endswith("COMPLETING"))
     return {
-        run: [QueuedJob(number, states[number] != "RUNNING") for number in map(Path.read_text, own) if number in states]
-        for run, own in files.items()
+        run: [
+            QueuedJob(number, states[number] != "RUNNING") for number in map(Path.read_text, of_run) if number in states
+        ]
+        for run, of_run in files.items()
     }
 
 

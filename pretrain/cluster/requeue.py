@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from pretrain.cluster.queue import ask
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import read_json
 from pretrain.config.load import read_config
-from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.json_files import read_json
 from pretrain.runs.status import read_status
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from pretrain.analysis.hardware import GPUS
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
+from pretrain.common.yaml_files import read_settings
 from pretrain.config.load import validate_section
 from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
-from pretrain.errors import UserError
-from pretrain.files import user_path
-from pretrain.yaml_files import read_settings
+from pretrain.plan.hardware import GPUS
 
 
 def _option_value(value: Any) -> str | int:

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from pretrain.cluster.queue import ALL_JOBS, ask, has_training_jobs, queued_jobs
+from pretrain.common.errors import UserError
 from pretrain.config.stored import is_run
-from pretrain.errors import UserError
 from pretrain.runs.lock import is_locked, request_stop, request_stop_of_launches
 from pretrain.runs.status import read_status, state_phrase
 
@@ -30,7 +30,7 @@ def stop_run(run: Path) -> str:
     status = read_status(run)
     if was_running and status.get("state") not in ("stopped", "finished"):  # its job may be requeued
         cancelled += _cancel_jobs(run, only_pending=False)
-    jobs = f"Cancelled Slurm job {', '.join(cancelled)}. " * bool(cancelled)
+    jobs = f"Cancelled Slurm job {', '.join(cancelled)}. " if cancelled else ""
     if not was_running:
         return f"{jobs}{run} was not training. A launch that is still starting will stop after one step."
     saved = (

@@ -59,7 +59,7 @@ def _problem(detail: ErrorDetails, schema: type[Section]) -> str:
 
 
 def _suggestion(key: str, value: Any, schema: type[Section]) -> str:
-    known = [*known_keys(schema), *["extends"] * (schema is RunConfig)]
+    known = [*known_keys(schema), *(["extends"] if schema is RunConfig else [])]
     if key in known:
         return "Write it as a key within its section, without the dot."
     section, _, name = re.sub(r"\.\d+\.", ".", key).rpartition(".")

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from pretrain.common.errors import UserError
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.model.architecture import Architecture
-from pretrain.model.table_sets import TableSet
+from pretrain.model.spec.architecture import Architecture
+from pretrain.model.spec.tables import TableSet
 
 # The backbone's matrices travel in this many buckets, and the tables in this many groups of consecutive layers. More
 # would shorten the waits at both ends of a step, at the cost of more collectives.
@@ -50,23 +50,13 @@ def shard_shifts(tables: int, ranks: int) -> list[int]:
     return [in_turn.index(table) * ranks // tables for table in range(tables)]
 
 
-def why_not_tensor_size(arch: Architecture, tensor: int) -> str | None:
-    if arch.num_heads % tensor:
-        return f"does not divide model.num_heads {arch.num_heads}"
-    if arch.num_kv_heads % tensor and tensor % arch.num_kv_heads:
-        return f"neither divides nor is a multiple of model.num_kv_heads {arch.num_kv_heads}"
-    if arch.intermediate_size % tensor:
-        return f"does not divide model.intermediate_size {arch.intermediate_size}"
-    return None
-
-
 def tensor_sizes(arch: Architecture) -> list[int]:
-    return [size for size in range(1, arch.num_heads + 1) if why_not_tensor_size(arch, size) is None]
+    return [size for size in range(1, arch.num_heads + 1) if arch.why_not_tensor_size(size) is None]
 
 
 def layout_for(config: RunConfig, ranks: int) -> Layout:
     arch, tensor = config.model.architecture, config.parallel.tensor
-    if reason := why_not_tensor_size(arch, tensor):
+    if reason := arch.why_not_tensor_size(tensor):
         raise UserError(f"parallel.tensor {tensor} {reason}. Set it to {_listed(tensor_sizes(arch))}.")
     if ranks % tensor:
         fitting = [size for size in tensor_sizes(arch) if ranks % size == 0]

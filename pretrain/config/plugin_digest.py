@@ -1,17 +1,18 @@
 """Identifies a plugin's part by the code that it can reach, without comments, layout or the file's other parts."""
 
 import ast
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import SOURCE_SUFFIX, digest
 from pretrain.config.plugin_files import Plugin, copies_in, read_plugins
 from pretrain.config.schema import CHOICES, RunConfig
-from pretrain.errors import UserError
-from pretrain.provenance import SOURCE_SUFFIX, digest
 
-REGISTERING_METHODS = {kind.replace(" ", "_"): kind for kind in CHOICES}
+REGISTERING_METHODS = {re.sub("[ -]", "_", kind): kind for kind in CHOICES}
 
 
 def plugin_origin(config: RunConfig, plugins: Sequence[Plugin]) -> dict[str, str]:
@@ -39,7 +40,11 @@ def _reachable_code(plugin: Plugin, kind: str, name: str) -> Any:
     """None if the file registers only other parts."""
     try:
         module = ast.parse(plugin.source)
-        for register in (own for own in module.body if isinstance(own, ast.FunctionDef) and own.name == "register"):
+        for register in (
+            statement
+            for statement in module.body
+            if isinstance(statement, ast.FunctionDef) and statement.name == "register"
+        ):
             register.body = [line for line in register.body if _registered_part(line) in (None, (kind, name))]
             if not _as_lists(register.body):
                 return None
@@ -88,7 +93,7 @@ def _as_lists(node: Any) -> Any:
     if not isinstance(node, ast.AST):
         return repr(node)
     fields = ((field, value) for field, value in ast.iter_fields(node) if value is not None)
-    return [type(node).__name__, *([field, own] for field, value in fields if (own := _as_lists(value)))]
+    return [type(node).__name__, *([field, listed] for field, value in fields if (listed := _as_lists(value)))]
 
 
 def _is_bare_string(node: Any) -> bool:

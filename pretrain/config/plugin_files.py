@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pretrain.errors import UserError
-from pretrain.files import user_path, write_bytes
-from pretrain.ownership import set_aside
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path, write_bytes
+from pretrain.common.ownership import set_aside
 
 # In a run, a checkpoint and a job.
 PLUGINS_FOLDER = "plugins"

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
 from pretrain.config.plugin_files import PLUGINS_FOLDER, Plugin, read_plugins
 from pretrain.config.schema import CHOICES, RunConfig
 from pretrain.config.stored import keeps_plugin_copies
-from pretrain.errors import UserError
-from pretrain.files import user_path
-from pretrain.model.parts import LOADED, Parts
+from pretrain.model.spec.plugins import LOADED, Parts
 
 # What --trust-plugins sets, so that the processes which a command starts inherit it.
 TRUST_VARIABLE = "PRETRAIN_TRUST_PLUGINS"
@@ -58,8 +58,9 @@ def use_plugins(plugins: Sequence[Plugin], wanted: Mapping[str, str]) -> list[Pl
             owners[kind, name] = plugin
     for kind, name in wanted.items():
         if (kind, name) not in owners:
-            known = [*CHOICES[kind].built_in, *(own for own_kind, own in owners if own_kind == kind)]
-            raise UserError(f"{CHOICES[kind].key} {name!r} is not one of {', '.join(known)}.")
+            known = [*CHOICES[kind].built_in, *(registered for own_kind, registered in owners if own_kind == kind)]
+            listed = ", ".join(known) or "the parts that the plugins register"
+            raise UserError(f"{CHOICES[kind].key} {name!r} is not one of {listed}.")
         LOADED.by_name[kind, name] = _parts_of(owners[kind, name])[kind, name]
     return list(dict.fromkeys(owners[part] for part in wanted.items()))
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from pretrain.files import user_path
-from pretrain.model.architecture import Architecture
+from pretrain.common.files import user_path
 from pretrain.model.mixes import MIXES
-from pretrain.model.parts import OPTIMIZER, SCHEDULE, TABLE_INDEX, VALUE_RULE
-from pretrain.model.table_index import BUILT_IN_INDEX
+from pretrain.model.spec.architecture import LAYER_KEYS, Architecture
+from pretrain.model.spec.plugins import FEED_FORWARD, MIXER, OPTIMIZER, SCHEDULE, TABLE_INDEX, VALUE_RULE
+from pretrain.model.spec.table_index import BUILT_IN_INDEX
 
 RUN_FORMAT_VERSION = 1
 # With a larger Adam epsilon, idle rows often have to be replayed update by update, which saves no time.
@@ -24,7 +24,13 @@ MEMORY_OPTIONS = (
 PART_OPTIONS = {
     "ngram_orders": ("ngram_rows", "ngram_layers", "ngram_shared", "ngram_index"),
     "engram_layers": ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows"),
+    "mixer": ("mixer_layers",),
+    "feed_forward": ("feed_forward_layers",),
 }
+TABLE_OPTIONS = (
+    *("attention", "memory_norm_eps", *MEMORY_OPTIONS, *PART_OPTIONS["ngram_orders"]),
+    *("engram_layers", *PART_OPTIONS["engram_layers"], "per_layer_size"),
+)
 LATENT_OPTIONS = ("latent_size", "latent_rope_size")
 # For each kind of RoPE scaling, the keys that it needs and those that it may have.
 ROPE_KEYS = {
@@ -49,6 +55,8 @@ class Choice(NamedTuple):
 CHOICES = {
     VALUE_RULE: Choice("model.memory_mix", MIXES),
     TABLE_INDEX: Choice("model.ngram_index", (BUILT_IN_INDEX,)),
+    MIXER: Choice("model.mixer", ()),
+    FEED_FORWARD: Choice("model.feed_forward", ()),
     OPTIMIZER: Choice("optimizer.name", ("adamw", "muon")),
     SCHEDULE: Choice("optimizer.schedule", ("cosine", "wsd")),
 }
@@ -151,6 +159,10 @@ class ModelConfig(Section):
     latent_rope_size: Even = 64
     residual: Literal["sum", "attnres"] = "sum"
     attnres_block_size: Count = 1
+    mixer: Text | None = None
+    mixer_layers: LayerList | None = None
+    feed_forward: Text | None = None
+    feed_forward_layers: LayerList | None = None
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -174,11 +186,11 @@ class ModelConfig(Section):
             raise ValueError("value_source 'none' needs memory_target 'value', because attention would have no values")
         if self.memory_target == "hidden" and self.memory_mix != "add":
             raise ValueError("memory_target 'hidden' works only with memory_mix 'add'")
-        if self.memory_target == "hidden" and self.architecture.query_size != self.hidden_size:
+        if self.memory_target == "hidden" and self.num_heads * self.architecture.head_dim != self.hidden_size:
             raise ValueError("memory_target 'hidden' needs num_heads times head_dim to equal hidden_size")
         if self.memory_gate != "none" and self.memory_target != "value":
             raise ValueError("memory_gate works only with memory_target 'value'")
-        for key in ("memory_layers", "ngram_layers", "engram_layers"):
+        for key in LAYER_KEYS:
             layers = getattr(self, key) or [0]
             if max(layers) >= self.num_layers or len(set(layers)) < len(layers):
                 raise ValueError(f"{key} must list distinct layers from 0 to {self.num_layers - 1}, but is {layers}")
@@ -195,6 +207,8 @@ class ModelConfig(Section):
             if len(set(orders := getattr(self, key))) < len(orders):
                 raise ValueError(f"{key} must list each order once, but is {orders}")
         arch = self.architecture
+        if replaced := sorted(set(self.memory_layers or ()) - set(arch.table_layers)):
+            raise ValueError(f"memory_layers has layer {replaced[0]}, whose attention the plugin's mixer replaces")
         if without_table := sorted(set(self.ngram_layers or ()) - set(arch.table_layers)):
             raise ValueError(f"ngram_layers has layer {without_table[0]}, which is not among memory_layers")
         if (self.engram_layers or self.per_layer_size) and self.residual != "sum":
@@ -383,7 +397,8 @@ class RunConfig(Section):
         if not self.plugins and (unknown := self.plugin_parts):
             kind, name = next(iter(unknown.items()))
             key, built_in = CHOICES[kind]
-            raise ValueError(f"{key} {name!r} is not one of {', '.join(built_in)}, and the config has no plugins")
+            known = f"one of {', '.join(built_in)}" if built_in else "built in"
+            raise ValueError(f"{key} {name!r} is not {known}, and the config has no plugins")
         return self
 
     @model_validator(mode="after")
@@ -399,8 +414,8 @@ class RunConfig(Section):
     def plugin_parts(self) -> dict[str, str]:
         """By kind, the names of the parts that are not built in."""
         chosen = {OPTIMIZER: self.optimizer.name, SCHEDULE: self.optimizer.schedule}
-        own = {kind: name for kind, name in chosen.items() if name not in CHOICES[kind].built_in}
-        return self.model.architecture.plugin_parts | own
+        from_plugins = {kind: name for kind, name in chosen.items() if name not in CHOICES[kind].built_in}
+        return self.model.architecture.plugin_parts | from_plugins
 
     @model_validator(mode="after")
     def _table_update_can_work(self) -> Self:
@@ -439,21 +454,15 @@ class RunConfig(Section):
         """Whether `parallel.table_weights` is `host`, once `auto` is resolved."""
         choice, is_hashed = (
             self.parallel.table_weights,
-            any(own.is_hashed for own in self.model.architecture.table_sets),
+            any(tables.is_hashed for tables in self.model.architecture.table_sets),
         )
         return self.updates_touched_rows and (choice == "host" or (choice == "auto" and is_hashed))
 
     @property
     def masks_attention(self) -> bool:
         """Whether attention hides more than the later tokens."""
-        return self.data.mask_documents or (self.model.window or self.data.seq_len) < self.data.seq_len
-
-    @property
-    def why_no_flash(self) -> str | None:
-        """Why FlashAttention cannot run this config on any GPU."""
-        if self.train.precision != "bf16":
-            return "it needs bf16"
-        return "it needs a head dimension of at most 256" if self.model.architecture.score_size > 256 else None
+        windows = (block.mixer.window or math.inf for block in self.model.architecture.blocks)
+        return self.data.mask_documents or min(windows) < self.data.seq_len
 
     @property
     def run_path(self) -> Path:

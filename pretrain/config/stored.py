@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.json_files import JSON_ERRORS, NewerFormat, read_json
 from pretrain.config.plugin_files import PLUGINS_FOLDER
-from pretrain.errors import UserError
-from pretrain.json_files import JSON_ERRORS, NewerFormat, read_json
 
 log = logging.getLogger(__name__)
 

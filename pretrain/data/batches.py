@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pretrain.common.errors import UserError
 from pretrain.config.layout import Layout
 from pretrain.data.corpus import Span, TokenStream
 from pretrain.data.order import Order
-from pretrain.errors import UserError
 
 MASKED = -100
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import HASHING_THREADS, digest
 from pretrain.data import tokenizer
 from pretrain.data.indexed import AGAIN, Shard
 from pretrain.data.manifest import MANIFEST, SPLITS, UNFINISHED, read_manifest, shard_digests
-from pretrain.errors import UserError
-from pretrain.provenance import HASHING_THREADS, digest
 
 
 class Span(NamedTuple):

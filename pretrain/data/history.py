@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from pretrain.common.json_files import Stored
 from pretrain.config.schema import RunConfig
 from pretrain.data.order import Epochs, Order, shuffle_key
-from pretrain.json_files import Stored
 
 
 class Stretch(Stored):
@@ -69,7 +69,7 @@ def continued_epochs(reading: Reading, corpus_tokens: int, seq_len: int) -> Epoc
 
     for stretch in earlier:
         epochs = epochs_at(stretch.seq_len)
-        reached, place = (int(own[0]) for own in epochs.epoch_and_place(np.array([stretch.draws])))
+        reached, place = (int(column[0]) for column in epochs.epoch_and_place(np.array([stretch.draws])))
         if reached > epoch:
             epoch, read = reached, []
         if place:

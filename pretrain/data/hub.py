@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +19,11 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from pretrain.common.deepspeed_env import lost_variables_advice
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path, write_json
+from pretrain.common.json_files import read_json
 from pretrain.config.plugin_files import EXPORTED_PREFIX
-from pretrain.deepspeed_env import lost_variables_advice
-from pretrain.errors import UserError
-from pretrain.files import user_path, write_json
-from pretrain.json_files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -115,10 +116,9 @@ def snapshot(
 
 
 def _cached_by_others(name: str, needed: str) -> Path | None:
-    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
-        found = huggingface_hub.try_to_load_from_cache(name, file)
-        if isinstance(found, str) and any(Path(found).parent.glob(needed)):
-            return Path(found).parent
+    with suppress(LocalEntryNotFoundError):
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=needed, local_files_only=True))
+        return folder if any(folder.glob(needed)) else None
     return None
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import sync, write_bytes
+from pretrain.common.provenance import checksum_of_bytes, digest
 from pretrain.data.block_sums import BLOCK_BYTES, SUM, block_sums, blocks_in, first_mismatch, sums_path
 from pretrain.data.made_sums import sums_for
-from pretrain.errors import UserError
-from pretrain.files import sync, write_bytes
-from pretrain.provenance import checksum_of_bytes, digest
 
 MAGIC = b"MMIDIDX\x00\x00"
 # Magic, version, dtype code, number of entries, number of document boundaries.

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from huggingface_hub import constants
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_bytes
+from pretrain.common.provenance import digest
 from pretrain.data.block_sums import SUM, block_sums, blocks_in
-from pretrain.errors import UserError
-from pretrain.files import write_bytes
-from pretrain.provenance import digest
 
 log = logging.getLogger(__name__)
 

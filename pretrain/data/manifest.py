@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from pretrain.errors import UserError
-from pretrain.json_files import Stored, read_stored
-from pretrain.provenance import digest
+from pretrain.common.errors import UserError
+from pretrain.common.json_files import Stored, read_stored
+from pretrain.common.provenance import digest
 
 DATA_FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

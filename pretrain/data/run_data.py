@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
+from pretrain.common.provenance import DATA_CHECKSUM, HASHING_THREADS, digest, indented
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch, Loader, check_ids, sequences_in
@@ -17,9 +20,6 @@ from pretrain.data.corpus import Corpus, MissingData, TokenStream, open_corpus
 from pretrain.data.history import DataHistory, continued_epochs, corpus_names
 from pretrain.data.indexed import Shard
 from pretrain.data.token_bytes import TokenBytes
-from pretrain.errors import UserError
-from pretrain.files import user_path
-from pretrain.provenance import DATA_CHECKSUM, HASHING_THREADS, digest, indented
 
 ALWAYS_SCANNED_TOKENS = 2**28
 SCAN_CHUNK_TOKENS = 2**24
@@ -101,8 +101,8 @@ class RunData:
         total = 0.0
         for number, corpus in enumerate(self.corpora):
             ratio = corpus.bytes_ratio or (1.0 if self._token_bytes.is_exact else math.nan)
-            own = batch.sources == number
-            total += ratio * self._token_bytes.count(batch.input_ids[own], batch.targets[own])
+            of_source = batch.sources == number
+            total += ratio * self._token_bytes.count(batch.input_ids[of_source], batch.targets[of_source])
         return total
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class RunData:
         order, passes = self.train.order, []
         taken = order.taken(self.position(tokens or self._config.total_steps * self._config.tokens_per_step))
         for epochs, draws in zip(order.epochs, taken, strict=True):
-            epoch, place = (int(own[0]) for own in epochs.epoch_and_place(np.array([draws])))
+            epoch, place = (int(column[0]) for column in epochs.epoch_and_place(np.array([draws])))
             lost = epochs.size - len(epochs.unread) if epoch == epochs.first_epoch and epochs.unread is not None else 0
             passes.append(epoch + (lost + place) / epochs.size)
         return passes

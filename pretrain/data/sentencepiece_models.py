@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
+from pretrain.common.errors import UserError
 from pretrain.data.leading_space import SPACE
-from pretrain.errors import UserError
 
 SAMPLE_LINE_CHARACTERS = 1000
 Piece = sentencepiece_model_pb2.ModelProto.SentencePiece

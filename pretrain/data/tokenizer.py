@@ -11,11 +11,11 @@ import sentencepiece
 from google.protobuf.message import DecodeError
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers, processors
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
+from pretrain.common.json_files import check_format_version, read_json
+from pretrain.common.provenance import digest
 from pretrain.data import hub, leading_space, sentencepiece_models
-from pretrain.errors import UserError
-from pretrain.files import user_path
-from pretrain.json_files import check_format_version, read_json
-from pretrain.provenance import digest
 
 TOKENIZER_FORMAT_VERSION = 1
 DEFINITION = "tokenizer.json"
@@ -26,7 +26,7 @@ MAX_TOKENIZER_BYTES = 256 * 2**20
 USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]")
 USUAL_EOS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "[EOS]")
 
-# An export's differ from these. Typed special tokens become their IDs, and transformers 4 knows the class too.
+# An export's differ from these. Typed special tokens become their IDs, and the class has its widely known name.
 TRAINING_SETTINGS = {"tokenizer_class": "TokenizersBackend", "split_special_tokens": True}
 EXPORT_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": False}
 

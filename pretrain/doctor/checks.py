@@ -11,11 +11,11 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from pretrain.bench.worker_group import started
+from pretrain.common.errors import UserError
+from pretrain.common.files import json_bytes
+from pretrain.common.ownership import Outputs
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.files import json_bytes
-from pretrain.ownership import Outputs
 from pretrain.runtime import toolchain
 from pretrain.runtime.resources import host_memory_bytes, local_gpus
 from pretrain.runtime.versions import versions
@@ -79,7 +79,7 @@ def _devices(config: RunConfig) -> str:
     import torch
 
     from pretrain.train.attention_kernel import why_no_flash_attn
-    from pretrain.train.preflight import require_usable_gpus
+    from pretrain.train.start.preflight import require_usable_gpus
 
     require_usable_gpus()
     host = f"{torch.get_num_threads()} cores and {host_memory_bytes() / 2**30:.0f} GiB of host memory"

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from pretrain.bench.batches import on_random_corpus
 from pretrain.checkpoint.reader import StateReader
 from pretrain.checkpoint.store import checkpoints_in
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
 from pretrain.config.layout import layout_for
 from pretrain.config.load import with_changes
 from pretrain.config.schema import ParallelConfig, RunConfig
 from pretrain.doctor.sample import STEPS, sample_of
-from pretrain.errors import UserError
-from pretrain.files import write_json
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent, package_environment
 from pretrain.runtime.resources import local_gpus

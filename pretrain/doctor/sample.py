@@ -5,6 +5,8 @@ from typing import Any
 from pretrain.config.layout import layout_for
 from pretrain.config.load import with_changes
 from pretrain.config.schema import RunConfig
+from pretrain.model.spec.architecture import LAYER_KEYS
+from pretrain.model.spec.block import BlockSpec
 
 # The second step's gradients depend on the first one's update.
 STEPS = 2
@@ -38,12 +40,16 @@ def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
 
 
 def _first_layer_of_each_kind(config: RunConfig) -> dict[str, Any]:
-    """Layers differ in the tables that they read. The second one is kept too, since it reads another block."""
+    """The second layer is kept too, since it reads another block."""
     arch = config.model.architecture
-    firsts = {frozenset(arch.tables_of(layer)): layer for layer in reversed(range(arch.num_layers))}
+    firsts = {_kind_of(arch.blocks[layer]): layer for layer in reversed(range(arch.num_layers))}
     kept = sorted({*firsts.values(), min(1, arch.num_layers - 1)})
     changes: dict[str, Any] = {"num_layers": len(kept)}
-    for key in ("memory_layers", "ngram_layers", "engram_layers"):
+    for key in LAYER_KEYS:
         if listed := getattr(config.model, key):
             changes[key] = [kept.index(layer) for layer in listed if layer in kept]
     return changes
+
+
+def _kind_of(block: BlockSpec) -> tuple[object, ...]:
+    return *map(type, block.parts.values()), *(tables.kind for tables in block.tables), block.mixer.window

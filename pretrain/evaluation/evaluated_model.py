@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import pretrain
-from pretrain.analysis.results import RESULT_FILES, RESULT_FORMAT_VERSION
-from pretrain.errors import UserError
-from pretrain.export.replacing import make_room
-from pretrain.export.sources import is_run_or_checkpoint
-from pretrain.export.writer import export
-from pretrain.files import json_bytes, user_path
-from pretrain.inference.load import Loaded, load_model
-from pretrain.json_files import read_json
-from pretrain.ownership import Outputs
-from pretrain.provenance import files_digest
+from pretrain.common.errors import UserError
+from pretrain.common.files import json_bytes, user_path
+from pretrain.common.json_files import read_json
+from pretrain.common.ownership import Outputs
+from pretrain.common.provenance import files_digest
+from pretrain.hf.export.replacing import make_room
+from pretrain.hf.export.sources import is_run_or_checkpoint
+from pretrain.hf.export.writer import export
+from pretrain.hf.load import Loaded, load_model
+from pretrain.report.results import RESULT_FILES, RESULT_FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 

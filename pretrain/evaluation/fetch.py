@@ -8,13 +8,13 @@ from pathlib import Path
 import datasets
 from lm_eval.tasks import TaskManager
 
-from pretrain.analysis.results import PAPER_SUITE
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_text
 from pretrain.data import hub
-from pretrain.errors import UserError
 from pretrain.evaluation.splitter import fetch_splitter
 from pretrain.evaluation.tasks import scored_split, stock_settings
 from pretrain.evaluation.text_digests import ESSAYS_FILE
-from pretrain.files import write_text
+from pretrain.report.results import PAPER_SUITE
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from typing import Any
 import datasets
 from lm_eval.tasks import TaskManager
 
-from pretrain.analysis.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.harness_model import HarnessModel, simple_evaluate
 from pretrain.evaluation.tasks import load_tasks
 from pretrain.evaluation.text_digests import tasks_digest
+from pretrain.report.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
 
 PAPER_LENGTH = 2048
 # lm-eval's 100,000 resamples of a perplexity take longer than scoring a small model does.

@@ -10,7 +10,7 @@ from lm_eval import evaluator
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from pretrain.inference.load import Loaded
+from pretrain.hf.load import Loaded
 
 
 def simple_evaluate(model: HFLM, **options: Any) -> dict[str, Any]:

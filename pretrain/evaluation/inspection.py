@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import text_bytes
+from pretrain.common.progress import Progress
+from pretrain.common.provenance import digest
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents
 from pretrain.data.prepare.documents import Segment
-from pretrain.errors import UserError
 from pretrain.evaluation import memory_probes
 from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.inspection_page import inspection_page
 from pretrain.evaluation.user_text import Window, document_ids, segments_of, token_losses, window_size, windows
-from pretrain.files import text_bytes
-from pretrain.inference.load import Loaded
+from pretrain.hf.load import Loaded
 from pretrain.model.decoder import Decoder
-from pretrain.progress import Progress
-from pretrain.provenance import digest
 
 # Frequencies are counted on more text than is scored, because counting is cheap.
 COUNTED_CHARACTERS = 4_000_000
@@ -100,14 +100,16 @@ def _sample(
 ) -> Sample:
     """Each source gives an equal share, from its start."""
     chosen, counts, texts = list[Window](), Counter[int](), list[tuple[str, int]]()
-    for own in segments:
+    for of_source in segments:
         to_score, to_count = -(-tokens // len(segments)), max(COUNTED_CHARACTERS, 16 * tokens) // len(segments)
-        for document in (document for segment in own for document in documents.read(segment, data) if document.text):
+        for document in (
+            document for segment in of_source for document in documents.read(segment, data) if document.text
+        ):
             text = document.text.decode()[:to_count]
             ids = document_ids(loaded, text)
             counts.update(ids[1:])
             chosen += windows(ids[: to_score + 1], context)
-            texts += [(text, min(len(ids) - 1, to_score))] * (not texts and len(ids) > 1)
+            texts += [(text, min(len(ids) - 1, to_score))] if not texts and len(ids) > 1 else []
             to_score, to_count = max(to_score - len(ids) + 1, 0), to_count - len(text)
             if not to_count:
                 break
@@ -133,11 +135,11 @@ def _gain_by_frequency(sample: Sample, gains: Tensor) -> dict[str, list[dict[str
         found[kind] = [
             {
                 "counts": [4**power, 4 ** (power + 1) - 1],
-                "tokens": len(own),
-                "gain": own.mean().item(),
-                "standard_error": own.std().item() / len(own) ** 0.5 if len(own) > 1 else None,
+                "tokens": len(members),
+                "gain": members.mean().item(),
+                "standard_error": members.std().item() / len(members) ** 0.5 if len(members) > 1 else None,
             }
-            for power, own in groups.items()
+            for power, members in groups.items()
         ]
     return found
 

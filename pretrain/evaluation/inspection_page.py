@@ -4,8 +4,8 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from pretrain.analysis.html_page import heading, html_page, note
-from pretrain.analysis.table import Table
+from pretrain.report.html_page import heading, html_page, note
+from pretrain.report.table import Table
 
 STYLE = """
 h1 { overflow-wrap: anywhere }
@@ -70,15 +70,15 @@ def _removals(result: dict[str, Any]) -> list[str]:
 
 def _frequencies(result: dict[str, Any]) -> list[str]:
     titles = {"predicted": "By the token that is predicted", "read": "By the token before it, whose row is read"}
-    longest = max(abs(own["gain"] or 0) for groups in result["gain_by_frequency"].values() for own in groups)
+    longest = max(abs(group["gain"] or 0) for groups in result["gain_by_frequency"].values() for group in groups)
     tables = {
         titles[kind]: _table(
             ["count", "tokens", "gain", "±", ""],
             [
-                "<tr><td>{:,} to {:,}</td>".format(*own["counts"])
-                + f"<td>{own['tokens']:,}</td><td>{_figure(own['gain'], '+')}</td>"
-                + f"<td>{_figure(own['standard_error'])}</td>{_bar(own['gain'], 2 * longest)}</tr>"
-                for own in groups
+                "<tr><td>{:,} to {:,}</td>".format(*group["counts"])
+                + f"<td>{group['tokens']:,}</td><td>{_figure(group['gain'], '+')}</td>"
+                + f"<td>{_figure(group['standard_error'])}</td>{_bar(group['gain'], 2 * longest)}</tr>"
+                for group in groups
             ],
         )
         for kind, groups in result["gain_by_frequency"].items()
@@ -103,7 +103,9 @@ def _nearest(result: dict[str, Any]) -> list[str]:
         for name, pairs in result["nearest"].items()
     }
     explanation = "Among the text's most frequent tokens, spelt as the tokenizer does: ▁ or Ġ is a space."
-    return [heading("The tokens whose rows lie nearest each other"), note(explanation), _beside(tables)] * bool(tables)
+    return (
+        [heading("The tokens whose rows lie nearest each other"), note(explanation), _beside(tables)] if tables else []
+    )
 
 
 def _passage(result: dict[str, Any]) -> list[str]:

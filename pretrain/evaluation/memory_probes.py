@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.model.attention import across_query_groups
 from pretrain.model.decoder import Decoder
-from pretrain.model.table_sets import TableSet
+from pretrain.model.mixers.attention import across_query_groups
+from pretrain.model.spec.tables import TableSet
 
 
 def layers_with_tables(decoder: Decoder) -> list[int]:
@@ -51,7 +51,9 @@ def measuring_shares(decoder: Decoder) -> Iterator[dict[int, list[float]]]:
     shares: dict[int, list[float]] = {}
     with ExitStack() as hooks:
         for layer in decoder.arch.table_layers:
-            hooks.enter_context(decoder.blocks[layer].attn.m_mix.register_forward_hook(functools.partial(add, layer)))
+            hooks.enter_context(
+                decoder.blocks[layer].get_submodule("attn.m_mix").register_forward_hook(functools.partial(add, layer))
+            )
         yield shares
     shares |= {layer: (sums[0] / sums.sum(0)).nan_to_num().tolist() for layer, sums in squares.items()}
 
@@ -59,7 +61,7 @@ def measuring_shares(decoder: Decoder) -> Iterator[dict[int, list[float]]]:
 @torch.no_grad()
 def nearest_rows(decoder: Decoder, name: str, ids: Sequence[int], count: int) -> list[tuple[int, int, float]]:
     """The pairs of `ids` whose rows in that table have the highest cosine similarity."""
-    rows = decoder.get_submodule(name)(torch.tensor(ids, device=decoder.norm.weight.device)).float()
+    rows = decoder.get_submodule(name)(torch.tensor(ids, device=decoder.get_parameter("norm.weight").device)).float()
     rows = torch.nn.functional.normalize(rows, dim=-1)
     first, second = torch.triu_indices(len(ids), len(ids), 1, device=rows.device)
     similarities, places = (rows @ rows.T)[first, second].topk(min(count, len(first)))

@@ -8,10 +8,10 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pretrain.common.errors import UserError
 from pretrain.config.schema import DataConfig
 from pretrain.data import hub
 from pretrain.data.prepare import documents
-from pretrain.errors import UserError
 from pretrain.evaluation.text_digests import haystack_files, haystack_path
 
 GENERATED_TOKENS = 128

@@ -11,12 +11,12 @@ import datasets
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from pretrain.analysis.figures import niah_plot
 from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.harness_model import HarnessModel, simple_evaluate
 from pretrain.evaluation.needles import GENERATED_TOKENS, TASKS, Needles, haystack_words, prompts
 from pretrain.evaluation.splitter import find_splitter
 from pretrain.evaluation.text_digests import haystack_digest
+from pretrain.report.figures import niah_plot
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +56,12 @@ def run_niah(
     # RULER leaves out a prompt that does not fit, so a cell can have fewer than were asked for.
     fewest = min(cell["samples"] for row in cells.values() for cell in row)
     partial = [
-        f"there are {'as few as ' * (fewest < needles.samples)}{fewest} samples per task and length, not "
+        f"there are {'as few as ' if fewest < needles.samples else ''}{fewest} samples per task and length, not "
         f"{PAPER_SAMPLES}."
     ]
     partial *= fewest < PAPER_SAMPLES
-    partial += ["prompts are filled to their exact length."] * (needles.fill == "exact")
-    partial += ["the haystack is not RULER's essays."] * (haystack is not None)
+    partial += ["prompts are filled to their exact length."] if needles.fill == "exact" else []
+    partial += ["the haystack is not RULER's essays."] if haystack is not None else []
     content = {
         "settings": needles._asdict() | {"haystack": haystack and haystack.name},
         "context": loaded.context,
@@ -98,9 +98,11 @@ def _scores(model: Any, docs: dict[str, list[dict[str, Any]]]) -> dict[str, list
 def _cell(
     task: str, length: int, docs: list[dict[str, Any]], scores: list[float], context: int | None
 ) -> dict[str, Any]:
-    own = [(doc, score) for doc, score in zip(docs, scores, strict=True) if doc["max_length"] == length]
-    tokens = [doc["tokens"] for doc, _ in own]
-    bins = [[s for d, s in own if min(int(d["depth"] * DEPTH_BINS), DEPTH_BINS - 1) == n] for n in range(DEPTH_BINS)]
+    at_length = [(doc, score) for doc, score in zip(docs, scores, strict=True) if doc["max_length"] == length]
+    tokens = [doc["tokens"] for doc, _ in at_length]
+    bins = [
+        [s for d, s in at_length if min(int(d["depth"] * DEPTH_BINS), DEPTH_BINS - 1) == n] for n in range(DEPTH_BINS)
+    ]
     short = statistics.fmean(tokens) + GENERATED_TOKENS < SHORT * length
     if short:
         log.warning(
@@ -111,8 +113,8 @@ def _cell(
         )
     return {
         "length": length,
-        "score": statistics.fmean(score for _, score in own),
-        "samples": len(own),
+        "score": statistics.fmean(score for _, score in at_length),
+        "samples": len(at_length),
         "mean_tokens": statistics.fmean(tokens),
         "prompt_tokens": tokens,
         "short": short,

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import nltk
 
-from pretrain.errors import UserError
-from pretrain.ownership import published_folder
+from pretrain.common.errors import UserError
+from pretrain.common.ownership import published_folder
 
 log = logging.getLogger(__name__)
 

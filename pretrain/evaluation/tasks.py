@@ -10,8 +10,8 @@ import datasets
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from pretrain.common.errors import UserError
 from pretrain.data import hub
-from pretrain.errors import UserError
 
 FETCH = "pretrain fetch --config CONFIG (then add --data data/eval to this command)"
 SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_split")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from pretrain.common.provenance import files_digest
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import sources
 from pretrain.data.prepare.formats import SourceFile
-from pretrain.provenance import files_digest
 
 ESSAYS_FILE = Path("niah", "essays.jsonl")
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrain.common.errors import UserError
+from pretrain.common.progress import Progress
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents
 from pretrain.data.prepare.documents import Segment
-from pretrain.errors import UserError
 from pretrain.evaluation.evaluated_model import load_for_evaluation, outputs_for, result_about, write_result
 from pretrain.evaluation.user_text import Window, document_ids, segments_of, token_losses, window_size, windows
-from pretrain.inference.load import Loaded
-from pretrain.progress import Progress
+from pretrain.hf.load import Loaded
 
 POSITION_RANGES = 16
 
@@ -78,9 +78,11 @@ def score_text(
     context = window_size(loaded, context)
     totals, scored = {source: Totals() for source in segments}, hashlib.sha256()
     positions = PositionTotals(context)
-    with Progress("scoring", sum(segment.size for own in segments.values() for segment in own), "B") as progress:
-        for source, own in segments.items():
-            texts = itertools.islice(_texts(own, data, progress, scored.update), limit)
+    with Progress(
+        "scoring", sum(segment.size for of_source in segments.values() for segment in of_source), "B"
+    ) as progress:
+        for source, of_source in segments.items():
+            texts = itertools.islice(_texts(of_source, data, progress, scored.update), limit)
             pending = _windows_of(texts, loaded, context, totals[source])
             while batch := list(itertools.islice(pending, batch_size)):
                 for first, losses in token_losses(loaded, batch):
@@ -88,11 +90,11 @@ def score_text(
                     positions.add(first, losses)
             if not totals[source].tokens:
                 raise UserError(f"The tokenizer of {name} finds no tokens in {source}.")
-    overall = Totals(**{key: sum(vars(own)[key] for own in totals.values()) for key in vars(Totals())})
+    overall = Totals(**{key: sum(vars(total)[key] for total in totals.values()) for key in vars(Totals())})
     if not math.isfinite(overall.nats):
         raise UserError(f"The loss of {name} is not finite. Try --dtype fp32, or an earlier checkpoint.")
     settings = {"context": context, "limit": limit, "text_field": data.text_field, "split_text": data.split_text}
-    by_source = {source: own.figures() for source, own in totals.items()}
+    by_source = {source: total.figures() for source, total in totals.items()}
     content = overall.figures() | {"sources": by_source, "positions": positions.figures(), "settings": settings}
     result = result_about(name, loaded, content, scored.hexdigest())
     write_result(outputs, result)

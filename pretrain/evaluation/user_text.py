@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pretrain.common.errors import UserError
+from pretrain.common.ownership import SET_ASIDE
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents, sources
 from pretrain.data.prepare.documents import Segment
 from pretrain.data.prepare.units import SHARD_BYTES
-from pretrain.errors import UserError
 from pretrain.evaluation.evaluated_model import OWN_EXPORT
-from pretrain.inference.load import Loaded
-from pretrain.ownership import SET_ASIDE
+from pretrain.hf.load import Loaded
 
 # Unless the user asks for more. A model's own limit may be far more than its logits leave memory for.
 DEFAULT_MAX_CONTEXT = 2048
@@ -78,7 +78,11 @@ def token_losses(loaded: Loaded, batch: Sequence[Window]) -> Iterator[tuple[int,
     rows = [torch.tensor(window.ids, device=loaded.model.device) for window in batch]
     # Padding comes last, where causal attention never sees it.
     inputs = torch.nn.utils.rnn.pad_sequence([row[:-1] for row in rows], batch_first=True)
-    for own, row, (_, scored) in zip(loaded.model(input_ids=inputs, use_cache=False).logits, rows, batch, strict=True):
+    for logits, row, (_, scored) in zip(
+        loaded.model(input_ids=inputs, use_cache=False).logits, rows, batch, strict=True
+    ):
         first = len(row) - 1 - scored
-        losses = torch.nn.functional.cross_entropy(own[first : len(row) - 1].float(), row[-scored:], reduction="none")
+        losses = torch.nn.functional.cross_entropy(
+            logits[first : len(row) - 1].float(), row[-scored:], reduction="none"
+        )
         yield first, losses.cpu().double()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from .architecture import MASKED_QUERIES
+from pretrain.model.spec.architecture import MASKED_QUERIES
 
 try:
     import flash_attn
@@ -31,10 +31,10 @@ class AttentionMask(NamedTuple):
 
 
 def causal_mask(
-    token_ids: Tensor, *, flash: bool = False, window: int | None = None, boundaries: Tensor | None = None
+    like: Tensor, *, flash: bool = False, window: int | None = None, boundaries: Tensor | None = None
 ) -> AttentionMask:
-    """Only the shape and device of `token_ids` [batch, tokens] matter. With `boundaries`, documents are kept apart."""
-    (batch, tokens), device = token_ids.shape, token_ids.device
+    """Only the device and [batch, tokens] of `like` matter. With `boundaries`, documents are kept apart."""
+    (batch, tokens), device = like.shape[:2], like.device
     if window is not None and window >= tokens:
         window = None
     if flash or (window is None and boundaries is None):

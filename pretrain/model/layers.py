@@ -1,12 +1,36 @@
 """The constructors that a model is built from. Tensor parallelism replaces them and nothing else."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
+
+from pretrain.model.norm import RMSNorm
+from pretrain.model.spec.part import Form, Weight
+from pretrain.model.spec.roles import TABLE, ZERO_TABLE
+from pretrain.model.spec.tables import TableSet
+from pretrain.model.weights import declare
 
 
 class Layers:
     """Plain torch layers, each holding a whole tensor."""
+
+    def build(self, weight: Weight) -> nn.Module:
+        """The module that holds a projection or a norm."""
+        if weight.form is Form.NORM:
+            return RMSNorm(weight)
+        outputs, inputs = weight.shape
+        if weight.form is Form.KV_HEADS:
+            return declare(self.kv_heads(inputs, weight.heads, outputs // weight.heads), weight.role)
+        kinds: dict[Form, Callable[[int, int], nn.Module]] = {
+            Form.COLUMN: self.column,
+            Form.ROW: self.row,
+            Form.LINEAR: functools.partial(nn.Linear, bias=False),
+        }
+        return declare(kinds[weight.form](inputs, outputs), weight.role)
+
+    def table(self, tables: TableSet) -> nn.Module:
+        return declare(self.embedding(*tables.shape), ZERO_TABLE if tables.starts_at_zero else TABLE)
 
     def column(self, inputs: int, outputs: int) -> nn.Module:
         """A projection whose outputs may be split between ranks."""

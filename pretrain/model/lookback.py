@@ -6,22 +6,24 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+TOKEN_IDS = "token IDs"
+
 
 class Lookback(Protocol):
-    def earlier(self, x: Tensor, distances: Sequence[int], layer: int | None) -> list[Tensor]:
-        """`x` [batch, tokens, channels] as it was each distance back, or zero before its document's start.
+    @property
+    def depth(self) -> Tensor:
+        """[batch or 1, tokens]: how many tokens of its own document come before each one."""
 
-        `layer` says whose `x` it is, for a cache. None stands for the token IDs.
-        """
+    def earlier(self, x: Tensor, distances: Sequence[int], owner: str) -> list[Tensor]:
+        """`x` [batch, tokens, width] at each distance back, or 0 before a document. A cache files it by `owner`."""
 
 
 class WithinBatch(NamedTuple):
     """For whole sequences, with no cache."""
 
-    # [batch or 1, tokens]: how many tokens of its own document come before each one.
     depth: Tensor
 
-    def earlier(self, x: Tensor, distances: Sequence[int], layer: int | None) -> list[Tensor]:
+    def earlier(self, x: Tensor, distances: Sequence[int], owner: str) -> list[Tensor]:
         farthest, tokens = max(distances), x.shape[1]
         padded = nn.functional.pad(x, (0, 0, farthest, 0))
         return [padded.narrow(1, farthest - back, tokens).where(self.depth[..., None] >= back, 0) for back in distances]
@@ -37,5 +39,5 @@ def recent_tokens(token_ids: Tensor, lookback: Lookback | None, count: int) -> T
     """[batch, tokens, count], as a `TableIndex` takes them."""
     if lookback is None or count == 1:
         return token_ids[..., None]
-    earlier = lookback.earlier(token_ids[..., None] + 1, range(1, count), None)
+    earlier = lookback.earlier(token_ids[..., None] + 1, range(1, count), TOKEN_IDS)
     return torch.cat([token_ids[..., None], torch.cat(earlier, dim=-1) - 1], dim=-1)

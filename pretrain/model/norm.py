@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .roles import SumOver, declare, vector
+from pretrain.model.spec.part import Weight
+from pretrain.model.weights import OneWeight
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -11,12 +12,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return nn.functional.rms_norm(x.to(wide), weight.shape, weight.to(wide), eps).to(x.dtype)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float, sum_over: SumOver = SumOver.SEQUENCE) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        declare(self, vector(1.0, sum_over))
-        self.eps = eps
+class RMSNorm(OneWeight):
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight)
+        self.eps = weight.eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)

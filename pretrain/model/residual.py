@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from .architecture import Architecture
-from .roles import declare, vector
+from pretrain.model.spec.block import ResidualSpec
+from pretrain.model.spec.part import Weight
+from pretrain.model.weights import declare
 
 # One running sum, after the embedding if the layers read that too; or, with AttnRes, the embedding and then a sum for
 # each block of sublayers.
@@ -20,11 +21,10 @@ class Residual(nn.Module):
 
 
 class AttnRes(Residual):
-    def __init__(self, arch: Architecture, sublayer: int) -> None:
+    def __init__(self, query: Weight, eps: float, opens_block: bool) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(arch.hidden_size))
-        declare(self, vector(0.0))
-        self.eps, self.opens_block = arch.norm_eps, sublayer % arch.attnres_block_size == 0
+        self.weight, self.eps, self.opens_block = nn.Parameter(torch.empty(query.shape)), eps, opens_block
+        declare(self, query.role)
 
     def forward(self, stream: Stream) -> Tensor:
         # Source by source, since autograd would keep a stack of them for every sublayer.
@@ -42,5 +42,7 @@ class AttnRes(Residual):
         return (source @ self.weight) * (length.square() / source.shape[-1] + self.eps).rsqrt()
 
 
-def residual_for(arch: Architecture, sublayer: int) -> Residual:
-    return AttnRes(arch, sublayer) if arch.residual == "attnres" else Residual()
+def residual_for(spec: ResidualSpec, sublayer: int) -> Residual:
+    if spec.query and spec.attnres_block_size:
+        return AttnRes(spec.query, spec.norm_eps, sublayer % spec.attnres_block_size == 0)
+    return Residual()

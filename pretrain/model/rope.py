@@ -5,17 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pretrain.model.spec.part import Rope
+
 
 class Rotation(NamedTuple):
     cos: Tensor
     sin: Tensor
 
 
-def rotation_at(positions: Tensor, head_dim: int, theta: float, dtype: torch.dtype) -> Rotation:
+def rotation_at(positions: Tensor, rope: Rope, dtype: torch.dtype) -> Rotation:
     """Angles for `positions` [batch or 1, tokens]. No buffer holds them, as transformers would load it as zeros."""
     wide = torch.promote_types(dtype, torch.float32)
-    exponents = torch.arange(0, head_dim, 2, dtype=wide, device=positions.device) / head_dim
-    angles = positions[..., None, None].to(wide) * (1.0 / theta**exponents)
+    exponents = torch.arange(0, rope.size, 2, dtype=wide, device=positions.device) / rope.size
+    angles = positions[..., None, None].to(wide) * (1.0 / rope.theta**exponents)
     return Rotation(angles.cos(), angles.sin())
 
 

@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
+from pretrain.config.schema import RunConfig
 from pretrain.parallel.bf16_emulation import emulate_bf16_matmuls, lacks_bf16
 from pretrain.runtime import numa
+
+
+def compute_dtype(config: RunConfig) -> torch.dtype:
+    return torch.bfloat16 if config.train.precision == "bf16" else torch.float32
 
 
 class Device:

@@ -163,11 +163,11 @@ class MegatronLayers(Layers):
             rows = tensor_parallel.copy_to_tensor_model_parallel_region(rows, self._groups.tensor)
         return rows.chunk(self._size // copies, dim=-2)[self._rank // copies]
 
-    def placement(self, layer: nn.Module) -> Placement:
+    def placement(self, layer: nn.Module, attribute: str = "weight") -> Placement:
         """Layers that were not split are whole on every tensor rank."""
         if layer in self._placements:
             return self._placements[layer]
-        shape = tuple(layer.get_parameter("weight").shape)
+        shape = tuple(getattr(layer, attribute).shape)
         return Placement(shape, shape, (0,) * len(shape), primary=self._rank == 0)
 
     def _column(self, whole: tuple[int, int], local: int, slot: int, primary: bool = True) -> nn.Module:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Branch, CheckpointMetadata
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
+from pretrain.common.provenance import CODE_SUFFIX, DATA_CHECKSUM, Origin, differences, indented, require_same
 from pretrain.config.effects import ROPE_SETTINGS, fixed_settings
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import is_run
 from pretrain.data.history import DataHistory
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
-from pretrain.files import user_path
-from pretrain.provenance import CODE_SUFFIX, DATA_CHECKSUM, Origin, differences, indented, require_same
 from pretrain.runs.divergence import require_not_ruined
 from pretrain.runs.records import METRICS, Record, read_records
 from pretrain.runs.resume import START_AGAIN, budget_bends_schedule, changeable_code, continued_state, recipe_of
@@ -45,9 +45,9 @@ def starts_as_branch(config: RunConfig, from_step: int | None) -> bool:
 def require_apart(config: RunConfig) -> None:
     """The parent must never be written to."""
     if config.train.branch_from:
-        path, own = user_path(config.train.branch_from), config.run_path.resolve()
+        path, run_path = user_path(config.train.branch_from), config.run_path.resolve()
         parent = _run_of(path) or path
-        if own.is_relative_to(parent.resolve()) and (is_run(parent) or own == parent.resolve()):
+        if run_path.is_relative_to(parent.resolve()) and (is_run(parent) or run_path == parent.resolve()):
             raise UserError(f"A branch needs a directory outside its parent's, {parent}. Add --set run_dir=NEW_DIR")
 
 
@@ -125,7 +125,7 @@ def parent_differences(config: RunConfig, before: RunConfig, branch: Mapping[str
     return [] if is_same else [f"train.branch_from: {earlier} before, and {name} is something else"]
 
 
-def _is_parent(path: Path, branch: Mapping[str, Any], own: Path, if_unknown: bool) -> bool:
+def _is_parent(path: Path, branch: Mapping[str, Any], run_path: Path, if_unknown: bool) -> bool:
     """By the checkpoint's contents or, once that is pruned, by the losses that led to it."""
     parent, step = path if is_run(path) else _run_of(path), branch["step"]
     checkpoint = store.step_folder(path, step) if is_run(path) else path
@@ -136,7 +136,7 @@ def _is_parent(path: Path, branch: Mapping[str, Any], own: Path, if_unknown: boo
     if read_status(parent).get("id", "") == branch.get("parent_id"):
         return is_run(path) or if_unknown
     ours, theirs = (
-        {r.get("step", 0): r.get("loss") for r in read_records(run / METRICS).sound} for run in (own, parent)
+        {r.get("step", 0): r.get("loss") for r in read_records(run / METRICS).sound} for run in (run_path, parent)
     )
     if shared := [number for number in ours.keys() & theirs.keys() if number <= step]:
         return all(ours[number] == theirs[number] for number in shared) and (is_run(path) or if_unknown)
@@ -168,7 +168,7 @@ def warn_if_prunable(config: RunConfig, saved: CheckpointMetadata) -> None:
     checkpoint, step = user_path(config.train.branch_from or ""), saved.train_state.step
     if is_run(checkpoint) or not (parent := _run_of(checkpoint)) or read_status(parent).get("state") == "finished":
         return
-    if not any(own and own.checkpoint.is_milestone(step) for own in (saved.config, stored_config(parent))):
+    if not any(version and version.checkpoint.is_milestone(step) for version in (saved.config, stored_config(parent))):
         log.warning(
             "%s is no milestone, so its run may delete it before the branch has saved. To be safe, copy it with "
             "`cp -al` to a name such as %s, and branch from the copy.",
@@ -192,9 +192,9 @@ def _run_of(checkpoint: Path) -> Path | None:
 
 
 def _changes(saved: CheckpointMetadata, config: RunConfig, origin: Origin) -> list[str]:
-    def settings(own: RunConfig, made_from: Origin) -> dict[str, Any]:
-        rope = {key: fixed_settings(own)[key] for key in ROPE_SETTINGS}
-        return recipe_of(own, made_from) | rope | {"data": made_from["data fingerprint"]}
+    def settings(run: RunConfig, made_from: Origin) -> dict[str, Any]:
+        rope = {key: fixed_settings(run)[key] for key in ROPE_SETTINGS}
+        return recipe_of(run, made_from) | rope | {"data": made_from["data fingerprint"]}
 
     before, after = settings(saved.config, saved.origin), settings(config, origin)
     if before["data"] == after["data"] and DATA_CHECKSUM in saved.origin:

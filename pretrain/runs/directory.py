@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.common.errors import UserError
+from pretrain.common.files import drafts_of, user_path, write_json, write_text
+from pretrain.common.provenance import Origin, differences
 from pretrain.config.effects import training_settings, validation_settings
 from pretrain.config.layout import Layout
 from pretrain.config.plugin_digest import syntax_digest
@@ -20,9 +23,6 @@ from pretrain.config.plugin_files import Plugin, write_copies
 from pretrain.config.schema import RUN_FORMAT_VERSION, CheckpointConfig, RunConfig
 from pretrain.config.stored import has_been_launched, starts_of
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
-from pretrain.files import drafts_of, user_path, write_json, write_text
-from pretrain.provenance import Origin, differences
 from pretrain.runs import resume, starting_point
 from pretrain.runs.branch import BranchStart, open_branch, require_same_parent
 from pretrain.runs.divergence import diverged_at, recovery_advice
@@ -121,6 +121,7 @@ class RunDirectory:
             "tokenizer_fingerprint": run_data.tokenizer_fingerprint,
             "made_from": origin,
             "changes": changes,
+            "size": previous.get("size") if checkpoint else None,
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "milestones": [own for own in previous.get("milestones", []) if checkpoint and own["step"] <= step],
             "branch": saved.branch and saved.branch.model_dump(exclude={"data"}),
@@ -199,7 +200,11 @@ class RunDirectory:
         """A milestone's digest is kept, so that its scores still count once it has been deleted."""
         assert self._status is not None
         status, milestones = self._checkpoint_status(step), self._status["milestones"]
-        milestone = [{"step": step, "digest": status["checkpoint_digest"]}] * self._config.checkpoint.is_milestone(step)
+        milestone = (
+            [{"step": step, "digest": status["checkpoint_digest"]}]
+            if self._config.checkpoint.is_milestone(step)
+            else []
+        )
         self.update_status(milestones=[*milestones, *milestone], **status)
 
     def conclude(self, train_state: TrainState, was_interrupted: bool = False) -> str:
@@ -267,7 +272,7 @@ class RunDirectory:
                 "%s lacks %d of the %d steps so far, so the loss curve will have a gap. Training is not affected.",
                 *(self.path / METRICS, step - len(kept), step),
             )
-        return [kept[own] for own in sorted(kept)]
+        return [kept[number] for number in sorted(kept)]
 
     def _inherit(self, parent: BranchStart, keep_own: bool) -> list[Record]:
         """Returns the records that the branch shares with its parent."""
@@ -283,7 +288,7 @@ class RunDirectory:
         found = versions()
         log.info("%s", ", ".join(f"{name} {version}" for name, version in found.items()))
         earlier = starts_of(self.path)
-        source = syntax_digest(file.read_bytes() for file in sorted(MODEL_SOURCE.glob("*.py")))
+        source = syntax_digest(file.read_bytes() for file in sorted(MODEL_SOURCE.rglob("*.py")))
         if step and earlier and earlier[-1].get("model_source", source) != source:
             log.info("The model's code has changed since the last launch, but passes the check of its outputs.")
         start = {

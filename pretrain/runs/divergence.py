@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import CheckpointMetadata
+from pretrain.common.errors import UserError
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
 from pretrain.runs.records import METRICS, Record, read_records
 from pretrain.runs.retention import checkpoint_before
 from pretrain.runs.spikes import RUINED, SpikeFinder
@@ -49,7 +49,7 @@ def recovery_advice(
     # The loss of a step is that of the weights before it. Sound ones do no worse than an untrained model.
     start = _limit(records, config.model.vocab_size) / BLOWN_UP
     sound = {record.get("step", 0) - 1 for record in records if "loss" in record and _is_sound(record, start)}
-    step = max((own for own in sound.intersection(checkpoints) if own <= last_sound_step), default=0)
+    step = max((saved for saved in sound.intersection(checkpoints) if saved <= last_sound_step), default=0)
     rates = "optimizer.muon_lr or optimizer.lr" if config.optimizer.name == "muon" else "optimizer.lr"
     where = (
         "the last checkpoint that is known to be sound" if step else "the start, as no checkpoint is known to be sound"

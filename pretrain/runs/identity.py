@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pretrain.common.provenance import Origin, differences
 from pretrain.config.effects import training_settings
 from pretrain.config.schema import RunConfig
-from pretrain.provenance import Origin, differences
 
 # A path stands in for the contents only where their digest is unknown.
 DIGEST_OF_PATH = {"data.path": "data fingerprint", "train.init_from": "initial weights"}

@@ -20,10 +20,10 @@ from typing import Annotated, Any
 import psutil
 from pydantic import Field
 
-from pretrain.errors import UserError
-from pretrain.files import writing
-from pretrain.json_files import Stored, check_shape, read_json
-from pretrain.provenance import digest
+from pretrain.common.errors import UserError
+from pretrain.common.files import writing
+from pretrain.common.json_files import Stored, check_shape, read_json
+from pretrain.common.provenance import digest
 from pretrain.runtime.ancestry import seconds_since_launch
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pretrain.config.schema import CHOICES, OptimizerConfig
-from pretrain.model.parts import SCHEDULE, loaded_part
+from pretrain.model.spec.plugins import SCHEDULE, loaded_part
 
 # Gives the learning rate at a step. Steps count from 1 to the run's total, and may be fractional.
 LRSchedule = Callable[[float], float]

@@ -7,9 +7,9 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from pretrain.common.files import writing
+from pretrain.common.progress import Progress
 from pretrain.config.schema import RunConfig
-from pretrain.files import writing
-from pretrain.progress import Progress
 from pretrain.runs.records import METRICS, finite
 from pretrain.runs.wandb_log import WandbLog
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from pretrain.errors import UserError
-from pretrain.files import write_text
-from pretrain.json_files import JSON_ERRORS, Stored, check_shape
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_text
+from pretrain.common.json_files import JSON_ERRORS, Stored, check_shape
 
 METRICS = "metrics.jsonl"
 MAX_METRICS_BYTES = 2**30

@@ -5,12 +5,12 @@ import logging
 from typing import Any, NamedTuple
 
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import CONTEXT_CODE, MODEL_CODE, SOURCE_SUFFIX, Origin, differences, indented
 from pretrain.config.effects import fixed_settings, recipe_settings
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.model.parts import OPTIMIZER, SCHEDULE
-from pretrain.provenance import CONTEXT_CODE, MODEL_CODE, SOURCE_SUFFIX, Origin, differences, indented
+from pretrain.model.spec.plugins import OPTIMIZER, SCHEDULE
 from pretrain.runs.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ class ResumeOptions(NamedTuple):
     from_step: int | None = None
 
     def arguments(self) -> list[str]:
-        return ["--allow-changes"] * self.allow_changes + [f"--from-step={self.from_step}"] * (
-            self.from_step is not None
+        return (["--allow-changes"] if self.allow_changes else []) + (
+            [f"--from-step={self.from_step}"] if self.from_step is not None else []
         )
 
 
@@ -86,13 +86,13 @@ def budget_bends_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:
     """Whether the steps so far would have had other learning rates under this config's budget."""
     budget = config.train.model_dump(include={"tokens", "steps"})
     rebudgeted = saved.config.model_copy(update={"train": saved.config.train.model_copy(update=budget)})
-    before, after = (Schedule(own, saved.train_state) for own in (saved.config, rebudgeted))
+    before, after = (Schedule(variant, saved.train_state) for variant in (saved.config, rebudgeted))
     if not _has_its_schedule(saved, config):
         return before.last_step != after.last_step
     # A built-in schedule that is the same at one step was the same before it.
     step = saved.train_state.step
     steps = range(1, step + 1) if SCHEDULE in saved.config.plugin_parts else [step]
-    return saved.config.train != rebudgeted.train and any(before.lr(own) != after.lr(own) for own in steps)
+    return saved.config.train != rebudgeted.train and any(before.lr(done) != after.lr(done) for done in steps)
 
 
 def _has_its_schedule(saved: CheckpointMetadata, config: RunConfig) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
+from pretrain.common.ownership import is_untouched
 from pretrain.config.schema import CheckpointConfig
-from pretrain.errors import UserError
-from pretrain.ownership import is_untouched
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.spikes import Spike
 
@@ -17,7 +17,7 @@ RECENT_SPIKES = 2
 
 def checkpoint_before(step: int, saved: Collection[int]) -> int | None:
     """The newest that is not after `step`."""
-    return max((own for own in saved if own <= step), default=None)
+    return max((saved_at for saved_at in saved if saved_at <= step), default=None)
 
 
 def guarded_spikes(spikes: Sequence[Spike]) -> list[Spike]:

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from pretrain.checkpoint import store
+from pretrain.common.files import write_bytes, writing
+from pretrain.common.ownership import new_aside_folder
 from pretrain.config.plugin_files import PLUGINS_FOLDER
-from pretrain.files import write_bytes, writing
-from pretrain.ownership import new_aside_folder
 from pretrain.runs.records import METRICS
 from pretrain.runs.status import STATUS
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def set_aside(run: Path, step: int) -> None:
     """The new directory is laid out as a run, so it can be exported, compared or resumed."""
-    later = [folder for own, folder in store.checkpoints_in(run).items() if own > step]
+    later = [folder for saved_at, folder in store.checkpoints_in(run).items() if saved_at > step]
     aside = new_aside_folder(run)
     with writing(aside):
         (aside / "checkpoints").mkdir()

@@ -113,4 +113,4 @@ class SpikeFinder:
         if len(self._differences) == EARLY_STEPS or (len(self._differences) > EARLY_STEPS and step % EARLY_STEPS == 0):
             middle = statistics.median(self._differences)
             # For normal noise, that median is 0.95 standard deviations.
-            self._noise = statistics.median(abs(own - middle) for own in self._differences) / 0.95
+            self._noise = statistics.median(abs(seen - middle) for seen in self._differences) / 0.95

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import Origin, indented
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import starts_of
-from pretrain.errors import UserError
-from pretrain.provenance import Origin, indented
 from pretrain.runs.identity import identity_differences, identity_of
 from pretrain.runs.resume import START_AGAIN
 from pretrain.runs.status import stored_config
@@ -62,8 +62,8 @@ def is_plain_retry(config: RunConfig, origin: Origin, status: dict[str, Any]) ->
 def is_copy(run: Path, original: Path) -> bool:
     if not original.is_dir() or original.samefile(run):
         return False
-    own, other = run / "checkpoints", original / "checkpoints"
-    if own.is_symlink() and own.is_dir() and other.is_dir() and own.samefile(other):
+    folder, other = run / "checkpoints", original / "checkpoints"
+    if folder.is_symlink() and folder.is_dir() and other.is_dir() and folder.samefile(other):
         raise UserError(
             f"{run} is a copy of {original}, and its checkpoints directory links to the same place, so it would delete "
             "the original's. Replace the link with a copy, as `cp -rL` makes."

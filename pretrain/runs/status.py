@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
+from pretrain.common.json_files import NewerFormat, Stored, read_stored
+from pretrain.common.provenance import SOURCE_SUFFIX
 from pretrain.config.load import read_config
 from pretrain.config.plugin_digest import stored_plugin_origin
 from pretrain.config.plugin_files import PLUGINS_FOLDER
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
-from pretrain.errors import UserError
-from pretrain.json_files import NewerFormat, Stored, read_stored
-from pretrain.provenance import SOURCE_SUFFIX
 from pretrain.runs.divergence import diverged_at
 from pretrain.runs.lock import is_locked
 from pretrain.runs.records import METRICS, last_record, read_records
@@ -42,6 +42,12 @@ class _Spike(Stored):
     recovered_at: int | None
 
 
+class _Size(Stored, extra="forbid"):
+    parameters: int
+    table_parameters: int
+    flops_per_token: float
+
+
 class _Status(Stored):
     state: Literal["running", "finished", "stopped", "interrupted", "failed", "diverged"]
     id: str = ""
@@ -59,6 +65,7 @@ class _Status(Stored):
     milestones: list[_Milestone] = []
     branch: _Branch | None = None
     spikes: list[_Spike] = []
+    size: _Size | None = None
 
 
 def read_status(run: Path) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import Stored, read_stored
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.json_files import Stored, read_stored
 from pretrain.runs.records import Record
 
 log = logging.getLogger(__name__)

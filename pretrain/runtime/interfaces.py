@@ -20,8 +20,8 @@ def point_gloo_at(address: str) -> None:
 
 def _interface_with(address: str) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
-        own = [entry.address for entry in entries if entry.family == socket.AF_INET]
+        addresses = [entry.address for entry in entries if entry.family == socket.AF_INET]
         # gloo takes an interface's first address. Routed networks add a host's own to `lo`, after 127.0.0.1.
-        if address in own and not ipaddress.ip_address(own[0]).is_loopback:
+        if address in addresses and not ipaddress.ip_address(addresses[0]).is_loopback:
             return str(name)
     return None

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.runtime.rank_info import RankInfo
 
 JOIN_TIMEOUT_SECONDS = 600
@@ -140,7 +140,7 @@ def address_of_rank_0(info: RankInfo) -> str:
     """Ranks on its machine reach it through the loopback interface."""
     with suppress(OSError):
         address = socket.gethostbyname(info.address)
-        own = (entry.address for entries in psutil.net_if_addrs().values() for entry in entries)
-        if address.startswith("127.") or address in own:
+        addresses = (entry.address for entries in psutil.net_if_addrs().values() for entry in entries)
+        if address.startswith("127.") or address in addresses:
             return LOOPBACK
     return info.address

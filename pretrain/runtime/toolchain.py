@@ -16,9 +16,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from pretrain.common.deepspeed_env import lost_variables_advice
+from pretrain.common.errors import UserError
 from pretrain.config.schema import RunConfig
-from pretrain.deepspeed_env import lost_variables_advice
-from pretrain.errors import UserError
 from pretrain.runtime.resources import has_gpu_driver
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from pretrain.errors import UserError, is_transient
+from pretrain.common.errors import UserError, is_transient
 from pretrain.runtime.rank_info import RankInfo
 from pretrain.runtime.rendezvous import LOOPBACK, Channel
 
@@ -154,7 +154,7 @@ class Watchdog:
         self._ending.acquire()
         with suppress(OSError):  # the log may lie on the disk that is full
             if message:
-                print("\n" * sys.stderr.isatty() + message, file=sys.stderr)
+                print(("\n" if sys.stderr.isatty() else "") + message, file=sys.stderr)
             sys.stdout.flush()
             sys.stderr.flush()
         try:

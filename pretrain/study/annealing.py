@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
 from pretrain.runs.status import read_status
 
 
@@ -28,10 +28,10 @@ def with_milestones(config: RunConfig, steps: Sequence[int]) -> RunConfig:
 
 def branching_if_possible(config: RunConfig, trunk: RunConfig) -> RunConfig:
     """What the trunk's directory holds must have been made with the trunk's present settings."""
-    step, own, status = last_stable_step(config), read_status(config.run_path), read_status(trunk.run_path)
+    step, run_status, status = last_stable_step(config), read_status(config.run_path), read_status(trunk.run_path)
     saved = store.checkpoints_in(trunk.run_path)
     is_to_come = max(saved, default=0) < step and status.get("state") not in ("finished", "diverged")
-    has_begun = own.get("checkpoint_step") or own.get("state") == "finished"
+    has_begun = run_status.get("checkpoint_step") or run_status.get("state") == "finished"
     if not step or has_begun or not (step in saved or is_to_come):
         return config
     train = config.train.model_copy(update={"branch_from": str(store.step_folder(trunk.run_path, step))})

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pretrain.analysis.hardware import Speeds
-from pretrain.analysis.plan import Cluster, make_plan
+from pretrain.plan.estimate import Cluster, make_plan
+from pretrain.plan.hardware import Speeds
 from pretrain.study.rungs import Rung
 
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.comparable import change_notes, same_tokenizer, seed_differences, why_incomparable
-from pretrain.analysis.csv_curves import NoValidation
-from pretrain.analysis.curves import Curve, has_test_loss, read_curve
-from pretrain.analysis.results import read_result
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import digest, files_digest
+from pretrain.compare.comparable import change_notes, same_tokenizer, seed_differences, why_incomparable
+from pretrain.compare.csv_curves import NoValidation
+from pretrain.compare.curves import Curve, has_test_loss, read_curve
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import is_run
-from pretrain.errors import UserError
-from pretrain.provenance import digest, files_digest
+from pretrain.report.results import read_result
 from pretrain.runs.records import METRICS
 from pretrain.runs.status import final_checkpoint_digest, read_status, spike_notes, state_phrase
 from pretrain.study.index import INDEX, read_index
@@ -153,7 +153,7 @@ def _seeds(name: str, runs: list[Path], curves: dict[Path, Curve], warnings: lis
     for pool in pools[1:]:
         lines = "; ".join(seed_differences(curves[pools[0][0]], curves[pool[0]]))
         warnings.append(f"The runs of {name} are not seeds of one experiment, so they are shown apart. {lines}.")
-    return {f" ({pool[0].name})" * (len(pools) > 1): pool for pool in pools}
+    return {(f" ({pool[0].name})" if len(pools) > 1 else ""): pool for pool in pools}
 
 
 def _add_sweep(folder: Path, entries: dict[str, _Entry], searches: dict[str, Search]) -> None:
@@ -170,7 +170,7 @@ def _add_sweep(folder: Path, entries: dict[str, _Entry], searches: dict[str, Sea
 def _best_curves(runs: list[Path]) -> tuple[dict[Path, Curve], list[str]]:
     """Of the test loss if every run measures one, or else of the first other kind that any run has."""
     started = [run for run in runs if (run / "config.json").is_file()]
-    metrics = ["test"] * all(map(has_test_loss, started)) + ["validation", "training"]
+    metrics = (["test"] if all(map(has_test_loss, started)) else []) + ["validation", "training"]
     for metric in metrics:
         curves, notes = _curves(runs, metric)
         if curves:
@@ -193,7 +193,7 @@ def _curves(runs: list[Path], metric: str) -> tuple[dict[Path, Curve], list[str]
             curves[run] = read_curve(run, metric)
         except UserError as error:
             status = read_status(run)
-            state = f", and {state_phrase(status)}" * (status.get("state") != "finished")
+            state = f", and {state_phrase(status)}" if status.get("state") != "finished" else ""
             reason = f"it has too few validation points{state}." if isinstance(error, NoValidation) else str(error)
             notes.append(f"{run.name} is left out: {reason}")
     return curves, notes
@@ -224,9 +224,9 @@ def _earlier_results(runs: list[Path], curves: dict[Path, Curve], warnings: list
 
 def is_of_run(result: dict[str, Any], run: Path, status: dict[str, Any]) -> bool:
     """Whether it scored one of the run's checkpoints. An earlier release's result does not say."""
-    own = {final_checkpoint_digest(run, status), *map(store.digest_of, store.checkpoints_in(run).values())} - {None}
-    own |= {milestone["digest"] for milestone in status.get("milestones", ())}
-    return "made_from" not in result or not own or result["made_from"].get("checkpoint") in own
+    digests = {final_checkpoint_digest(run, status), *map(store.digest_of, store.checkpoints_in(run).values())} - {None}
+    digests |= {milestone["digest"] for milestone in status.get("milestones", ())}
+    return "made_from" not in result or not digests or result["made_from"].get("checkpoint") in digests
 
 
 def _results(runs: list[Path], curves: dict[Path, Curve], kind: str, warnings: list[str]) -> list[dict[str, Any]]:
@@ -237,7 +237,7 @@ def _results(runs: list[Path], curves: dict[Path, Curve], kind: str, warnings: l
             warnings.append(f"{path} is left out: it scored other weights than those of {run.name}. Evaluate it again.")
             continue
         step, newest = (result["training_state"] or {}).get("step"), status.get("checkpoint_step")
-        result["partial"] += [f"it scored step {step}, and the run is at {newest}."] * (step != newest)
+        result["partial"] += [f"it scored step {step}, and the run is at {newest}."] if step != newest else []
         results.append(result)
     return results
 
@@ -245,10 +245,10 @@ def _results(runs: list[Path], curves: dict[Path, Curve], kind: str, warnings: l
 def origin_of_report(runs: Sequence[Path]) -> dict[str, str]:
     """A digest of all that a report reads from each run."""
     results = {run: [result_path(run, "eval"), result_path(run, "niah"), *_earlier_result_paths(run)] for run in runs}
-    own = {run: [run / METRICS, run / "config.json", *results[run]] for run in runs}
+    inputs = {run: [run / METRICS, run / "config.json", *results[run]] for run in runs}
     return {
         str(run): digest(
             [read_status(run).get("state"), files_digest(file for file in files if file and file.is_file())]
         )
-        for run, files in own.items()
+        for run, files in inputs.items()
     }

@@ -6,10 +6,10 @@ import json
 import re
 from typing import Any
 
+from pretrain.common.errors import UserError
 from pretrain.config.effects import idle_keys
 from pretrain.config.explain import known_keys
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
 from pretrain.study.spec import Grid, Spec, Variant, folder_name
 
 # A value for each axis of a grid.
@@ -31,9 +31,9 @@ def dotted_keys(settings: dict[str, Any]) -> set[str]:
 
 def axes_of(spec: Spec, variant: Variant, config: RunConfig) -> Grid:
     """The variant's axes and the sweep's, without the keys that it sets itself or that do nothing in `config`."""
-    own = {key for axis in variant.grid for key in keys_of(axis)} | dotted_keys(variant.set)
+    decided = {key for axis in variant.grid for key in keys_of(axis)} | dotted_keys(variant.set)
     axes = [(keys_of(axis), values) for axis, values in variant.grid.items()]
-    axes += [([k for k in keys_of(axis) if k not in own], v) for axis, v in spec.grid.items()]
+    axes += [([k for k in keys_of(axis) if k not in decided], v) for axis, v in spec.grid.items()]
     searched = [key for keys, _ in axes for key in keys]
     for key in searched:
         if NOT_SEARCHABLE.fullmatch(key):

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import NewerFormat, Stored, read_stored
 from pretrain.config.schema import Text
-from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.json_files import NewerFormat, Stored, read_stored
 
 INDEX = "sweep-index.json"
 INDEX_FORMAT_VERSION = 2

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+from pretrain.common.files import write_json
 from pretrain.config.load import as_overrides, config_arguments
 from pretrain.config.schema import RunConfig
-from pretrain.files import write_json
 from pretrain.runtime.launcher import die_with_parent, package_environment
 from pretrain.study.annealing import awaited_run
 from pretrain.study.sweep import Sweep
@@ -78,8 +78,8 @@ class LocalRunner:
             ranks = [f"--ranks={self._ranks}"] if self._ranks else []
             options = self._training.resume_options(config).arguments()
             # The sweep's plugins, and not the copies that a run's own config stands for.
-            own = as_overrides({"run_dir": str(run)} | ({"plugins": config.plugins} if config.plugins else {}))
-            self._call(["train", *config_arguments(str(run / "requested.json"), own), *ranks, *options], run)
+            overrides = as_overrides({"run_dir": str(run)} | ({"plugins": config.plugins} if config.plugins else {}))
+            self._call(["train", *config_arguments(str(run / "requested.json"), overrides), *ranks, *options], run)
 
     def _call(self, words: list[str], run: Path) -> bool:
         if self._interrupted.is_set():

@@ -59,9 +59,9 @@ def _submit_chains(chains: Sequence[Sequence[jobs.Job]], queue: Queue) -> list[s
     for chain in chains:
         config = chain[0].config
         trunk = awaited_run(config) if config else None
-        own = jobs.submit_chain(chain, after=trained_by.get(trunk) or queue.jobs_of(trunk)[:1] if trunk else ())
-        trained_by |= {config.run_path: own[:1]} if config else {}
-        numbers += own
+        submitted = jobs.submit_chain(chain, after=trained_by.get(trunk) or queue.jobs_of(trunk)[:1] if trunk else ())
+        trained_by |= {config.run_path: submitted[:1]} if config else {}
+        numbers += submitted
     return numbers
 
 

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from pretrain.analysis import ladder
-from pretrain.analysis.comparable import scale_notes
-from pretrain.analysis.curves import Curve
-from pretrain.analysis.figures import Plot, panels, use_log_x
-from pretrain.analysis.results import metric_label, score
+from pretrain.compare import ladder
+from pretrain.compare.comparable import scale_notes
+from pretrain.compare.curves import Curve
+from pretrain.report.figures import Plot, panels, use_log_x
+from pretrain.report.results import metric_label, score
 from pretrain.study.gather import Group
 from pretrain.study.grid import axis_name, describe
 from pretrain.study.tuning import Search
@@ -33,13 +33,13 @@ def tuning_plot(searches: Mapping[str, Search]) -> Plot:
         ]
         lines.append(drawn[0])
     for column, axes in enumerate(all_axes):
-        own = [(search, search.numeric_axes[column]) for search in searches.values()]
-        values = sorted({value for search, axis in own for value in search.values(axis)})
+        pairs = [(search, search.numeric_axes[column]) for search in searches.values()]
+        values = sorted({value for search, axis in pairs for value in search.values(axis)})
         axes.set(xscale="log" if values[0] > 0 else "linear", ylabel="final validation loss")
         # A run that blew up without overflowing would flatten all the others.
         if winners and axes.get_ylim()[1] > max(winners) + SHOWN_ABOVE_WINNERS:
             axes.set_ylim(min(winners) - 0.05 * SHOWN_ABOVE_WINNERS, max(winners) + SHOWN_ABOVE_WINNERS)
-        axes.set_xlabel(max((axis_name(axis) for _, axis in own), key=len))
+        axes.set_xlabel(max((axis_name(axis) for _, axis in pairs), key=len))
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.grid(alpha=0.25)
@@ -102,7 +102,10 @@ def scores_plot(groups: Sequence[Group], column: tuple[str, ...]) -> Plot:
             tokens = (result["training_state"] or {}).get("tokens")
             if isinstance(tokens, int) and (found := score(result["results"], *column)):
                 by_tokens[tokens].append(found.value)
-        points, color = sorted((tokens, value) for tokens, own in by_tokens.items() for value in own), f"C{index % 10}"
+        points, color = (
+            sorted((tokens, value) for tokens, values in by_tokens.items() for value in values),
+            f"C{index % 10}",
+        )
         axes.plot([tokens for tokens, _ in points], [value for _, value in points], ".", color=color)
         (lines[group.name],) = axes.plot(
             sorted(by_tokens), [np.mean(by_tokens[x]) for x in sorted(by_tokens)], color=color

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pretrain
-from pretrain.analysis.efficiency import Comparison, compare
-from pretrain.analysis.figures import Plot, efficiency_plot, loss_plot, niah_plot
-from pretrain.analysis.html_page import heading, html_page, note
-from pretrain.analysis.table import Table, csv_text
-from pretrain.errors import UserError
-from pretrain.files import text_bytes
-from pretrain.ownership import Outputs, all_exist
-from pretrain.provenance import RECORD
+from pretrain.common.errors import UserError
+from pretrain.common.files import text_bytes
+from pretrain.common.ownership import Outputs, all_exist
+from pretrain.common.provenance import RECORD
+from pretrain.compare.efficiency import Comparison, compare
+from pretrain.report.figures import Plot, efficiency_plot, loss_plot, niah_plot
+from pretrain.report.html_page import heading, html_page, note
+from pretrain.report.table import Table, csv_text
 from pretrain.study import tables
 from pretrain.study.gather import Group, Study, gather, origin_of_report
 from pretrain.study.grid import keys_of
@@ -49,7 +49,7 @@ class Page:
         image = base64.b64encode(self.files[f"figures/{stem}.png"]).decode()
         title = html.escape(title)
         self.parts.append(
-            f"<details{' open' * shown}><summary>{title}</summary>"
+            f"<details{' open' if shown else ''}><summary>{title}</summary>"
             f'<img alt="{title}" src="data:image/png;base64,{image}"></details>'
         )
 
@@ -88,8 +88,8 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
 def _add_runs(page: Page, study: Study) -> None:
     parts = study.by_tokenizer()
     for number, groups in enumerate(parts, start=1):
-        suffix = f"-{number}" * (number > 1)
-        page.heading("Runs" + f" with tokenizer {number} of {len(parts)}" * (len(parts) > 1))
+        suffix = f"-{number}" if number > 1 else ""
+        page.heading("Runs" + (f" with tokenizer {number} of {len(parts)}" if len(parts) > 1 else ""))
         page.table(f"runs{suffix}", tables.runs_table(study, groups))
         if sources := tables.sources_table(groups):
             page.table(f"sources{suffix}", sources)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pretrain.common.errors import UserError
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
 from pretrain.study import grid
 from pretrain.study.annealing import last_stable_step, with_milestones
 from pretrain.study.grid import Point
@@ -112,16 +112,18 @@ class _VariantRuns:
             if rung.size not in tuned:
                 trials = [Trial(point, runs_at(point)[0]) for point in points]
                 _require_equal_budgets(trials)
-                own = dataclasses.replace(rung, trials=trials, tuned_on=rung.name if trials else None)
-                tuned[rung.size] = tuned[size.rates_from] if size and size.rates_from else own
-                own.example_runs()  # checks the size's settings
+                searching = dataclasses.replace(rung, trials=trials, tuned_on=rung.name if trials else None)
+                tuned[rung.size] = tuned[size.rates_from] if size and size.rates_from else searching
+                searching.example_runs()  # checks the size's settings
             yield dataclasses.replace(rung, trials=tuned[rung.size].trials, tuned_on=tuned[rung.size].tuned_on)
 
     def _runs(self, size: Size | None, tokens: int | None, point: Point) -> list[RunConfig]:
         config, budgets = self._config(size, tokens, point), self._annealed_budgets(size)
         config = with_milestones(config, self._spec.eval.steps if self._spec.eval else ())
         if [tokens] == budgets[-1:]:
-            config = with_milestones(config, [last_stable_step(self._config(size, own, point)) for own in budgets[:-1]])
+            config = with_milestones(
+                config, [last_stable_step(self._config(size, budget, point)) for budget in budgets[:-1]]
+            )
         parts = [folder_name(self._variant.name), *([folder_name(size.name), f"{tokens}tokens"] if size else [])]
         stem = "-".join([*parts, grid.point_folder(point)] if point else parts)
         return [
@@ -132,7 +134,7 @@ class _VariantRuns:
         ]
 
     def _annealed_budgets(self, size: Size | None) -> list[int]:
-        return sorted(tokens for own, tokens in self._steps if self._spec.anneal and own is size and tokens)
+        return sorted(tokens for other, tokens in self._steps if self._spec.anneal and other is size and tokens)
 
     def _config(self, size: Size | None, tokens: int | None, point: Point) -> RunConfig:
         """From the most general settings to the most particular."""

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.analysis.results import PAPER_SUITE, RESULT_FILES, read_result
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
+from pretrain.common.json_files import NewerFormat, read_json
+from pretrain.common.ownership import Outputs
+from pretrain.common.provenance import Origin, differences, indented
 from pretrain.config.effects import validation_settings
 from pretrain.config.plugin_digest import plugin_origin
 from pretrain.config.plugin_files import read_plugins
@@ -17,11 +20,8 @@ from pretrain.config.plugins import is_trusted, stored_plugins, use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
 from pretrain.evaluation.text_digests import haystack_digest, tasks_digest
-from pretrain.json_files import NewerFormat, read_json
-from pretrain.ownership import Outputs
-from pretrain.provenance import Origin, differences, indented
+from pretrain.report.results import PAPER_SUITE, RESULT_FILES, read_result
 from pretrain.runs.branch import parent_differences
 from pretrain.runs.identity import identity_differences, identity_of
 from pretrain.runs.records import last_record
@@ -100,7 +100,7 @@ class Training:
         return lines + parent_differences(config, before, status.get("branch"))
 
     def _origin(self, config: RunConfig) -> Origin:
-        from pretrain.train.origin import code_origin, weights_origin
+        from pretrain.train.start.origin import code_origin, weights_origin
 
         code = *config.plugins, *config.plugin_parts.items()
         key = (
@@ -149,7 +149,7 @@ class Scoring:
     @staticmethod
     def make_room(config: RunConfig, commands: Sequence[Sequence[str]], is_trained: bool) -> None:
         """Sets aside whatever these commands would have to refuse to replace, or would replace for good."""
-        from pretrain.export.replacing import make_room
+        from pretrain.hf.export.replacing import make_room
 
         run = config.run_path
         for kind, *words in commands:
@@ -187,7 +187,7 @@ class _Export(NamedTuple):
 
 def _current_export(config: RunConfig) -> _Export | None:
     """The run's export, if its weights are whole and are those of the run's last checkpoint."""
-    from pretrain.export.origin import origin_and_changes
+    from pretrain.hf.folder.origin import origin_and_changes
 
     run, status = config.run_path, read_status(config.run_path)
     try:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.cluster.checks import try_plugins
+from pretrain.common.errors import UserError
 from pretrain.config.load import config_arguments
 from pretrain.config.plugin_digest import syntax_digest
 from pretrain.config.plugin_files import EXPORTED_PREFIX, PLUGINS_FOLDER, read_plugins
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
 from pretrain.runs.branch import check_branch, starts_as_branch
 from pretrain.runs.status import read_status, state_phrase
 from pretrain.study.annealing import branching_if_possible
@@ -93,7 +93,7 @@ class Sweep:
         if self.training.has_diverged(config):
             return state_phrase(read_status(config.run_path))
         later = [words[0] for words in self.later_commands(config)] if scored else []
-        return ", ".join(["train"] * (not self.training.is_done(config)) + later) or "done"
+        return ", ".join((["train"] if not self.training.is_done(config) else []) + later) or "done"
 
     def _is_settled(self, config: RunConfig) -> bool:
         return self.training.is_done(config) or self.training.has_diverged(config)
@@ -106,7 +106,7 @@ class Sweep:
                     try_plugins(config)
                     named = config_arguments(rung.variant.config, [f"data.path={config.data.path}"])
                     run_data = RunData(config, shlex.join(named))
-                    for seed in (own for own in rung.example_runs() if starts_as_branch(own, None)):
+                    for seed in (run for run in rung.example_runs() if starts_as_branch(run, None)):
                         check_branch(seed, run_data)
         for config in (*self.open_trials(), *self.runs()):
             if not self._is_settled(config):

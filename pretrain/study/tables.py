@@ -5,26 +5,27 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pretrain.analysis import ladder, paper
-from pretrain.analysis.comparable import scale_notes
-from pretrain.analysis.counts import count_parameters
-from pretrain.analysis.efficiency import FINISHED_RUNS, WITHIN_RUNS
-from pretrain.analysis.intervals import half_width, mean_of
-from pretrain.analysis.results import (
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import differences
+from pretrain.compare import ladder
+from pretrain.compare.comparable import scale_notes
+from pretrain.compare.efficiency import FINISHED_RUNS, WITHIN_RUNS
+from pretrain.compare.intervals import half_width, mean_of
+from pretrain.report import paper
+from pretrain.report.results import (
     AVERAGED,
     PAPER_SUITE,
     PERPLEXITIES,
     Score,
     average,
+    length_label,
     metric_label,
     metrics_of,
     niah_caveats,
     ratio_text,
     score,
 )
-from pretrain.analysis.table import Table
-from pretrain.errors import UserError
-from pretrain.provenance import differences
+from pretrain.report.table import Table
 from pretrain.study.gather import Group, Study
 from pretrain.study.grid import describe
 from pretrain.study.tuning import Search
@@ -57,8 +58,8 @@ def _interval(low: float | None, high: float | None) -> str:
 def _loss_difference(group: Group, baseline: Group | None) -> str:
     if baseline is None or not (group.finished and baseline.finished):
         return NONE
-    own, other = (mean_of([curve.loss[-1] for curve in side.curves]) for side in (group, baseline))
-    difference, reach = own.value - other.value, half_width(own, other)
+    mean, other = (mean_of([curve.loss[-1] for curve in side.curves]) for side in (group, baseline))
+    difference, reach = mean.value - other.value, half_width(mean, other)
     interval = "" if reach is None else f" ({difference - reach:.3f} to {difference + reach:.3f})"
     return f"{difference:.3f}{interval}".replace("-", "−")
 
@@ -66,17 +67,15 @@ def _loss_difference(group: Group, baseline: Group | None) -> str:
 def runs_table(study: Study, groups: Sequence[Group]) -> Table:
     rows, metric = [], groups[0].curves[0].metric
     for group in groups:
-        count = count_parameters(group.config.model.architecture)
-        sizes = [
-            f"{n:,.0f}" for n in (len(group.curves), count.total, count.tables, min(c.tokens[-1] for c in group.curves))
-        ]
+        size, tokens = group.curves[0].size, min(curve.tokens[-1] for curve in group.curves)
+        sizes = [f"{n:,.0f}" for n in (len(group.curves), size.parameters, size.table_parameters, tokens)]
         loss = _over_seeds([curve.loss[-1] for curve in group.curves], 3)
         bits = _over_seeds([value for curve in group.curves if (value := curve.final_metric("bits_per_byte"))], 3)
         dead = any(curve.status.get("state") == "dead" for curve in group.curves)
-        name = group.name + f" (unfinished{', dead' * dead})" * (not group.finished)
+        name = group.name + (f" (unfinished{', dead' if dead else ''})" if not group.finished else "")
         rows.append([name, *sizes, loss, bits, _loss_difference(group, study.baseline_of(group))])
     notes = [f"{SPREAD} The last column has Welch's 95% interval, where both sides have several seeds."]
-    notes += ["The test text is held out from training, and no rate was chosen on it."] * (metric == "test")
+    notes += ["The test text is held out from training, and no rate was chosen on it."] if metric == "test" else []
     notes += scale_notes([group.curves[0] for group in groups])
     header = ["variant", "seeds", "parameters", "in tables", "tokens", f"final {metric} loss", "bits per byte"]
     return Table([*header, "loss − baseline's"], rows, notes)
@@ -126,7 +125,7 @@ def efficiency_table(compared: Sequence[tuple[str, Group, dict[str, Any]]]) -> T
     notes += [METHODS[method] for method in dict.fromkeys(result["method"] for *_, result in compared)]
     notes += [SHARED_HARDWARE]
     notes += [f"{name}: {warning}" for name, _, result in compared for warning in result["warnings"]]
-    return Table(header + ["paper's tokens"] * any(papers), rows, notes)
+    return Table(header + (["paper's tokens"] if any(papers) else []), rows, notes)
 
 
 def ladder_table(study: Study, pairs: Sequence[tuple[str, str]]) -> Table:
@@ -160,7 +159,7 @@ def _unlike_scoring(results: Sequence[dict[str, Any]]) -> list[str]:
         for result in results
     ]
     keys = dict.fromkeys(line.partition(":")[0] for other in settings[1:] for line in differences(settings[0], other))
-    return [f"These scores do not compare exactly, because they differ in: {', '.join(keys)}."] * bool(keys)
+    return [f"These scores do not compare exactly, because they differ in: {', '.join(keys)}."] if keys else []
 
 
 def score_columns(results: Sequence[dict[str, Any]]) -> list[tuple[str, ...]]:
@@ -183,21 +182,25 @@ def tasks_table(groups: Sequence[Group]) -> Table | None:
 
     has_average, rows = any(map(average, results)), []
     for group in scored:
-        own = [result["results"] for result in group.evals]
-        cells = [cell([score(found, *column) for found in own]) for column in columns]
-        rows.append([group.name, *cells, *[cell(list(map(average, own)))] * has_average])
+        of_group = [result["results"] for result in group.evals]
+        cells = [cell([score(found, *column) for found in of_group]) for column in columns]
+        rows.append([group.name, *cells, *([cell(list(map(average, of_group)))] if has_average else [])])
         if preset := paper.matching_preset(group.config):
             reported = paper.REPORTED[preset]
             known: dict[tuple[str, ...], float | None] = dict(
                 zip(PERPLEXITIES.items(), (reported.wikitext, reported.lambada), strict=True)
             )
             cells = [_figure(known.get(column)) for column in columns]
-            rows.append([f"the paper's {preset}", *cells, *[_figure(reported.average)] * has_average])
+            rows.append([f"the paper's {preset}", *cells, *([_figure(reported.average)] if has_average else [])])
     partial = dict.fromkeys(why for group in scored for result in group.evals for why in result["partial"])
     notes = [f"Accuracies are percentages. {SPREAD}", *(f"Partial: {why}" for why in partial)]
     notes += _unlike_scoring([result for group in scored for result in group.evals])
     return Table(
-        ["variant", *(f"{task} {metric_label(*metric)}" for task, *metric in columns), *["average"] * has_average],
+        [
+            "variant",
+            *(f"{task} {metric_label(*metric)}" for task, *metric in columns),
+            *(["average"] if has_average else []),
+        ],
         rows,
         notes,
     )
@@ -213,7 +216,7 @@ def needles_table(groups: Sequence[Group]) -> Table | None:
         for length in sorted({length for result in group.niahs for length in result["settings"]["lengths"]}):
             cells = [[c for r in group.niahs for c in r["tasks"][task] if c["length"] == length] for task in tasks]
             scores = [_over_seeds([100 * cell["score"] for cell in found], 1) for found in cells]
-            rows.append([group.name, f"{length}{'*' * cells[0][0]['beyond_context']}", *scores])
+            rows.append([group.name, length_label(cells[0][0]), *scores])
     notes = [
         f"Each cell is the percentage of needles found. Lengths marked * are beyond the training context. {SPREAD}"
     ]

@@ -68,4 +68,4 @@ def unequal_tuning(baseline: str, baseline_points: int, points: int) -> list[str
     if baseline_points >= points:
         return []
     effort = f"the numbers of points tried are {baseline_points} and {points}"
-    return [f"The baseline, {baseline}, was tuned less than its rival: {effort}. The comparison favours the rival."]
+    return [f"The baseline, {baseline}, was tuned less than this variant: {effort}. That favours the variant."]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pretrain.analysis.results import read_result
 from pretrain.checkpoint import store
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import changed_files, read_record
 from pretrain.config.stored import is_run
 from pretrain.data import corpus
 from pretrain.data.manifest import MANIFEST
-from pretrain.errors import UserError
-from pretrain.provenance import changed_files, read_record
+from pretrain.report.results import read_result
 from pretrain.runs.status import read_status, state_phrase, stored_config
 from pretrain.study.gather import is_of_run, origin_of_report, result_path
 from pretrain.study.index import INDEX, read_index

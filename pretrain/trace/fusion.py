@@ -42,7 +42,7 @@ def _fused(module: fx.GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]
     # For each value, the stored ones that it is computed from. They must live until it is stored itself.
     sources: dict[fx.Node, dict[fx.Node, None]] = {}
     for node in module.graph.nodes:
-        read = {source: None for own in node.all_input_nodes for source in sources[own]}
+        read = {source: None for operand in node.all_input_nodes for source in sources[operand]}
         if node.target is torch.ops.aten.copy_.default:
             copies[node] = graph.call_function(_kernel_in_place, (copies[node.args[0]], *read))
         elif node in stored and _is_fused(node):

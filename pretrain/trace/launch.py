@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import read_json
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.json_files import read_json
 from pretrain.runtime.launcher import die_with_parent, package_environment
 
 # One thread, as a GPU's rank has for its loader and for Python.

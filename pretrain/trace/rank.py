@@ -15,11 +15,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pretrain.bench.batches import on_random_corpus
 from pretrain.checkpoint.slices import KINDS
+from pretrain.common.files import write_json
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
 from pretrain.config.schema import RunConfig
-from pretrain.files import write_json
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.tables.zero3.engine import Engine
 from pretrain.trace.devices import FakeDevice, IdleDevice
 from pretrain.trace.fusion import fusing_backend
 from pretrain.trace.loader import load
@@ -27,7 +28,6 @@ from pretrain.trace.narrow import narrowed
 from pretrain.trace.recorder import Recorder
 from pretrain.trace.stand_ins import stand_ins
 from pretrain.train.distributed import join
-from pretrain.train.optim.engine import Engine
 from pretrain.train.trainer import Trainer
 
 TIMED_STEPS = 7

@@ -12,14 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention import varlen
 
+from pretrain.config.attention_kernel import chooses_flash
 from pretrain.config.schema import RunConfig
 from pretrain.model import kernels
+from pretrain.optim.whole_matrices import MatrixShard
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.tables import touched_update, worker
+from pretrain.tables.zero3 import engine
+from pretrain.tables.zero3.dense_update import DenseUpdate
 from pretrain.train import attention_kernel
-from pretrain.train.optim import engine
-from pretrain.train.optim.whole_matrices import MatrixShard
-from pretrain.train.tables import touched_update, worker
-from pretrain.train.tables.dense_update import DenseUpdate
 
 
 class _NoThread:
@@ -70,7 +71,7 @@ def stand_ins(config: RunConfig, groups: ProcessGroups) -> Iterator[None]:
         (engine, "needs_host_adam", lambda _: False),
         # torch's copy of FlashAttention has the same operands, and can be given a kernel for the CPU.
         (kernels, "flash_attn", None),
-        (attention_kernel, "why_no_flash_attn", attention_kernel._why_no_flash),
+        (attention_kernel, "chooses_flash", _chooses_flash),
         (dist, "all_gather_object", lambda everyone, own: _even_shards(everyone, own, groups)),
     ]
     if config.parallel.offload_tables:
@@ -85,3 +86,7 @@ def stand_ins(config: RunConfig, groups: ProcessGroups) -> Iterator[None]:
 
 def _statistics(q: Tensor) -> tuple[Tensor, Tensor]:
     return torch.empty(q.shape[1], len(q)), torch.empty(2, dtype=torch.uint64)
+
+
+def _chooses_flash(config: RunConfig, generation: int | None, has_package: bool) -> bool:
+    return chooses_flash(config, generation, has_package=True)

@@ -13,10 +13,10 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.slices import TensorSlice
 from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.checkpoint.tensors import write_slices
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import checksum
 from pretrain.config.plugin_files import write_copies
 from pretrain.data import tokenizer
-from pretrain.errors import UserError
-from pretrain.provenance import checksum
 from pretrain.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)

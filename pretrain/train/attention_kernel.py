@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pretrain.config.attention_kernel import HOPPER, chooses_flash, why_no_flash
 from pretrain.config.schema import RunConfig
-from pretrain.errors import UserError
 from pretrain.model import kernels
 from pretrain.parallel.device import Device
 
-AMPERE, HOPPER = 8, 9
 PREFERRED_ABOVE_CUDNN = 91500
 SDPA_KERNELS = {
     "_scaled_dot_product_cudnn_attention": "cuDNN's",
@@ -21,30 +20,11 @@ SDPA_KERNELS = {
 
 
 def why_no_flash_attn(config: RunConfig, generation: int | None) -> str | None:
-    """Why the flash-attn package cannot be used on a device of that `Device.generation`, or None if it can."""
-    missing = "it is not installed, or was built for another version of torch"
-    return _why_no_flash(config, generation) or (missing if kernels.flash_attn is None else None)
-
-
-def _why_no_flash(config: RunConfig, generation: int | None) -> str | None:
-    if generation is None:
-        return "it needs a CUDA device"
-    return "it needs an Ampere or newer GPU" if generation < AMPERE else config.why_no_flash
+    return why_no_flash(config, generation, kernels.flash_attn is not None)
 
 
 def uses_flash(config: RunConfig, generation: int | None) -> bool:
-    """Whether attention calls FlashAttention directly, and not through SDPA."""
-    if config.train.attention_kernel == "flash":
-        if reason := why_no_flash_attn(config, generation):
-            raise UserError(f"train.attention_kernel asks for flash-attn, but {reason}. Set it to auto or sdpa.")
-        return True
-    if config.train.attention_kernel == "sdpa" or _why_no_flash(config, generation):
-        return False
-    if kernels.flash_attn is None:
-        # torch's copy does not pad a head to a multiple of 8, as flash-attn does.
-        return config.masks_attention and config.model.architecture.score_size % 8 == 0
-    # On Hopper SDPA can run cuDNN's kernel, which is reported to beat FlashAttention 2.
-    return config.masks_attention or generation != HOPPER
+    return chooses_flash(config, generation, kernels.flash_attn is not None)
 
 
 class _Operators(TorchDispatchMode):

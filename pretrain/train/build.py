@@ -1,5 +1,6 @@
 """Builds one rank's shard of the model, and its optimizers. The weights are zero until initialised or loaded."""
 
+import functools
 from dataclasses import dataclass
 
 import deepspeed
@@ -8,20 +9,20 @@ from torch import nn
 
 from pretrain.config.schema import RunConfig
 from pretrain.model.decoder import Decoder, LanguageModel
-from pretrain.model.roles import SumOver, declared_weights
-from pretrain.parallel.device import Device
+from pretrain.model.spec.roles import SumOver
+from pretrain.model.weights import declared_weights
+from pretrain.optim.backbone import BackboneOptimizer
+from pretrain.optim.buckets import Operand
+from pretrain.optim.optimizers import require_each_weight_once
+from pretrain.optim.sharded import ShardedOptimizer
+from pretrain.optim.weights import Weight
+from pretrain.parallel.device import Device, compute_dtype
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import Fused, MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
+from pretrain.tables.build import Tables, build_tables
 from pretrain.train.attention_kernel import uses_flash
-from pretrain.train.graft import backbone_names
-from pretrain.train.optim.backbone import BackboneOptimizer
-from pretrain.train.optim.buckets import Operand
-from pretrain.train.optim.optimizers import require_each_weight_once
-from pretrain.train.optim.sharded import ShardedOptimizer
-from pretrain.train.optim.weights import Weight
-from pretrain.train.preflight import compute_dtype
-from pretrain.train.tables.build import Tables, build_tables
+from pretrain.train.start.graft import backbone_names
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,14 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     frozen = backbone_names(arch) if config.train.freeze_backbone else set()
     dense: list[Weight] = []
     table_weights: dict[str, Weight] = {}
-    for name, module, role in declared_weights(model):
-        placement = layers.placement(module)
+    for declared in declared_weights(model):
+        (name, module, role), attribute = declared, declared.attribute
+        placement = layers.placement(module, attribute)
         stays_on_host = role.is_table and config.keeps_tables_on_host
         if not stays_on_host:
-            # Zeros, because padding must stay finite.
-            module.weight = nn.Parameter(torch.zeros(placement.local, dtype=dtype, device=device.torch))
-        weight = Weight(name, module.get_parameter("weight"), role, placement, frozen=name in frozen)
+            # Zeros, because padding must stay finite. A buffer becomes a frozen weight, and so is saved like one.
+            setattr(module, attribute, nn.Parameter(torch.zeros(placement.local, dtype=dtype, device=device.torch)))
+        weight = Weight(name, module.get_parameter(attribute), role, placement, frozen=role.is_buffer or name in frozen)
         if not role.is_table:
             dense.append(weight)
             continue
@@ -77,11 +79,17 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         backbone.wait_before(module)
     tables = [
         build_tables(
-            model.model, own, [table_weights[name] for name in own.module_names], layers, config, groups, device
+            model.model,
+            table_set,
+            [table_weights[name] for name in table_set.module_names],
+            layers,
+            config,
+            groups,
+            device,
         )
-        for own in arch.table_sets
+        for table_set in arch.table_sets
     ]
-    optimizers = (backbone, *(own.state for own in tables))
+    optimizers = (backbone, *(table_set.state for table_set in tables))
     require_each_weight_once(model, [weight.parameter for optimizer in optimizers for weight in optimizer.weights])
     if config.train.compile:
         _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
@@ -126,5 +134,5 @@ def _compile(decoder: Decoder, whole_blocks: bool) -> None:
             continue
         block.attn_norm.compile(dynamic=False)
         block.mlp_norm.compile(dynamic=False)
-        block.attn.mix = torch.compile(block.attn.mix, dynamic=False)  # type: ignore[method-assign]
-        block.mlp.swiglu = torch.compile(block.mlp.swiglu, dynamic=False)  # type: ignore[method-assign]
+        for part in (block.attn, block.mlp):
+            part.compile_pieces(functools.partial(torch.compile, dynamic=False))

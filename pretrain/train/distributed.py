@@ -14,7 +14,7 @@ from pretrain.runtime.interfaces import keep_to_loopback, point_gloo_at
 from pretrain.runtime.rank_info import RankInfo
 from pretrain.runtime.rendezvous import LOOPBACK, address_of_rank_0
 from pretrain.runtime.watchdog import Watchdog
-from pretrain.train.optim.zero_internals import skip_shared_memory_collectives
+from pretrain.tables.zero3.internals import skip_shared_memory_collectives
 
 JOIN_TIMEOUT = timedelta(minutes=30)
 

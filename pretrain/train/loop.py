@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pretrain.analysis.flops import flops_per_token
-from pretrain.analysis.hardware import peak_flops
 from pretrain.checkpoint.store import Branch, CheckpointMetadata, TrainState
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
 from pretrain.data.tokenizer import read_files
-from pretrain.export.companions import inherited_files
-from pretrain.parallel.device import Device
+from pretrain.hf.folder.companions import inherited_files
+from pretrain.parallel.device import Device, compute_dtype
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.parallel.timer import OTHER
+from pretrain.plan.flops import flops_per_token, size_of
+from pretrain.plan.hardware import peak_flops
 from pretrain.runs.branch import require_still_there
 from pretrain.runs.directory import RunDirectory, Start
 from pretrain.runs.metrics import Metrics
@@ -34,9 +35,7 @@ from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.async_save import AsyncSaver
 from pretrain.train.attention_kernel import kernel_that_runs
-from pretrain.train.init_from import initial_model
-from pretrain.train.preflight import compute_dtype
-from pretrain.train.timer import OTHER
+from pretrain.train.start.init_from import initial_model
 from pretrain.train.trainer import IndexedBatch, StepResult, Trainer
 from pretrain.train.validation import validate
 
@@ -76,11 +75,12 @@ class RankSummary(NamedTuple):
 class Loop:
     def __init__(self, job: Job) -> None:
         self._job, self._config, self._train_state = job, job.config, job.train_state
-        self._schedule = Schedule(job.config, job.train_state)
+        self._schedule, self._flops_per_token = Schedule(job.config, job.train_state), flops_per_token(job.config)
         self._groups = ProcessGroups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
         if job.directory:
             log.info("Attention uses %s.", kernel_that_runs(job.config, job.device, compute_dtype(job.config)))
+            job.directory.update_status(size=size_of(job.config)._asdict())
         if job.start.checkpoint:
             self._load(Path(job.start.checkpoint))
         elif folder := initial_model(job.config):
@@ -195,12 +195,14 @@ class Loop:
             "table_grad_norm": result.table_grad_norm if self._trainer.model.tables else None,
             "tables": usage,
             "skipped": result.skipped,
-            "mfu": round(speed * flops_per_token(config) / (peak * self._job.layout.ranks), 4) if peak else None,
+            "mfu": round(speed * self._flops_per_token / (peak * self._job.layout.ranks), 4) if peak else None,
             "peak_device_bytes": summary.peak_device_bytes,
             "peak_host_bytes": summary.peak_host_bytes,
             "seconds": {name: round(value, 5) for name, value in seconds.items()},
             "train_seconds": round(now.train_seconds, 3),
         }
+        if result.auxiliary_loss:
+            record["auxiliary_loss"] = result.auxiliary_loss
         if self._schedule.validates(now.step):
             # After a stop signal there may be time only for the save, so the next launch validates this step.
             self._validation_put_off = bool(0 < summary.signal_number < STOP_COMMAND and config.checkpoint.keep)

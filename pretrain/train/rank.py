@@ -9,9 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from pretrain.analysis.counts import count_parameters
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import Branch, TrainState
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_text
+from pretrain.common.progress import show_messages
 from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import config_arguments, read_config
 from pretrain.config.plugin_digest import plugin_origin
@@ -19,9 +21,7 @@ from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import has_been_launched
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
-from pretrain.files import write_text
-from pretrain.progress import show_messages
+from pretrain.model.spec.counts import count_parameters
 from pretrain.runs.branch import check_branch, require_apart, starts_as_branch
 from pretrain.runs.directory import RunDirectory, Start
 from pretrain.runs.resume import ResumeOptions, continued_state, with_saved_table_update
@@ -79,9 +79,9 @@ def _train(
     plugins = use_plugins_of(config)  # not earlier, since a plugin may import torch, which reads those variables
 
     from pretrain.parallel.device import Device
-    from pretrain.train.init_from import check_initial_model
-    from pretrain.train.origin import code_origin, weights_origin
-    from pretrain.train.preflight import check_machine
+    from pretrain.train.start.init_from import check_initial_model
+    from pretrain.train.start.origin import code_origin, weights_origin
+    from pretrain.train.start.preflight import check_machine
 
     device = Device(info.local_rank)
     device.bind_to_numa_node(ranks_on_host)
@@ -138,8 +138,8 @@ def _announce(config: RunConfig, layout: Layout, run_data: RunData, train_state:
     count, last_step = count_parameters(config.model.architecture), Schedule(config, train_state).last_step
     tables = f" ({count.tables:,} in tables)" if count.tables else ""
     log.info("%s", f"{config.model.attention.capitalize()} attention, {count.total:,} parameters{tables}")
-    tables_update = f", {'touched' if config.updates_touched_rows else 'dense'} table update" * bool(count.tables)
-    tables_update += ", table weights on the host" * config.keeps_tables_on_host
+    tables_update = f", {'touched' if config.updates_touched_rows else 'dense'} table update" if count.tables else ""
+    tables_update += ", table weights on the host" if config.keeps_tables_on_host else ""
     log.info("%s", f"{devices}: {layout}, threads per rank {os.environ['OMP_NUM_THREADS']}{tables_update}")
     log.info("%s", f"{last_step:,} steps of {config.tokens_per_step:,} tokens in {config.run_path}")
     final_tokens = train_state.tokens + (last_step - train_state.step) * config.tokens_per_step

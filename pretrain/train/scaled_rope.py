@@ -15,4 +15,4 @@ def scaled_rotation(config: RunConfig, device: torch.device) -> Rotation | None:
     head_dim, seq_len = config.model.architecture.head_dim, config.data.seq_len
     llama = LlamaConfig(head_dim=head_dim, max_position_embeddings=seq_len, rope_parameters=parameters)
     cos_and_sin = LlamaRotaryEmbedding(llama)(torch.empty(0), torch.arange(seq_len)[None])
-    return Rotation(*(own[:, :, None, : head_dim // 2].contiguous().to(device) for own in cos_and_sin))
+    return Rotation(*(angles[:, :, None, : head_dim // 2].contiguous().to(device) for angles in cos_and_sin))

@@ -4,17 +4,20 @@ from pathlib import Path
 
 from pretrain.checkpoint.reader import StateReader
 from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
-from pretrain.export.model_folder import ModelFolder
-from pretrain.train import initialization
+from pretrain.hf.folder.reader import ModelFolder
 from pretrain.train.build import ShardedModel
-from pretrain.train.graft import grafted_roles
+from pretrain.train.start import initialization
+from pretrain.train.start.graft import grafted_roles
 
 
 def initialize_weights(model: ShardedModel, seed: int) -> None:
     for optimizer in model.optimizers:
         for weight in optimizer.weights:
             for part in optimizer.slices_of(weight, "weights"):
-                initialization.initialize(part, weight.role, seed)
+                if weight.role.starts_as_built:
+                    initialization.initialize_as_built(part, model.decoder.arch, seed)
+                else:
+                    initialization.initialize(part, weight.role, seed)
         optimizer.copy_master_weights()
 
 

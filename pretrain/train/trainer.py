@@ -13,19 +13,19 @@ from torch.distributed import ProcessGroup
 
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
-from pretrain.model.attention import Rows
-from pretrain.model.kernels import causal_mask
-from pretrain.model.lookback import WithinBatch, document_depth
+from pretrain.model.context import Rows, training_contexts
+from pretrain.model.decoder import Decoded
+from pretrain.model.lookback import document_depth
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
+from pretrain.parallel.timer import PhaseTimer
+from pretrain.tables.exchange import ExchangePlan
+from pretrain.tables.row_buffer import RowBuffer
+from pretrain.tables.selection import RowSelection, hashed_rows, recent_tokens_of, select_rows
+from pretrain.tables.step_memory import StepMemory
+from pretrain.tables.usage import table_usage, usage_name
 from pretrain.train.build import build
 from pretrain.train.scaled_rope import scaled_rotation
-from pretrain.train.tables.exchange import ExchangePlan
-from pretrain.train.tables.row_buffer import RowBuffer
-from pretrain.train.tables.selection import RowSelection, hashed_rows, recent_tokens_of, select_rows
-from pretrain.train.tables.step_memory import StepMemory
-from pretrain.train.tables.usage import table_usage, usage_name
-from pretrain.train.timer import PhaseTimer
 
 
 class IndexedBatch(NamedTuple):
@@ -46,7 +46,9 @@ class StepRows(NamedTuple):
     memories: list[StepMemory]
 
     def of_layer(self, micro_batch: int, layer: int) -> Rows:
-        return {own.set.kind: own.read(layer, micro_batch) for own in self.memories if layer in own.set.layers}
+        return {
+            memory.set.kind: memory.read(layer, micro_batch) for memory in self.memories if layer in memory.set.layers
+        }
 
 
 class MicroBatch(NamedTuple):
@@ -54,7 +56,7 @@ class MicroBatch(NamedTuple):
     targets: Tensor
     # None unless documents are masked.
     boundaries: Tensor | None
-    # Also None without Engram, whose convolution is all that looks back on the device.
+    # Also None if no part looks back.
     depth: Tensor | None
 
 
@@ -62,6 +64,7 @@ class StepResult(NamedTuple):
     loss: float
     grad_norm: float
     table_grad_norm: float
+    auxiliary_loss: float
     # The maximum over the ranks of each number in their reports.
     maxima: list[int]
 
@@ -75,21 +78,27 @@ class Trainer:
         self.config, self.groups, self.device = config, groups, device
         self.model = build(config, groups, device)
         self.timer = PhaseTimer(device.is_cuda)
+        self._looks_back = any(part.looks_back for part in config.model.architecture.parts)
+        self._longest_ngram = config.model.architecture.longest_ngram
         self._scaled_rotation = scaled_rotation(config, device.torch)
 
     def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
         """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
         arch = self.model.decoder.arch
-        recent = recent_tokens_of(batch, arch.longest_ngram)
+        recent = recent_tokens_of(batch, self._longest_ngram)
         by_token = select_rows(batch.input_ids, arch.vocab_size)
         indexed = IndexedBatch(batch, by_token, [], [], {})
         for tables in self.model.tables:
-            own = tables.set
-            rows = select_rows(hashed_rows(own, recent), own.index.num_rows) if own.is_hashed else by_token
+            table_set = tables.set
+            rows = (
+                select_rows(hashed_rows(table_set, recent), table_set.index.num_rows)
+                if table_set.is_hashed
+                else by_token
+            )
             indexed.table_rows.append(rows)
             indexed.plans.append(tables.exchange.plan(rows, ranks))
             if ranks.rank() == 0:  # no other rank logs it
-                indexed.usage[usage_name(own)] = table_usage(own, recent.numpy(), rows)
+                indexed.usage[usage_name(table_set)] = table_usage(table_set, recent.numpy(), rows)
         return indexed
 
     def step(self, indexed: IndexedBatch, lr: float, report: Callable[[], Sequence[int]] = tuple) -> StepResult:
@@ -102,13 +111,13 @@ class Trainer:
             # 1. Ask for the step's distinct rows.
             rows = self.look_up(indexed)
             # 2. The micro-batches read them, and add up their gradients. The last one sends those to their owners.
-            loss = self._accumulate(indexed.batch, rows)
+            loss, auxiliary_loss = self._accumulate(indexed.batch, rows)
             if rows.embeddings.requires_grad:
                 rows.embeddings.backward(rows.embedded.gradient)
             table_term = sum((memory.finish() for memory in rows.memories), torch.zeros_like(loss))
             model.backbone.finish_reducing()
             # 3. One gradient norm clips both the tables and the backbone.
-            result = self._totals(loss, table_term, report())
+            result = self._totals(loss, auxiliary_loss, table_term, report())
             # 4. Both updates begin.
             for tables in model.tables:
                 tables.update.start(lr, result.grad_norm)
@@ -126,17 +135,24 @@ class Trainer:
         embeddings = self.model.decoder.embeddings(put(embedding_rows.row_ids))
         return StepRows(embeddings, RowBuffer.over(embeddings, put(embedding_rows.inverse)), memories)
 
-    def _accumulate(self, batch: Batch, rows: StepRows) -> Tensor:
-        """Returns this rank's term of the mean loss."""
-        model, losses = self.model, []
+    def _accumulate(self, batch: Batch, rows: StepRows) -> tuple[Tensor, Tensor]:
+        """Returns this rank's terms of the mean loss and of the mean auxiliary loss."""
+        model, losses, auxiliary_losses = self.model, [], []
         for micro in self.micro_batches(batch):
-            hidden = self.hidden_states(micro, rows)
+            hidden, per_token = self.decode(micro, rows)
             loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, 1 / batch.global_tokens)
+            losses.append(loss)
+            gradients = {hidden: gradient}
+            if per_token is not None:
+                shares = (micro.targets >= 0) / batch.global_tokens
+                auxiliary_losses.append((per_token.detach() * shares).sum())
+                if per_token.requires_grad:
+                    gradients[per_token] = shares
             if micro.number == len(batch.targets) - 1:
                 model.backbone.reduce_as_ready()
-            hidden.backward(gradient)
-            losses.append(loss)
-        return torch.stack(losses).sum() / batch.global_tokens
+            torch.autograd.backward(list(gradients), list(gradients.values()))
+        mean_loss = torch.stack(losses).sum() / batch.global_tokens
+        return mean_loss, sum(auxiliary_losses, torch.zeros_like(mean_loss))
 
     def micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
         put = self.device.put
@@ -145,33 +161,35 @@ class Trainer:
             if batch.document_starts is not None:
                 boundaries = put(np.flatnonzero(np.append(batch.document_starts[number], True)).astype(np.int32))
                 torch._dynamo.maybe_mark_dynamic(boundaries, 0)
-                if self.config.model.engram_layers:
+                if self._looks_back:
                     depth = document_depth(put(batch.document_starts[number]))
             yield MicroBatch(number, targets, boundaries, depth)
 
-    def hidden_states(self, micro: MicroBatch, rows: StepRows) -> Tensor:
-        window = self.config.model.window
-        mask = causal_mask(micro.targets, flash=self.model.flash, window=window, boundaries=micro.boundaries)
-        positions = torch.arange(micro.targets.shape[1], device=self.device.torch)[None]
-        hidden = self.model.decoder(
-            rows.embedded.read(micro.number),
-            functools.partial(rows.of_layer, micro.number),
-            positions,
-            mask,
-            WithinBatch(positions if micro.depth is None else micro.depth),
-            recompute=self.config.train.activation_checkpointing and torch.is_grad_enabled(),
+    def decode(self, micro: MicroBatch, rows: StepRows) -> Decoded:
+        decoder, embedded = self.model.decoder, rows.embedded.read(micro.number)
+        contexts = training_contexts(
+            decoder.specs,
+            embedded,
+            flash=self.model.flash,
+            boundaries=micro.boundaries,
+            depth=micro.depth,
             scaled_rotation=self._scaled_rotation,
         )
+        recompute = self.config.train.activation_checkpointing and torch.is_grad_enabled()
+        decoded = decoder(embedded, functools.partial(rows.of_layer, micro.number), contexts, recompute)
         self.model.backbone.wait()  # for the head, which the loss uses next
-        return hidden
+        return decoded
 
-    def _totals(self, own_loss: Tensor, table_term: Tensor, report: Sequence[int]) -> StepResult:
+    def _totals(
+        self, own_loss: Tensor, own_auxiliary_loss: Tensor, table_term: Tensor, report: Sequence[int]
+    ) -> StepResult:
         """The loss, the joint gradient norm and the reports, in one collective. Only here does the host wait."""
-        terms = [own_loss / self.groups.tensor.size(), self.model.backbone.squared_gradient_norm(), table_term]
+        ranks = self.groups.tensor.size()
+        terms = [own_loss / ranks, own_auxiliary_loss / ranks, self.model.backbone.squared_gradient_norm(), table_term]
         own = torch.cat([torch.stack(terms), self.device.put(np.array(report, np.float64))])[None]
         gathered = own.new_empty(dist.get_world_size(), own.shape[1])
         dist.all_gather_into_tensor(gathered, own)
         sums, reports = np.split(self.device.take(gathered), [len(terms)], axis=1)
-        loss, backbone, tables = sums.sum(axis=0).tolist()
+        loss, auxiliary_loss, backbone, tables = sums.sum(axis=0).tolist()
         maxima = reports.max(axis=0).astype(np.int64).tolist()
-        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), maxima)
+        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), auxiliary_loss, maxima)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pretrain.config.layout import Layout
 from pretrain.data.run_data import RunData
+from pretrain.model.mixers.attention import Attention
 from pretrain.train.trainer import Trainer
 
 
@@ -37,10 +38,11 @@ def _score(
         squares[kind, layer] += (values.flatten(2).float().square().mean(-1) * real).sum()
 
     memory_layers = model.decoder.arch.table_layers
+    attentions = {n: block.attn for n, block in enumerate(model.decoder.blocks) if isinstance(block.attn, Attention)}
     # Eager, since compiling a second set of graphs would cost more than validation does.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
-        for layer, block in enumerate(model.decoder.blocks if memory_layers else ()):
-            hook = block.attn.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
+        for layer, attention in attentions.items() if memory_layers else ():
+            hook = attention.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
             hooks.enter_context(hook)
         for batch in run_data.held_out_batches(split, layout, trainer.groups.data.rank()):
             rows, is_from = (
@@ -49,11 +51,11 @@ def _score(
             )
             for micro in trainer.micro_batches(batch):
                 real = micro.targets >= 0
-                per_token = model.loss.per_token(trainer.hidden_states(micro, rows), micro.targets)
+                per_token = model.loss.per_token(trainer.decode(micro, rows).hidden, micro.targets)
                 losses += per_token.sum(1, dtype=torch.float64) @ is_from[micro.number]
                 tokens += real.sum(1, dtype=torch.float64) @ is_from[micro.number]
                 for layer in memory_layers:
-                    memory = model.decoder.blocks[layer].attn.memory(rows.of_layer(micro.number, layer))
+                    memory = attentions[layer].memory(rows.of_layer(micro.number, layer))
                     add_squares(1, layer, cast(Tensor, memory))
             text_bytes += run_data.text_bytes(batch)
             heartbeat()
@@ -65,8 +67,10 @@ def _score(
     metrics: dict[str, Any] = {f"{split}_loss": (losses.sum() / tokens.sum()).item()}
     metrics[f"{split}_bits_per_byte"] = (losses.sum() / text_bytes).item() / math.log(2) if text_bytes > 0 else None
     paths = [share.path for share in trainer.config.data.shares]
-    own = {path: torch.tensor([other == path for other in paths]) for path in paths}
-    metrics[f"{split}_sources"] = {path: (losses[own[path]].sum() / tokens[own[path]].sum()).item() for path in own}
+    members = {path: torch.tensor([other == path for other in paths]) for path in paths}
+    metrics[f"{split}_sources"] = {
+        path: (losses[members[path]].sum() / tokens[members[path]].sum()).item() for path in members
+    }
     if memory_layers:
         keys, memories = (squares.view(2, -1) / tokens.sum() * model.decoder.arch.head_dim).sqrt().tolist()
         metrics |= {"key_norm": keys, "memory_norm": memories}

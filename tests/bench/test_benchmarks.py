@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from pretrain.analysis.counts import count_parameters
 from pretrain.bench.baselines import add_memory
 from pretrain.bench.llama import llama_config
 from pretrain.bench.worker_group import time_steps
-from pretrain.export.model_folder import llama_name
+from pretrain.hf.folder.reader import llama_name
+from pretrain.model.spec.counts import count_parameters
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run
 from tests.support.models import relative_error
@@ -46,12 +46,13 @@ def test_bench_inference(cli, tmp_path):
     assert (tmp_path / "inference.png").exists()
 
 
-def test_bench_overlap_says_what_it_simulates(cli, tmp_path):
+@pytest.mark.slow
+def test_bench_overlap_times_real_ranks(cli, tmp_path):
     options = ["bench", "overlap", "--config", "ma_tiny", "--set", "parallel.tensor=2", "--steps", 2, "--out", tmp_path]
-    assert "SIMULATED" in cli(*options, "--set", "train.micro_batch_size=1").ok().out
-    result = json.loads((tmp_path / "overlap.json").read_text())
-    assert (result["simulated"], list(result["lines"])) == (True, ["as trained", "without overlap"])
-    cli(*options, "--set", "parallel.table_update=dense").refused("only the touched")
+    assert "TP2 × DP1" in cli(*options, "--set", "train.compile=false").ok().out
+    line = json.loads((tmp_path / "overlap.json").read_text())["lines"]["as trained"]
+    assert 0 < line["wait_seconds"] < line["step_seconds"]
+    assert json.loads((tmp_path / "overlap-trace.json").read_text())["traceEvents"]
     cli(*options, "--set", "model.attention=standard").refused("no tables")
 
 

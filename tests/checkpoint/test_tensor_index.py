@@ -9,8 +9,8 @@ import pytest
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.tensors import TensorReader
-from pretrain.errors import UserError
-from pretrain.provenance import checksum
+from pretrain.common.errors import UserError
+from pretrain.common.provenance import checksum
 from tests.support.commands import ROOT
 
 SAMPLES = sorted((ROOT / "tests" / "formats").glob("*/run/checkpoints/step-*"))

@@ -5,13 +5,7 @@ import sys
 import pytest
 
 from pretrain.cli.main import commands
-from tests.support.commands import ROOT, run
-
-
-def imported_by(code):
-    return set(
-        run([sys.executable, "-c", f"import sys\n{code}\nprint(*sys.modules)"]).ok().out.splitlines()[-1].split()
-    )
+from tests.support.commands import ROOT, imported_by, run
 
 
 @pytest.mark.parametrize(

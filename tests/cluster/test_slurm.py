@@ -8,10 +8,10 @@ import pytest
 from pretrain.config.load import load_config
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.pipeline import prepare
-from tests.study.test_annealing import write_sweep
 from tests.support.commands import PRETRAIN, Job, fingerprint_of, wait_for
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 from tests.support.slurm import slurm_cluster
+from tests.support.sweeps import write_sweep
 from tests.support.tasks import write_tasks
 from tests.support.texts import json_lines, paragraphs
 

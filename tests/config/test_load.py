@@ -2,10 +2,10 @@ import re
 
 import pytest
 
+from pretrain.common.errors import UserError
 from pretrain.config.explain import known_keys
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
-from pretrain.errors import UserError
 from tests.support.commands import ROOT
 
 

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
-from pretrain.analysis import paper
 from pretrain.config.load import load_config, presets
 from pretrain.model.decoder import tensor_shapes
+from pretrain.report import paper
 
 COUNTS = {
     "1024_mha_10B": (373_867_520, 1_135_135_232),

@@ -1,7 +1,7 @@
 import pytest
 
+from pretrain.common.errors import UserError
 from pretrain.config.load import load_config
-from pretrain.errors import UserError
 
 CANNOT_WORK = {
     "parallel.offload_tables=false": "needs parallel.offload_tables",

@@ -6,10 +6,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.common.errors import UserError
+from pretrain.common.yaml_files import read_settings
 from pretrain.config.load import load_config, presets
-from pretrain.errors import UserError
 from pretrain.study.spec import load_spec
-from pretrain.yaml_files import read_settings
 
 
 def read(folder, text, **options):
@@ -59,17 +59,19 @@ def test_anchors_and_merges(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("train:\n  steps: 1\n  steps: 2", "line 3: the key 'steps' comes twice"),
+        ("train:\n  steps: 1\n  steps: 2", 'line 3: the YAML is invalid (found duplicate key "steps"'),
         ("train:\n\tsteps: 1", "line 2: the YAML is invalid"),
-        ("seed:\N{NO-BREAK SPACE}1\nrun_dir: a", "Line 1 has a no-break space"),
-        ("seed: 1\n---\nseed: 2", "expected a single document"),
-        ("seed: !!python/name:os.system ''", "tags are not supported"),
-        ("[a]: 1", "a key must be plain text"),
-        ("a: {<<: 1}", "<< takes keys and values"),
-        ("a: &a [*a]", "nested more than 100"),
+        ("seed:\N{NO-BREAK SPACE}1\nrun_dir: a", "line 2: the YAML is invalid"),
+        ("seed: 1\n---\nseed: 2", "found another document"),
+        ("seed: !!python/name:os.system ''", "could not determine a constructor"),
+        ("[a]: 1", "keys must be str"),
+        ("a: {<<: 1}", "for merging"),
+        ("a: &a [*a]", "Circular reference"),
         ("a: " + "[" * 2000, "nested more than 100"),
-        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "1,000,000 values"),
-        ('a: "\\UFFFFFFFF"', "out of range"),
+        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "limit of 4 MiB"),
+        ('a: "\\UFFFFFFFF"', "the YAML is invalid"),
+        ("%YAML 1.7\n---\na: 1", "the YAML is invalid"),
+        ("a: !!bool maybe", "the YAML is invalid"),
         ("#" * 2**20, "over the limit of 512 KiB"),
         ("", "must hold keys and values"),
     ],

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.common.errors import UserError
 from pretrain.config.layout import Layout, layout_for
 from pretrain.data.order import Order, shuffled
 from pretrain.data.prefetch import prefetch
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
 from tests.support.small import small_config, write_megatron
 
 

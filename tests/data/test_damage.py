@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from pretrain.common.errors import UserError
 from pretrain.config.layout import layout_for
 from pretrain.data import made_sums, run_data
 from pretrain.data.corpus import MissingData, damage, open_corpus
 from pretrain.data.run_data import RunData
 from pretrain.data.tokenizer import Encoder, tokenizer_files, write_files
-from pretrain.errors import UserError
 from tests.support.commands import Job, fingerprint_of
 from tests.support.small import small_config, write_megatron
 from tests.support.texts import json_lines, paragraphs

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from pretrain.common.errors import UserError
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
 from tests.support.commands import PRETRAIN, run
 from tests.support.small import small_config, write_random_corpus
 

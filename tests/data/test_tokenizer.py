@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from pretrain.data.tokenizer import Encoder, for_export, tokenizer_files, write_files
-from pretrain.export.writer import export
+from pretrain.hf.export.writer import export
 from tests.support.models import write_checkpoint
 from tests.support.small import random_weights, small_config
 from tests.support.texts import paragraphs

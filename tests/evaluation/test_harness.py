@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from pretrain.analysis.results import AVERAGED
 from pretrain.evaluation.evaluated_model import load_for_evaluation
 from pretrain.evaluation.fetch import fetch_split
 from pretrain.evaluation.harness_model import HarnessModel
+from pretrain.report.results import AVERAGED
 from tests.support.commands import BIN, PRETRAIN, fingerprint_of, run
 from tests.support.models import load
 from tests.support.tasks import write_tasks

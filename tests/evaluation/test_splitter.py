@@ -8,7 +8,7 @@ import zipfile
 import nltk
 import pytest
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.evaluation.splitter import fetch_splitter, find_splitter
 from tests.support.commands import run
 

@@ -15,9 +15,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from pretrain.analysis.curves import read_curve
 from pretrain.checkpoint import store
-from pretrain.export.origin import origin_and_changes
+from pretrain.compare.curves import read_curve
+from pretrain.hf.folder.origin import origin_and_changes
 from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 

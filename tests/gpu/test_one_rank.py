@@ -5,7 +5,7 @@ import pytest
 from tests.support.adamw import deviations, plain_run
 from tests.support.gpu import BF16, MUON, NEEDS_GPU
 from tests.support.launches import TOUCHED, Launches
-from tests.train.test_table_sets_parity import EVERY, LATENT
+from tests.support.parity import EVERY, LATENT
 
 pytestmark = NEEDS_GPU
 CASES = {

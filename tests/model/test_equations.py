@@ -5,27 +5,10 @@ import torch
 from transformers import LlamaForCausalLM
 
 from pretrain.bench.llama import llama_config
-from pretrain.export.model_folder import llama_name
-from pretrain.model.decoder import LanguageModel
-from pretrain.model.kernels import causal_mask
-from pretrain.model.layers import Layers
+from pretrain.hf.folder.reader import llama_name
 from tests.support import reference
+from tests.support.equations import IDS, built, logits
 from tests.support.small import VARIANTS, random_weights, seeded_weights, small_config
-
-IDS = torch.randint(40, (2, 12), generator=torch.Generator().manual_seed(0))
-
-
-def built(overrides):
-    arch = small_config(*overrides).model.architecture
-    model = LanguageModel(arch, Layers()).double()
-    model.load_state_dict(random_weights(arch))
-    return model, arch
-
-
-def logits(model, ids, mask=None, recompute=False, depth=None):
-    decoder = model.model
-    mask = mask or causal_mask(ids, window=decoder.arch.window)
-    return decoder.with_resident_tables(ids, mask, depth, recompute) @ model.head.weight.T
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -60,8 +43,8 @@ def test_the_variants_all_differ():
 @pytest.mark.parametrize("variant", ["ma", "ngrams", "engram"])
 def test_a_masked_document_is_read_as_if_alone(variant):
     model, _ = built(VARIANTS[variant])
-    mask = causal_mask(IDS, boundaries=torch.tensor([0, 5, 12, 24], dtype=torch.int32))
-    packed = logits(model, IDS, mask, depth=torch.tensor([[*range(5), *range(7)], [*range(12)]]))
+    boundaries = torch.tensor([0, 5, 12, 24], dtype=torch.int32)
+    packed = logits(model, IDS, boundaries=boundaries, depth=torch.tensor([[*range(5), *range(7)], [*range(12)]]))
     torch.testing.assert_close(packed[0, 5:], logits(model, IDS[:1, 5:])[0])
     torch.testing.assert_close(packed[1], logits(model, IDS[1:])[0])
 

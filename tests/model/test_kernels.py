@@ -5,11 +5,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from pretrain.model import kernels
-from pretrain.model.attention import Context
-from pretrain.model.decoder import Block
+from pretrain.model.block import Block
+from pretrain.model.context import training_contexts
 from pretrain.model.layers import Layers
-from pretrain.model.rope import rotation_at
-from pretrain.model.table_sets import MEMORY
+from pretrain.model.spec.tables import MEMORY
 from tests.support import flash
 from tests.support.small import small_config
 
@@ -38,16 +37,15 @@ def test_results_and_gradients(is_flash, boundaries, window):
 
 
 def test_a_block_with_documents_and_a_window_is_one_graph_however_many_documents_there_are(is_flash):
-    arch = small_config().model.architecture
+    arch = small_config("model.window=7").model.architecture
     torch._dynamo.reset()
-    block, backend = Block(arch, Layers(), 0, folded=False), CompileCounterWithBackend("aot_eager")
+    block, backend = Block(arch.blocks[0], Layers(), 0, folded=False), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(block.forward, backend=backend, dynamic=False, fullgraph=True)
-    rotation = rotation_at(torch.arange(12)[None], arch.head_dim, arch.rope_theta, torch.float32)
     hidden, rows = torch.randn(2, 12, arch.hidden_size, requires_grad=True), {MEMORY: torch.randn(2, 12, 2, 8)}
     for boundaries in (BOUNDARIES.clone(), BOUNDARIES[[0, 3, 4]]):
         torch._dynamo.maybe_mark_dynamic(boundaries, 0)
-        context = Context(rotation, kernels.causal_mask(IDS, flash=is_flash, window=7, boundaries=boundaries))
-        results = [run((hidden,), rows, context, None)[0] for run in (compiled, block)]
+        [context] = training_contexts(arch.blocks[:1], hidden, flash=is_flash, boundaries=boundaries)
+        results = [run((hidden,), rows, context).stream[0] for run in (compiled, block)]
         torch.testing.assert_close(*([x, *torch.autograd.grad(x.sum(), hidden)] for x in results))
     assert backend.frame_count == 1
 

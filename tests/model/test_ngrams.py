@@ -4,8 +4,8 @@ import torch
 
 from pretrain.model.decoder import LanguageModel
 from pretrain.model.layers import Layers
-from pretrain.model.table_index import NgramIndex
-from tests.model.test_equations import IDS, logits
+from pretrain.model.spec.table_index import NgramIndex
+from tests.support.equations import IDS, logits
 from tests.support.reference import ngram_hash
 from tests.support.small import VARIANTS, seeded_weights, small_config
 

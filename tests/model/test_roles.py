@@ -2,11 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from pretrain.inference.modeling_memory_attention import MemoryAttentionConfig, MemoryAttentionForCausalLM
+from pretrain.hf.model.keys import config_keys
+from pretrain.hf.model.modeling import MemoryAttentionConfig, MemoryAttentionForCausalLM
 from pretrain.model.decoder import LanguageModel, meta_model
-from pretrain.model.keys import config_keys
 from pretrain.model.layers import Layers
-from pretrain.model.roles import OptimizerGroup, declared_weights
+from pretrain.model.spec.roles import OptimizerGroup
+from pretrain.model.weights import declared_weights
 from tests.support.small import VARIANTS, roles, seeded_weights, small_config
 
 

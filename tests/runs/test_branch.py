@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 import torch
 
-from pretrain.analysis.curves import read_curve
 from pretrain.checkpoint import store
+from pretrain.compare.curves import read_curve
 from pretrain.config.layout import layout_for
 from pretrain.config.load import read_config
 from pretrain.data.run_data import RunData
 from pretrain.runs.branch import open_branch
-from tests.runs.test_metrics import wandb_steps
 from tests.support.commands import Job, fingerprint_of
 from tests.support.models import generated, load
 from tests.support.small import write_random_corpus
+from tests.support.wandb_files import wandb_steps
 
 RECIPE = ["model.vocab_size=400", "optimizer.schedule=wsd", "optimizer.decay_fraction=0.3", "optimizer.eps=1e-15"]
 RECIPE += ["train.steps=12", "checkpoint.milestones=[4]", "checkpoint.keep=1"]

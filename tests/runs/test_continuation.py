@@ -1,7 +1,7 @@
 import pytest
 
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.runs.resume import check_continuation
 from tests.support.small import small_config
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.runs.lock import LEASE_SECONDS, RunLock, is_locked
 
 

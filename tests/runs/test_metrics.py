@@ -1,34 +1,11 @@
 import json
-import struct
-import zlib
 
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
 
-from pretrain.analysis.flops import flops_per_token
+from pretrain.plan.flops import flops_per_token
 from tests.support.small import small_config
+from tests.support.wandb_files import wandb_steps
 from tests.support.wandb_server import wandb_server
-
-
-def wandb_steps(path):
-    """The history in an offline run's file: LevelDB blocks of 32 KiB, after a header of 7 bytes."""
-    data, place, record, rows = path.read_bytes(), 7, b"", []
-    while place + 7 <= len(data):
-        if 32768 - place % 32768 < 7:
-            place += 32768 - place % 32768
-            continue
-        checksum, length, kind = struct.unpack_from("<IHB", data, place)
-        part, place = data[place + 7 : place + 7 + length], place + 7 + length
-        assert checksum == zlib.crc32(bytes([kind]) + part)
-        record += part
-        if kind in (1, 4):
-            items, record = Record.FromString(record).history.item, b""
-            rows += (
-                [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}]
-                if items
-                else []
-            )
-    return rows
 
 
 def test_what_a_run_records(job):

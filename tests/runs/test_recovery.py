@@ -8,8 +8,8 @@ import signal
 
 import pytest
 
-from pretrain.analysis.curves import read_curve
 from pretrain.checkpoint import store
+from pretrain.compare.curves import read_curve
 from tests.support.commands import PRETRAIN, Job, fingerprint_of, run_forked
 
 SHORT = ["train.steps=9", "checkpoint.every_steps=3", "checkpoint.keep=9", "optimizer.eps=1e-15"]

@@ -5,12 +5,11 @@ import pytest
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.common.errors import UserError
 from pretrain.config.schema import CheckpointConfig
-from pretrain.errors import UserError
 from pretrain.runs.resume import check_continuation
 from pretrain.runs.retention import prune
-from tests.conftest import LONG
-from tests.support.commands import Job, fingerprint_of
+from tests.support.commands import LONG, Job, fingerprint_of
 from tests.support.small import small_config
 
 

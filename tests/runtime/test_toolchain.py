@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.runtime import toolchain
 from tests.support.commands import BIN, Job
 from tests.support.small import small_config

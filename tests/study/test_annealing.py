@@ -14,20 +14,8 @@ from pretrain.study.spec import Spec
 from pretrain.study.stages import EvaluationFiles
 from pretrain.study.sweep import Sweep
 from tests.support.commands import Job
+from tests.support.sweeps import STEP, WSD, write_sweep
 from tests.support.tasks import write_tasks
-
-STEP = 7 * 16
-WSD = ["model.vocab_size=400", "optimizer.schedule=wsd", "optimizer.decay_fraction=0.3", "checkpoint.keep=1"]
-LADDER = {
-    "variants": [{"name": "a", "config": "small.json"}],
-    "ladder": [{"name": "s", "tokens": [5 * STEP, 12 * STEP]}],
-}
-
-
-def write_sweep(folder, prepared, **keys):
-    Job(folder, prepared, *WSD)
-    (folder / "sweep.json").write_text(json.dumps(LADDER | keys))
-    return folder / "sweep.json"
 
 
 def test_each_budget_waits_for_the_last_step_before_its_decay(tmp_path, prepared):

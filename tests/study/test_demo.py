@@ -42,7 +42,8 @@ def test_the_demo_runs_from_a_wheel_and_reuses_its_stages(tmp_path):
     first = run(command, **options).ok()
     result = json.loads((tmp_path / "runs/demo/efficiency/efficiency.json").read_text())
     assert f"{result['ratio']:.2f}×" in first.out
-    assert len(list((tmp_path / "runs/demo").glob("*-tiny-*"))) == 4
+    runs = {path.name for path in (tmp_path / "runs/demo").glob("*-seed42") if not path.is_symlink()}
+    assert runs == {"ma-seed42", "ma-half-seed42", "standard-seed42", "standard-half-seed42"}
     assert first.out.count("The state of the Union is") == 2
     before = fingerprint_of(tmp_path / "runs/demo/ma-seed42")
     assert run(command, **options).ok().out == first.out

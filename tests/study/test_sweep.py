@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pretrain.analysis.counts import count_parameters
+from pretrain.model.spec.counts import count_parameters
 from pretrain.study.rungs import rungs_of
 from pretrain.study.spec import load_spec
 from tests.support.commands import Job, fingerprint_of

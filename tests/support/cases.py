@@ -19,8 +19,8 @@ from tests.support.commands import Running
 # Small tables take shortcuts. Without these, a case goes as it would at full size.
 SMALL_TABLE_THRESHOLDS = (
     "pretrain.config.layout.SMALLEST_TABLE_GROUP",
-    "pretrain.train.tables.row_exchange.PADDED_REQUESTS",
-    "pretrain.train.tables.row_norms.VALUES_AT_ONCE",
+    "pretrain.tables.row_exchange.PADDED_REQUESTS",
+    "pretrain.tables.row_norms.VALUES_AT_ONCE",
 )
 
 
@@ -100,7 +100,7 @@ def run_case(case, device, folder):
     from pretrain.data.run_data import RunData
     from pretrain.runs.schedule import Schedule
     from pretrain.train import state
-    from pretrain.train.init_from import initial_model
+    from pretrain.train.start.init_from import initial_model
     from pretrain.train.trainer import Trainer
     from pretrain.train.validation import validate
     from tests.support.small import small_config
@@ -190,7 +190,7 @@ def main(folder):
             if "delay" in case:
                 getattr(delays, case["delay"])(patch)
             if "sub_group" in case:
-                patch.setattr("pretrain.train.optim.engine.SUB_GROUP", case["sub_group"])
+                patch.setattr("pretrain.tables.zero3.engine.SUB_GROUP", case["sub_group"])
             if "block" in case:
                 patch.setattr("pretrain.checkpoint.blocks.BLOCK", case["block"])
             results[name] = check_case(case) if case.get("pretend_gpu") else run_case(case, device, folder / name)

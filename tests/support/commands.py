@@ -174,3 +174,13 @@ class Job:
 
 def fingerprint_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+# With the presets' epsilon, these runs update only the rows that they touch.
+LONG = ["train.steps=60", "checkpoint.every_steps=5", "validation.every_steps=20", "optimizer.eps=1e-15"]
+
+
+def imported_by(code):
+    return set(
+        run([sys.executable, "-c", f"import sys\n{code}\nprint(*sys.modules)"]).ok().out.splitlines()[-1].split()
+    )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from pretrain.parallel.streams import SideStream
-from pretrain.train.timer import PhaseTimer
+from pretrain.parallel.timer import PhaseTimer
 
 DELAY_CYCLES = 20_000_000
 

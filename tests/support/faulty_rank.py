@@ -11,7 +11,7 @@ from pretrain.runtime import toolchain
 
 toolchain.use_node_local_caches()
 
-from pretrain.train.tables.row_exchange import RowExchange  # noqa: E402
+from pretrain.tables.row_exchange import RowExchange  # noqa: E402
 
 send_back, steps = RowExchange.send_back, itertools.count(1)
 

@@ -6,12 +6,13 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
+from pretrain.optim import muon, whole_matrices
+from pretrain.optim.backbone import BackboneOptimizer
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
+from pretrain.tables import row_exchange
+from pretrain.tables.zero3 import engine
 from pretrain.train import build, trainer
-from pretrain.train.optim import engine, muon, whole_matrices
-from pretrain.train.optim.backbone import BackboneOptimizer
-from pretrain.train.tables import row_exchange
 
 
 def _without_summing(patch, layers):
@@ -52,7 +53,7 @@ def split_weights_count_as_replicated(patch):
     patch.setattr(
         MegatronLayers,
         "placement",
-        lambda self, layer: dataclasses.replace(placement(self, layer), primary=self._rank == 0),
+        lambda self, *weight: dataclasses.replace(placement(self, *weight), primary=self._rank == 0),
     )
 
 

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.model_code import model_code
+from pretrain.common.provenance import MODEL_CODE
 from pretrain.config.plugin_files import read_plugins, write_copies
-from pretrain.export.model_folder import llama_name
-from pretrain.export.writer import export
-from pretrain.provenance import MODEL_CODE
+from pretrain.hf.export.writer import export
+from pretrain.hf.folder.reader import llama_name
 from tests.support.small import random_weights, small_config
 
 

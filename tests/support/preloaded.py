@@ -5,7 +5,7 @@ import gc
 import os
 from contextlib import suppress
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError
 from pretrain.runtime import toolchain
 from tests.support.small import small_config
 

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from pretrain.analysis.results import AVERAGED
 from pretrain.config.load import load_config
+from pretrain.report.results import AVERAGED
 
 TOKENS = np.arange(1, 401) * 2048
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from pretrain.checkpoint.slices import TensorSlice
+from pretrain.common.files import bundled
 from pretrain.config.load import _merge, _parse_override, validate
 from pretrain.data.indexed import ShardWriter
-from pretrain.files import bundled
 from pretrain.model.decoder import meta_model, tensor_shapes
-from pretrain.model.roles import declared_weights
-from pretrain.train.initialization import initialize
+from pretrain.model.weights import declared_weights
+from pretrain.train.start.initialization import initialize
 
 # A vocabulary that no tensor size divides, and a batch that neither two nor three data ranks divide.
 SETTINGS = {

@@ -2,7 +2,7 @@
 
 import math
 
-from pretrain.train.optim.muon import MOMENTUM, orthogonalize
+from pretrain.optim.muon import MOMENTUM, orthogonalize
 
 
 def register(parts):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from pretrain.analysis.flops import muon_flops_per_step
 from pretrain.config.load import load_config
+from pretrain.plan.flops import muon_flops_per_step
 from tests.support.commands import PRETRAIN, run
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from pretrain.checkpoint import store
-from tests.conftest import LONG
-from tests.support.commands import FAULTY, Job, run
+from tests.support.commands import FAULTY, LONG, Job, run
 
 
 def kill_repeatedly(job, kills, stride):

@@ -8,11 +8,11 @@ import torch
 
 from pretrain.checkpoint import blocks
 from pretrain.checkpoint.reader import StateReader
+from pretrain.common.errors import UserError
 from pretrain.config.effects import idle_keys
 from pretrain.config.load import load_config
-from pretrain.errors import UserError
-from pretrain.export.writer import export
-from pretrain.train.init_from import initial_model
+from pretrain.hf.export.writer import export
+from pretrain.train.start.init_from import initial_model
 from tests.support.commands import Job, fingerprint_of
 from tests.support.small import NGRAMS, VARIANTS, small_config
 

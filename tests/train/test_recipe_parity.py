@@ -5,21 +5,9 @@ import torch
 
 from tests.support.adamw import deviations
 from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TOUCHED, TP2, WHOLE, Launches, expected
+from tests.support.parity import MUON, RECIPE, TOLERANCE, assert_close
 from tests.support.small import VARIANTS
 
-TOLERANCE = 1e-5
-# Five Newton-Schulz steps multiply a matrix's weakest directions, and the fp32 rounding in them, by 3.4445⁵.
-MUON_WEIGHTS_TOLERANCE = 3.4445**5 * 2**-24
-RECIPE = [
-    "optimizer.schedule=wsd",
-    "optimizer.decay_fraction=0.45",
-    "optimizer.z_loss=0.01",
-    "optimizer.embedding_lr_scale=3",
-    "optimizer.table_lr_scale=2",
-    "optimizer.table_weight_decay=0.5",
-    "optimizer.table_betas=[0.7,0.99]",
-]
-MUON = [*RECIPE, "optimizer.name=muon", "optimizer.muon_lr=0.015"]
 SHAPED = [*MUON, *VARIANTS["wide_heads_tied"]]
 CASES = {
     **{f"{layout}-muon": (ranks, [*settings, *SHAPED, TOUCHED]) for layout, (ranks, settings) in LAYOUTS.items()},
@@ -50,11 +38,6 @@ def resumed(results, tmp_path_factory, corpus):
     source = {"resume_after": 2, "resume_from": results("stopped")["folder"]}
     cases = {name: (ranks, {"set": [*SHAPED, *settings], **source}) for name, (ranks, settings) in RESUMED.items()}
     return Launches(cases, corpus, tmp_path_factory)
-
-
-def assert_close(found, muon=True):
-    assert found.pop("weights") < (MUON_WEIGHTS_TOLERANCE if muon else TOLERANCE)
-    assert max(found.values()) < TOLERANCE, found
 
 
 @pytest.mark.parametrize("name", CASES)

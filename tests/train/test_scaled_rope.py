@@ -7,12 +7,12 @@ import shlex
 import pytest
 import torch
 
+from pretrain.common.errors import UserError
 from pretrain.config.layout import layout_for
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
-from pretrain.train.init_from import initial_model
-from tests.inference.test_like_a_llama import SCALINGS
+from pretrain.train.start.init_from import initial_model
 from tests.support.launches import SEQUENCE, TP2, Launches
+from tests.support.llama import SCALINGS
 from tests.support.models import load
 from tests.support.small import small_config
 

@@ -5,12 +5,10 @@ import torch
 
 from tests.support.adamw import deviations
 from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TOUCHED, TP2, WHOLE, Launches, expected
+from tests.support.parity import EVERY, LATENT, MUON, MUON_WEIGHTS_TOLERANCE, TOLERANCE
 from tests.support.small import NGRAMS, VARIANTS
-from tests.train.test_recipe_parity import MUON, MUON_WEIGHTS_TOLERANCE, TOLERANCE
 
 HOST, MASKED = "parallel.table_weights=host", "data.mask_documents=true"
-# At the other tests' rate, the gradient norm of these models spikes, which magnifies rounding.
-EVERY, LATENT = ([*VARIANTS[name], "optimizer.lr=3e-3"] for name in ("every_table", "latent"))
 SHARED = VARIANTS["ngrams_shared_key_gate_window"]
 CASES = {
     **{f"{layout}-host": (ranks, [*settings, HOST, *EVERY, MASKED]) for layout, (ranks, settings) in LAYOUTS.items()},

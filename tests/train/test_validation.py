@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from pretrain.common.errors import UserError
 from pretrain.config.layout import Layout
 from pretrain.config.load import load_config
 from pretrain.data.run_data import RunData
-from pretrain.errors import UserError
 from tests.support.commands import Job
 from tests.support.models import load
 from tests.support.small import small_config, write_megatron, write_random_corpus

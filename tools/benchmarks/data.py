@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 
+from pretrain.common.files import write_json
 from pretrain.data.block_sums import block_sums, sums_path
 from pretrain.data.indexed import index_bytes
 from pretrain.data.manifest import MANIFEST, fingerprint_of
 from pretrain.data.tokenizer import Encoder, tokenizer_files, write_files
-from pretrain.files import write_json
 
 CORES = len(os.sched_getaffinity(0))
 # Not ru_maxrss, which a child inherits from the process that forked it.

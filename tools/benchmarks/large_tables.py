@@ -15,9 +15,9 @@ from pathlib import Path
 
 from export_memory import EXPORT
 
-from pretrain.analysis.counts import count_parameters
 from pretrain.bench.worker_group import started
 from pretrain.config.load import config_arguments, load_config
+from pretrain.model.spec.counts import count_parameters
 
 PRESET, ORDERS = "ngram_tiny", "model.ngram_orders=[2,3]"
 

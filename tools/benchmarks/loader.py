@@ -1,10 +1,10 @@
 """The loader's time for every full-size preset, by `plan --trace`, as a share of the predicted step on H800s."""
 
-from pretrain.analysis.hardware import GPUS, speeds_of
-from pretrain.analysis.step_time import StepModel
-from pretrain.analysis.table import Table
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config, presets
+from pretrain.plan.hardware import GPUS, speeds_of
+from pretrain.plan.step_time import StepModel
+from pretrain.report.table import Table
 from pretrain.trace.launch import trace_step
 
 FULL_SIZE_TOKENS = 10**9

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pretrain.data.corpus import open_corpus
-from pretrain.inference.load import load_model
+from pretrain.hf.load import load_model
 
 
 @torch.inference_mode()

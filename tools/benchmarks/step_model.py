@@ -4,13 +4,13 @@ import argparse
 import statistics
 from pathlib import Path
 
-from pretrain.analysis.hardware import CPU_LINKS, Speeds
-from pretrain.analysis.step_time import StepModel
 from pretrain.bench.worker_group import started
+from pretrain.common.files import json_bytes
+from pretrain.common.ownership import Outputs
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
-from pretrain.files import json_bytes
-from pretrain.ownership import Outputs
+from pretrain.plan.hardware import CPU_LINKS, Speeds
+from pretrain.plan.step_time import StepModel
 
 WARMUP_STEPS = 2
 CASES = [

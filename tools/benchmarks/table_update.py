@@ -14,17 +14,19 @@ from pretrain.checkpoint.idle_rows import AdamConstants, UpdateHistory
 from pretrain.checkpoint.slices import KINDS
 from pretrain.config.load import load_config
 from pretrain.runtime import toolchain
-from pretrain.train.tables.touched_adamw import TouchedAdamW
+from pretrain.tables.touched_adamw import TouchedAdamW
 
 
 def touched_step(config, vocabulary, rows_touched):
     """Every step touches other rows, at random, so nearly all of them have to be caught up."""
     arch, settings, rng = config.model.architecture, config.optimizer, np.random.default_rng(0)
     tables = len(arch.table_layers)
-    state = {kind: torch.empty(tables, vocabulary, arch.kv_size).uniform_(1e-6, 1e-5).unbind() for kind in KINDS}
+    state = {
+        kind: torch.empty(tables, vocabulary, arch.table_sets[0].width).uniform_(1e-6, 1e-5).unbind() for kind in KINDS
+    }
     history = UpdateHistory.starting_at(0, AdamConstants(settings.beta1, settings.beta2, settings.eps))
     optimizer = TouchedAdamW(state, history, torch.get_num_threads())
-    gradient = torch.randn(tables * rows_touched, arch.kv_size) * 1e-5
+    gradient = torch.randn(tables * rows_touched, arch.table_sets[0].width) * 1e-5
 
     def step():
         chosen = np.sort(rng.choice(vocabulary, rows_touched, replace=False))
@@ -42,7 +44,7 @@ def dense_step(config):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     arch, settings = config.model.architecture, config.optimizer
-    weights = torch.nn.Parameter(torch.randn(len(arch.table_layers) * arch.vocab_size * arch.kv_size))
+    weights = torch.nn.Parameter(torch.randn(len(arch.table_layers) * arch.vocab_size * arch.table_sets[0].width))
     weights.grad = torch.randn_like(weights) * 1e-5
     betas = settings.beta1, settings.beta2
     optimizer = DeepSpeedCPUAdam(

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pretrain.common.errors import UserError
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.formats import READ_ERRORS, SourceFile
-from pretrain.data.prepare.records import MAX_DOCUMENT_BYTES, require_field, require_utf8, texts_of, too_long
-from pretrain.errors import UserError
+from pretrain.data.prepare.records import MAX_DOCUMENT_BYTES, require_field, texts_of, too_long
 
 PARQUET_BATCH_ROWS = 256
 END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -73,7 +73,7 @@ def _arrow_documents(file: SourceFile, field: str) -> Iterator[Document]:
         batches = pa.ipc.open_stream(raw)
         require_field(field, batches.schema.names, str(file.path))
         for row, text in enumerate((text for batch in batches for text in _column(batch[field])), start=1):
-            yield Document(_encoded_cell(text, f"{file.path}, row {row}"), raw.tell())
+            yield Document(_encoded(text, f"{file.path}, row {row}"), raw.tell())
 
 
 def _parquet_documents(segment: Segment, field: str) -> Iterator[Document]:
@@ -91,20 +91,11 @@ def _parquet_documents(segment: Segment, field: str) -> Iterator[Document]:
     streams = (by_group.shard(metadata.num_row_groups, group).with_format("arrow") for group in groups)
     tables = (table for stream in streams for table in stream.iter(PARQUET_BATCH_ROWS))
     for done, text in enumerate((text for table in tables for text in _column(table[field])), start=1):
-        yield Document(_encoded_cell(text, f"{path}, row {first_row + done}"), segment.size * done // rows)
+        yield Document(_encoded(text, f"{path}, row {first_row + done}"), segment.size * done // rows)
 
 
 def _column(column: pa.ChunkedArray) -> list[Any]:
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        column = column.cast(pa.large_binary())
-    values = column.to_pylist()
-    return [value.decode(errors="surrogateescape") if isinstance(value, bytes) else value for value in values]
-
-
-def _encoded_cell(text: Any, place: str) -> bytes:
-    if isinstance(text, str):
-        require_utf8(text, place)
-    return _encoded(text, place)
+    return [value.decode() if isinstance(value, bytes) else value for value in column.to_pylist()]
 
 
 def _encoded(text: Any, place: str) -> bytes:

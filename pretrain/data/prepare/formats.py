@@ -12,7 +12,7 @@ from typing import IO, Any
 import pyarrow as pa
 from backports import zstd
 
-from pretrain.errors import UserError
+from pretrain.common.errors import UserError, not_utf8
 
 FORMATS = {
     ".parquet": "parquet",
@@ -32,7 +32,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".xz": lzma.open,
     **dict.fromkeys((".zst", ".zstd"), lambda file: zstd.open(file, options=ANY_WINDOW)),
 }
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
+READ_ERRORS = (OSError, EOFError, UnicodeDecodeError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
 READABLE = ".parquet or .arrow, or else .jsonl, .json, .csv, .tsv or .txt (plain, .gz, .zst, .xz or .bz2)"
 
 
@@ -47,6 +47,8 @@ class SourceFile:
         return DECOMPRESSORS[self.compression](raw) if self.compression else raw
 
     def unreadable(self, error: Exception) -> UserError:
+        if isinstance(error, UnicodeDecodeError):
+            return not_utf8(self.path, error)
         if isinstance(error, PermissionError | FileNotFoundError):
             return UserError(f"{self.path} cannot be read: {error.strerror}.")
         return UserError(f"{self.path} is truncated or damaged ({error}). Copy or download it again.")

@@ -13,12 +13,12 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.repocard import metadata_load
 from tqdm import tqdm
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import read_json
 from pretrain.data import hub
 from pretrain.data.prepare.formats import classify
 from pretrain.data.prepare.saved_datasets import require_training_split
-from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.json_files import read_json
 
 log = logging.getLogger(__name__)
 

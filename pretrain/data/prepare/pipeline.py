@@ -9,6 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path, writing
+from pretrain.common.progress import Progress
+from pretrain.common.provenance import differences, digest
 from pretrain.config.schema import DataConfig
 from pretrain.data import tokenizer
 from pretrain.data.corpus import open_listed_shard
@@ -21,10 +25,6 @@ from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of, pla
 from pretrain.data.prepare.workspace import Receipt, Workspace, require_same_settings, stamps
 from pretrain.data.token_bytes import TokenBytes
 from pretrain.data.tokenizer import TokenizerFiles
-from pretrain.errors import UserError
-from pretrain.files import user_path, writing
-from pretrain.progress import Progress
-from pretrain.provenance import differences, digest
 
 
 def prepare(
@@ -71,11 +71,11 @@ def _make(
     workspace = Workspace(folder, settings)
     files = given or workspace.tokenizer_files() or train_tokenizer(units, data)
     encoder = tokenizer.Encoder(workspace.begin(files))
-    own = units[part[0] - 1 :: part[1]] if part else units
+    of_part = units[part[0] - 1 :: part[1]] if part else units
     job = _Job(workspace, data, encoder, settings["shard_bytes"], workers)
     try:
-        with Progress("tokenizing", sum(unit.size for unit in own), "B") as progress:
-            shards = [shard for unit in own for shard in job.shards_of(unit, progress)]
+        with Progress("tokenizing", sum(unit.size for unit in of_part), "B") as progress:
+            shards = [shard for unit in of_part for shard in job.shards_of(unit, progress)]
         if not part and not any(shard[split]["documents"] for shard in shards for split in SPLITS):
             raise UserError(f"The sources have no text: every {data.text_field!r} is empty or null.")
     except UserError:

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.json_files import JSON_ERRORS, json_error
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare.formats import READ_ERRORS, SourceFile
-from pretrain.errors import UserError
-from pretrain.json_files import JSON_ERRORS, json_problem
 
 MAX_DOCUMENT_BYTES = 32 * 2**20
 # JSON may spell a two-byte character with six.
@@ -43,7 +43,7 @@ def is_table_without(file: SourceFile, field: str) -> bool:
 
 
 def _decoded(file: SourceFile, raw: IO[bytes]) -> io.TextIOWrapper:
-    return io.TextIOWrapper(file.decompressed(raw), encoding="utf-8-sig", errors="surrogateescape")
+    return io.TextIOWrapper(file.decompressed(raw), encoding="utf-8-sig")
 
 
 class _JsonRecords:
@@ -88,17 +88,13 @@ class _JsonRecords:
                 if is_final or not self._read_more():
                     raise problem from None
             else:
-                require_utf8(self._text[self._position : end], self._place)
                 self._advance_to(end)
                 return value
 
     def _problem(self, error: Exception) -> UserError:
-        rest = self._text[self._position :]
         if isinstance(error, json.JSONDecodeError):
-            if "\0" in rest[:2] or re.match("[\udc80-\udcff]", rest):
-                return not_utf8(self._place)
-            error = json.JSONDecodeError(error.msg, rest, error.pos - self._position)
-        return UserError(f"{self._name}, {json_problem(rest, error, self._line)}")
+            error = json.JSONDecodeError(error.msg, self._text[self._position :], error.pos - self._position)
+        return json_error(self._name, error, self._line)
 
     def _take(self, character: str) -> bool:
         if found := self._next_character() == character:
@@ -136,10 +132,9 @@ def _lines(stream: io.TextIOWrapper, file: SourceFile) -> Iterator[tuple[str, st
         place = f"{name}, line {number}"
         if len(line) == MAX_RECORD_CHARACTERS:
             raise too_long(place)
-        require_utf8(line, place)
         # UTF-16 without a byte-order mark is valid UTF-8 in which every other character is NUL.
         if 4 * line.count("\0") >= len(line):
-            raise not_utf8(place)
+            raise UserError(f"{place} is not valid UTF-8 text: it is full of NUL characters. Convert it with iconv.")
         yield line.removeprefix("\ufeff"), place
 
 
@@ -215,18 +210,6 @@ def require_field(field: str, fields: Any, place: str) -> None:
     if field not in fields:
         found = ", ".join(name[:40] for name in itertools.islice(fields, 30)) or "none"
         raise UserError(f"{place} has no field {field!r}. Its fields are {found}. Choose one with --text-field.")
-
-
-def require_utf8(text: str, place: str) -> None:
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError:
-        raise not_utf8(place) from None
-
-
-def not_utf8(place: str) -> UserError:
-    return UserError(f"{place} is not valid UTF-8 text. Convert the file, for example with iconv.")
 
 
 def too_long(place: str) -> UserError:

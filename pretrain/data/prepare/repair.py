@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pretrain.common.errors import UserError
+from pretrain.common.ownership import set_aside
+from pretrain.common.provenance import digest, require_same
 from pretrain.config.schema import DataConfig
 from pretrain.data import tokenizer
 from pretrain.data.block_sums import sums_path
@@ -17,9 +20,6 @@ from pretrain.data.prepare.encoding import Encoded, encode_chunks, train_tokeniz
 from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of
 from pretrain.data.prepare.workspace import ELSEWHERE, remove_working_files
 from pretrain.data.tokenizer import TokenizerFiles
-from pretrain.errors import UserError
-from pretrain.ownership import set_aside
-from pretrain.provenance import digest, require_same
 
 log = logging.getLogger(__name__)
 

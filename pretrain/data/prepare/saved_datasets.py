@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from pretrain.errors import UserError
-from pretrain.json_files import Stored, check_shape, read_json
+from pretrain.common.errors import UserError
+from pretrain.common.json_files import Stored, check_shape, read_json
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
 from pretrain.config.schema import DataConfig
 from pretrain.data import hub
 from pretrain.data.manifest import MANIFEST, UNFINISHED
@@ -15,8 +17,6 @@ from pretrain.data.prepare import hub_datasets, saved_datasets
 from pretrain.data.prepare.formats import READ_ERRORS, READABLE, SourceFile, classify
 from pretrain.data.prepare.held_out import held_out_files
 from pretrain.data.prepare.records import is_table_without
-from pretrain.errors import UserError
-from pretrain.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def resolve(data: DataConfig, for_training: bool = True) -> Sources:
         for file in _without_held_out(source, found) if for_training and source not in commits else found:
             # The Hub's cache stores two equal files of a dataset as one, and they still count as two.
             first = files.setdefault(file.path if source in commits else _identity(file.path), file)
-            repeats += [(file.path, first.path)] * (first.path != file.path)
+            repeats += [(file.path, first.path)] if first.path != file.path else []
     distinct = _without_packed_copies(list(files.values()), repeats)
     if repeats:
         log.info("Read %d files once that are reached twice. For example, %s is %s.", len(repeats), *repeats[0])

@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import Stored, read_json, read_stored
+from pretrain.common.ownership import files_in
+from pretrain.common.provenance import require_same
 from pretrain.data import tokenizer
 from pretrain.data.manifest import DATA_FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED
 from pretrain.data.prepare.units import Unit
-from pretrain.errors import UserError
-from pretrain.files import write_json
-from pretrain.json_files import Stored, read_json, read_stored
-from pretrain.ownership import files_in
-from pretrain.provenance import require_same
 
 Receipt = dict[str, Any]
 ELSEWHERE = "Choose another directory, or delete this one."

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pretrain.common.errors import UserError
 from pretrain.data.hub import snapshot
-from pretrain.errors import UserError
 from tests.support.commands import PRETRAIN, fingerprint_of, run
 from tests.support.texts import paragraphs
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from pretrain.common.errors import UserError
 from pretrain.data.corpus import MissingData, open_corpus
 from pretrain.data.prepare import records
 from pretrain.data.tokenizer import Encoder, tokenizer_files
-from pretrain.errors import UserError
 from tests.support.commands import fingerprint_of, wait_for
 from tests.support.texts import json_lines, paragraphs, parquet
 

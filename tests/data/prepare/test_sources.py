@@ -13,9 +13,9 @@ from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.common.errors import UserError
 from pretrain.config.schema import DataConfig
 from pretrain.data.prepare import documents, records, sources
-from pretrain.errors import UserError
 from tests.support.texts import json_lines, paragraphs, parquet
 
 TEXTS = [*paragraphs(30), 'Crème, "brûlée";\n\tin two lines [{']

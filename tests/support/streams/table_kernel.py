@@ -6,7 +6,7 @@ import types
 import numpy as np
 
 from pretrain.checkpoint.slices import KINDS
-from pretrain.train.tables import touched_adamw
+from pretrain.tables import touched_adamw
 
 
 def watch_table_kernel(patch, memory):

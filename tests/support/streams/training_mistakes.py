@@ -1,8 +1,8 @@
 """The mistakes that a training case can name."""
 
+from pretrain.tables.touched_update import TouchedUpdate
+from pretrain.tables.zero3.dense_update import DenseUpdate
 from pretrain.train.build import ShardedModel
-from pretrain.train.tables.dense_update import DenseUpdate
-from pretrain.train.tables.touched_update import TouchedUpdate
 from tests.support.streams.mistakes import (
     pinned_buffers_are_kept_for_reuse,
     without,

@@ -1,1 +1,0 @@
-"""Arithmetic over configs and result files."""

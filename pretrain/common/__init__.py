@@ -1,0 +1,1 @@
+"""Files, errors, progress and provenance, which every other package uses."""

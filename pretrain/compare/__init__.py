@@ -1,0 +1,1 @@
+"""Compares runs by their loss curves. It loads without torch."""

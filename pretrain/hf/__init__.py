@@ -1,0 +1,1 @@
+"""Hugging Face model directories: writing them, reading them, and running them in transformers."""

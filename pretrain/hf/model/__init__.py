@@ -1,0 +1,1 @@
+"""The transformers model. With `pretrain.model`, it is copied into every export."""

@@ -1,1 +1,0 @@
-"""Runs an export: the transformers model, host tables and the recall cache."""

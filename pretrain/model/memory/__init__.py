@@ -1,0 +1,1 @@
+"""The parts that read tables, apart from attention itself."""

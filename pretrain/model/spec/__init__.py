@@ -1,0 +1,1 @@
+"""What a model is made of, as its parts describe themselves. It loads without torch."""

@@ -1,0 +1,46 @@
+"""Parameter counts, by arithmetic."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from pretrain.model.spec.architecture import Architecture
+
+
+class ParameterCount(NamedTuple):
+    # 0 if the input embedding is tied to the output projection.
+    embedding: int
+    head: int
+    block_matrices: int
+    # Norm weights and learned mixes.
+    vectors: int
+    tables: int
+
+    @property
+    def matrices(self) -> int:
+        return self.block_matrices + self.head
+
+    @property
+    def dense(self) -> int:
+        return self.embedding + self.matrices + self.vectors
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.tables
+
+
+def block_matrix_shapes(arch: Architecture) -> list[tuple[int, int]]:
+    """Of all layers. A stack of matrices counts as each of them."""
+    stacks = [weight.shape for block in arch.blocks for weight in block.weights if weight.is_matrix]
+    return [(rows, columns) for *stack, rows, columns in stacks for _ in range(math.prod(stack))]
+
+
+def count_parameters(arch: Architecture) -> ParameterCount:
+    matrices, vectors = 0, sum(weight.size for weight in arch.blocks[0].residual.weights)
+    for block, count in Counter(arch.blocks).items():
+        trained = [weight for weight in block.weights if not weight.role.is_buffer]
+        matrices += count * sum(weight.size for weight in trained if weight.is_matrix)
+        vectors += count * sum(weight.size for weight in trained if not weight.is_matrix)
+    head = arch.vocab_size * arch.hidden_size
+    tables = sum(tables.parameters for tables in arch.table_sets)
+    return ParameterCount(0 if arch.tie_embeddings else head, head, matrices, vectors, tables)

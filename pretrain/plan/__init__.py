@@ -1,0 +1,1 @@
+"""Calculates a run's memory, traffic and time. It loads without torch."""

@@ -1,0 +1,105 @@
+"""The size of a run on a cluster, all of it calculated."""
+
+import math
+from typing import Any, NamedTuple
+
+from pretrain.common.files import user_path
+from pretrain.config.layout import layout_for
+from pretrain.config.schema import RunConfig
+from pretrain.data.corpus import MissingData, open_corpus
+from pretrain.model.spec.counts import count_parameters
+from pretrain.plan import layouts, memory
+from pretrain.plan.flops import flops_per_token, muon_parameters
+from pretrain.plan.hardware import GPUS, Speeds
+from pretrain.plan.host_work import launches
+from pretrain.plan.step_time import StepModel
+from pretrain.plan.table_reads import step_rows
+from pretrain.plan.traffic import traffic_bytes
+
+
+class Cluster(NamedTuple):
+    gpus: int
+    # A name in GPUS, or "cpu".
+    kind: str
+    gpus_per_node: int
+    host_gib: float
+
+
+def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dict[str, Any]:
+    layout, count = layout_for(config, cluster.gpus), count_parameters(config.model.architecture)
+    gpu, tokens = GPUS.get(cluster.kind), config.total_steps * config.tokens_per_step
+    device_bytes = int(gpu.memory_gib * memory.GIB) if gpu else None
+    machine = memory.Machine(device_bytes, int(cluster.host_gib * memory.GIB), cluster.gpus_per_node)
+    need, advice = (
+        memory.estimate_memory(config, layout, gpu is not None),
+        memory.memory_advice(config, layout, machine),
+    )
+    prediction = _prediction(config, cluster, speeds) if speeds else None
+    return {
+        "format_version": 1,
+        "cluster": cluster._asdict() | {"nodes": math.ceil(cluster.gpus / cluster.gpus_per_node)},
+        "layout": vars(layout),
+        "parameters": {"total": count.total, "dense": count.dense, "tables": count.tables},
+        "steps": config.total_steps,
+        "tokens": tokens,
+        "passes": _passes(config, tokens),
+        "flops_per_token": flops_per_token(config),
+        "memory": {
+            "device_bytes_per_rank": sum(need.device.values()),
+            "host_bytes_per_rank": sum(need.host.values()),
+            "device_bytes_per_node": sum(need.device.values()) * cluster.gpus_per_node,
+            "host_bytes_per_node": sum(need.host.values()) * cluster.gpus_per_node,
+            "device": need.device,
+            "host": need.host,
+        },
+        "distinct_ids_per_rank": step_rows(config, layout),
+        "traffic_bytes_per_rank": traffic_bytes(config, layout, gpu is not None),
+        "checkpoint_bytes": 12 * count.total - 4 * muon_parameters(config),
+        "tokens_per_second": prediction and prediction["tokens_per_second"],
+        "hours": prediction and prediction["hours"],
+        "speeds": speeds and speeds.model_dump(),
+        "prediction": prediction,
+        "fastest": speeds and _fastest(config, cluster, speeds, machine),
+        "fits": advice is None,
+        "advice": advice,
+    }
+
+
+def _prediction(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
+    gpu, layout = GPUS.get(cluster.kind), layout_for(config, cluster.gpus)
+    model = StepModel(config, layout, speeds, cluster.gpus_per_node, gpu is not None)
+    phases, host = model.seconds(), model.host_seconds()
+    seconds = sum(phases.values())
+    flops_per_rank = flops_per_token(config) * config.tokens_per_step / cluster.gpus
+    return {
+        "seconds": seconds,
+        "phase_seconds": phases,
+        "host_seconds": host["Python"],
+        "loader_seconds": host["loader"],
+        "launches": launches(config, layout),
+        "bottleneck": max(phases, key=phases.__getitem__),
+        "tokens_per_second": config.tokens_per_step / seconds,
+        "mfu": flops_per_rank / seconds / (gpu.tflops * 1e12) if gpu else None,
+        "hours": config.total_steps * seconds / 3600,
+    }
+
+
+def _fastest(config: RunConfig, cluster: Cluster, speeds: Speeds, machine: memory.Machine) -> dict[str, Any] | None:
+    """The prediction for the fastest layout that fits. Of equally fast ones, it takes the nearest to the config."""
+    predictions = [
+        _prediction(changed, cluster, speeds) | {"changes": layouts.differences(config, changes)}
+        for changes, changed in layouts.fitting(config, cluster.gpus, machine)
+    ]
+    return min(predictions, key=lambda found: (found["seconds"], len(found["changes"])), default=None)
+
+
+def _passes(config: RunConfig, tokens: int) -> dict[str, float | None]:
+    """None for data that is not prepared yet."""
+    total, passes = sum(share.weight for share in config.data.shares), dict[str, float | None]()
+    for share in config.data.shares:
+        try:
+            size = len(open_corpus(user_path(share.path), config.data.validation_fraction).train)
+        except MissingData:
+            size = 0
+        passes[share.path] = tokens * share.weight / total / size if size else None
+    return passes

@@ -1,0 +1,180 @@
+"""How much memory a run needs, calculated from its config. docs/planning.md compares it with measured peaks."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pretrain.checkpoint.blocks import BLOCK
+from pretrain.config.layout import Layout, layout_for, tensor_sizes
+from pretrain.config.load import as_overrides, with_changes
+from pretrain.config.schema import RunConfig
+from pretrain.model.spec.counts import count_parameters
+from pretrain.model.spec.part import Computing
+from pretrain.plan.flops import muon_parameters
+from pretrain.plan.masks import mask_bytes
+from pretrain.plan.table_reads import fetched_values, owned_values, step_rows
+
+GIB = 2**30
+# Python, torch, DeepSpeed and Megatron once imported, and torch.compile on top: fitted to small CPU runs.
+PROCESS_BYTES = 0.45 * GIB
+COMPILER_BYTES = 0.05 * GIB
+# The CUDA context and NCCL's buffers, on each side. An allowance: not measured.
+CUDA_BYTES = 3 * GIB
+# The touched update's own, for each row: the step of its last update, and the address of its pending gradient.
+ROW_BYTES = 12
+
+
+class Machine(NamedTuple):
+    # None where the ranks compute on the CPU.
+    device_bytes: int | None
+    host_bytes: int
+    ranks_on_host: int
+
+
+class MemoryEstimate(NamedTuple):
+    """One rank's peak, in bytes by purpose."""
+
+    device: dict[str, int]
+    host: dict[str, int]
+
+
+def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
+    count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
+    dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
+    dense_share, table_share = dense / layout.data, count.tables / layout.ranks
+    rows, muon_share = step_rows(config, layout), muon_parameters(config) / layout.ranks
+    sets, stays_on_host = config.model.architecture.table_sets, config.keeps_tables_on_host
+    # The rows and their fp32 gradient. Rows that are normalised one by one are also kept as they arrived.
+    buffers = sum(
+        fetched_values(config, layout, table_set) * ((1 if table_set.is_hashed else 2) * size + 4) for table_set in sets
+    )
+    # Master weights, two moments and a gradient; DeepSpeed's own exchange stages the gradient in another buffer.
+    table_states = table_share * (20 if whole and config.parallel.offload_tables else 16)
+    touched, gradients_and_reads = config.updates_touched_rows, 0.0
+    if touched:
+        # It keeps no gradient but that of the touched rows, and no copy of the tables on the device.
+        table_states = (
+            table_share * 12
+            + ROW_BYTES * sum(table_set.parameters / table_set.width for table_set in sets) / layout.ranks
+        )
+        gradients_and_reads = owned_values(config, layout, config.tokens_per_step) * (4 + size)
+    device = {
+        "backbone weights and gradients": dense * (size + 4),
+        # Two moments, and master weights unless the weights are in fp32 already.
+        "backbone optimizer": dense_share * (12 if size == 2 else 8) - 4 * muon_share,
+        # gloo reduces a copy, where NCCL works in place.
+        "gradients being reduced": dense * 4 * (layout.data > 1 and not on_gpu),
+        "table shards": table_share * size * (not touched),
+        "gathered tables": count.tables / layout.tensor * size * whole,
+        "row buffers": buffers + rows * config.model.hidden_size * (size + 4),
+        "activations": _activations(config, layout, size),
+        "attention masks": mask_bytes(config, layout, on_gpu),
+        "table optimizer": 0 if config.parallel.offload_tables else table_states,
+    }
+    # Muon's updates, the whole matrices, and what is sent and received. The activations are gone by then.
+    device["Muon's matrices"] = max(4 * muon_share * size - device["activations"] * on_gpu, 0)
+    if touched and not stays_on_host:
+        # ZeRO-3 shards the tables on the device, one after another, before their copies there are freed.
+        at_start = (table_share + max(math.prod(table_set.shape) for table_set in sets) / layout.tensor) * size
+        device["tables at start-up"] = max(at_start - device["activations"] - device["row buffers"], 0) * on_gpu
+    host = {
+        "table optimizer": table_states if config.parallel.offload_tables else 0,
+        "rows in transit": gradients_and_reads,
+        # torch rounds each pinned buffer up to a power of two. This is the worst case.
+        "pinned rounding": (gradients_and_reads or table_states / 2) * (on_gpu and config.parallel.offload_tables),
+        "checkpoint copy": 0 if stays_on_host else 12 * (dense_share + table_share) - 4 * muon_share,
+        # torch's writer keeps the last block of each tensor until its file is complete.
+        "blocks being saved": 12
+        * min(BLOCK * sum(len(table_set.module_names) for table_set in sets), table_share)
+        * stays_on_host,
+        "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,
+    }
+    if on_gpu:
+        return MemoryEstimate(_whole_bytes(device | {"libraries": CUDA_BYTES}), _whole_bytes(host))
+    return MemoryEstimate({}, _whole_bytes({name: device.get(name, 0) + host.get(name, 0) for name in device | host}))
+
+
+def _activations(config: RunConfig, layout: Layout, size: int) -> float:
+    arch, train, tokens = config.model.architecture, config.train, layout.micro_batch_size * config.data.seq_len
+    stream = arch.hidden_size / (layout.tensor if config.parallel.sequence else 1)
+    computing = Computing(size, layout.tensor, stream, train.compile, is_fused=train.compile and layout.tensor == 1)
+    blocks = [block.activation_bytes(computing) for block in arch.blocks]
+    kept = len(blocks) * stream * size if train.activation_checkpointing else sum(blocks)
+    if block_size := arch.blocks[0].residual.attnres_block_size:
+        kept += 2 * len(blocks) / block_size * stream * size
+    logits = min(tokens, train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
+    # One block more, for the gradients that pass through it or for its recomputation.
+    return tokens * (kept + max(blocks)) + logits * (2 * size if train.compile else 12 + size)
+
+
+def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:
+    return {name: math.ceil(size) for name, size in parts.items() if size}
+
+
+def overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+    """What the run needs beyond what the machine has, or None if it fits."""
+    device, host = (sum(parts.values()) for parts in estimate_memory(config, layout, machine.device_bytes is not None))
+    if machine.device_bytes is not None and device > machine.device_bytes:
+        return f"about {device / GIB:.1f} GiB per GPU, but each has {machine.device_bytes / GIB:.1f} GiB"
+    if (total := host * machine.ranks_on_host) > machine.host_bytes:
+        return f"about {total / GIB:.1f} GiB of host memory per node, but each has {machine.host_bytes / GIB:.1f} GiB"
+    return None
+
+
+def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
+    """Why the run does not fit and what to change, or None if it fits."""
+    if (excess := overflow(config, layout, machine)) is None:
+        return None
+    fixes = []
+    for changes in _candidates(config, layout, machine):
+        changed = with_changes(config, changes)
+        if overflow(changed, layout_for(changed, layout.ranks), machine) is None:
+            fixes.append(" ".join(f"--set {override}" for override in as_overrides(changes)))
+    for factor in (2, 4, 8, 16, 32, 64):
+        if overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
+            fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times as many nodes"]
+            break
+    fixes = [*fixes[:3], *_fewer_rows(config, layout, machine)]
+    if not fixes:
+        return f"This run needs {excess}. No setting makes it fit. Use nodes with more memory, or a smaller model."
+    return f"This run needs {excess}. It would fit with any one of these changes:" + "".join(
+        f"\n  {fix}" for fix in fixes
+    )
+
+
+def _fewer_rows(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[str]:
+    """The most rows that the hashed tables can have. Unlike the other changes, this one alters the model."""
+    for key in (["ngram_rows"] if config.model.ngram_orders else []) + (
+        ["engram_rows"] if config.model.engram_layers else []
+    ):
+
+        def overflows(count: int, key: str = key) -> bool:
+            return overflow(with_changes(config, {f"model.{key}": count}), layout, machine) is not None
+
+        if most := bisect.bisect_left(range(1, getattr(config.model, key)), True, key=overflows):
+            yield f"--set model.{key}={most}, which makes the model smaller"
+
+
+def offload_change(config: RunConfig) -> dict[str, Any]:
+    """Moves the tables' optimizer states to the other side. The touched update works only on the host."""
+    update = {"parallel.table_update": "auto"} if config.parallel.table_update == "touched" else {}
+    weights = {"parallel.table_weights": "auto"} if config.parallel.table_weights == "host" else {}
+    return {"parallel.offload_tables": not config.parallel.offload_tables} | update | weights
+
+
+def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:
+    """Changes that leave the result as it is, cheapest first."""
+    halves = range(1, layout.micro_batch_size.bit_length())
+    yield from ({"train.micro_batch_size": layout.micro_batch_size >> shift} for shift in halves)
+    yield offload_change(config)
+    yield {"parallel.table_exchange": "rows"}
+    if config.updates_touched_rows:
+        yield {"parallel.table_weights": "host"}
+    yield {"train.activation_checkpointing": True}
+    frugal = {"train.micro_batch_size": 1, "train.activation_checkpointing": True}
+    yield frugal
+    for tensor in tensor_sizes(config.model.architecture):
+        if tensor > layout.tensor and machine.ranks_on_host % tensor == 0 and layout.ranks % tensor == 0:
+            split_sequence = config.data.seq_len % tensor == 0
+            yield frugal | {"parallel.tensor": tensor, "parallel.sequence": split_sequence}

@@ -1,0 +1,1 @@
+"""Turns results into tables, plots and pages. It loads without torch."""

@@ -1,0 +1,1 @@
+"""The tables in training: routing their rows, exchanging them between ranks, and updating them."""

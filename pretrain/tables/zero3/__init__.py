@@ -1,0 +1,1 @@
+"""All that uses DeepSpeed's ZeRO-3."""

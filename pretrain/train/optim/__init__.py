@@ -1,1 +1,0 @@
-"""The optimizers, and the DeepSpeed engines that shard and step them."""
