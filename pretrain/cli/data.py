@@ -42,6 +42,7 @@ def _part(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
 @click.option(
     "--validation-fraction", type=float, help="The fraction of documents held out for validation.  [default: 0.01]"
 )
+@click.option("--all-files", is_flag=True, default=None, help="Also read held-out files, and packed copies of a file.")
 @click.option("--workers", type=options.COUNT, help="The number of tokenizer threads.  [default: one per core]")
 @click.option(
     "--part",

@@ -175,6 +175,11 @@ def published_folder(path: Path) -> Iterator[Path]:
 
 def _keep_what_is_not_ours(replaced: Path, target: Path) -> None:
     own, aside = own_files(replaced), None
+    # We write no empty directories, and git needs its own.
+    for folder in replaced.rglob("*"):
+        if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+            with suppress(FileExistsError, NotADirectoryError):
+                (target / folder.relative_to(replaced)).mkdir(parents=True)
     for name in sorted(files_in(replaced) - own):
         if _exists(target / name):
             aside = aside or new_aside_folder(target)

@@ -13,6 +13,9 @@ from pretrain.config.plugin_files import Plugin, copies_in, read_plugins
 from pretrain.config.schema import CHOICES, RunConfig
 
 REGISTERING_METHODS = {re.sub("[ -]", "_", kind): kind for kind in CHOICES}
+PLAIN_BASES = {"nn.Module", "torch.nn.Module"}
+# With any of these, code can reach a definition without naming it.
+REFLECTION = {"globals", "locals", "vars", "eval", "exec", "sys", "inspect", "__subclasses__", "__globals__"}
 
 
 def plugin_origin(config: RunConfig, plugins: Sequence[Plugin]) -> dict[str, str]:
@@ -66,18 +69,21 @@ def _reachable(statements: Sequence[ast.stmt]) -> list[ast.stmt]:
     while True:
         found = [line for line in statements if not (names := _only_defines(line)) or names & used]
         if len(found) == len(kept):
-            return kept
+            return list(statements) if used & REFLECTION else kept
         kept = found
         for node in (node for line in kept for node in ast.walk(line)):
             # A name in a string may be looked up.
-            if isinstance(word := getattr(node, "id", None) or getattr(node, "value", None), str):
-                used.add(word)
+            words = (getattr(node, field, None) for field in ("id", "attr", "value"))
+            used |= {word for word in words if isinstance(word, str)}
 
 
 def _only_defines(statement: ast.stmt) -> set[str]:
     """Empty if the statement may do more than give these names a value."""
     match statement:
-        case ast.FunctionDef(name=name, decorator_list=[]) | ast.ClassDef(name=name, decorator_list=[]):
+        case ast.FunctionDef(name=name, decorator_list=[]):
+            return {name}
+        # Any other base class may keep a list of its subclasses.
+        case ast.ClassDef(name, bases, [], decorator_list=[]) if set(map(ast.unparse, bases)) <= PLAIN_BASES:
             return {name}
         case ast.Assign([ast.Name(name)], value) if not any(isinstance(node, ast.Call) for node in ast.walk(value)):
             return {name}

@@ -265,6 +265,7 @@ class DataConfig(Section):
     revision: Text | None = None
     text_field: Text = "text"
     split_text: Literal["file", "paragraph", "line"] = "file"
+    all_files: bool = False
     tokenizer: Text | None = None
     train_tokenizer: Count | None = None
     validation_fraction: BelowOne = 0.01

@@ -1,5 +1,6 @@
 """The config that a run keeps in its own directory. A run is where it lies, whatever run_dir it was started with."""
 
+import filecmp
 import json
 import logging
 from contextlib import suppress
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import UserError
+from pretrain.common.files import user_path
 from pretrain.common.json_files import JSON_ERRORS, NewerFormat, read_json
-from pretrain.config.plugin_files import PLUGINS_FOLDER
+from pretrain.config.plugin_files import copies_in
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,20 @@ def keeps_plugin_copies(folder: Path) -> bool:
     """Whether it is a run, a checkpoint or a job, or what is left of one that was sent with only some of its files."""
     if is_run(folder) or any((folder / name).exists() for name in ("job.sbatch", "checkpoint.json")):
         return True
-    for config in (folder / name for name in OWN_CONFIGS):
-        with suppress(UserError, OSError):
-            is_beside_its_files = (folder / "metrics.jsonl").exists() or (folder / PLUGINS_FOLDER).is_dir()
-            if is_beside_its_files and "format_version" in read_json(config):
-                return True
-    return (folder / "metrics.jsonl").exists() and (folder / "config.json").exists()
+    if (folder / "metrics.jsonl").exists():
+        return any((folder / name).exists() for name in OWN_CONFIGS)
+    return any(_is_beside_its_copies(folder / name) for name in OWN_CONFIGS)
+
+
+def _is_beside_its_copies(config: Path) -> bool:
+    """A user's own project may have a config.json and a plugins directory too."""
+    with suppress(UserError, OSError, TypeError):
+        settings = read_json(config)
+        entries = [settings["plugins"]] if isinstance(settings.get("plugins"), str) else settings.get("plugins", [])
+        pairs = zip(map(user_path, entries), map(Path, copies_in(config.parent, entries)), strict=True)
+        are_copies = [copy.is_file() and (not named.is_file() or filecmp.cmp(named, copy)) for named, copy in pairs]
+        return "format_version" in settings and any(are_copies)
+    return False
 
 
 def is_own_config(path: Path) -> bool:

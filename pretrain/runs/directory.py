@@ -193,7 +193,8 @@ class RunDirectory:
 
     def prune(self, settings: CheckpointConfig, ends_at: int | None = None) -> None:
         """`ends_at` is the step that is being saved, if no later one will show whether its weights are sound."""
-        sound = ends_at if ends_at and not self._finder.ongoing else self._finder.last_sound_step
+        known = self._finder.last_sound_step
+        sound = ends_at if ends_at and known >= ends_at - 1 else known
         prune(self.path, settings, list(self._finder.spikes), sound)
 
     def note_checkpoint(self, step: int) -> None:

@@ -31,10 +31,18 @@ def diverged_at(records: Sequence[Record], vocab_size: int, changes: Sequence[st
 
 def require_not_ruined(run: Path, saved: CheckpointMetadata, advice: str) -> None:
     """For one of the run's checkpoints. The next step's loss is that of its weights."""
-    step = saved.train_state.step
-    records = [record for record in read_records(run / METRICS).sound if record.get("step", 0) <= step + 1]
-    finder = SpikeFinder(records, saved.changes)
-    if finder.times_its_best() > RUINED or diverged_at(records, saved.config.model.vocab_size, saved.changes):
+    step, records = saved.train_state.step, read_records(run / METRICS).sound
+
+    def up_to(last: int) -> list[Record]:
+        return [record for record in records if record.get("step", 0) <= last]
+
+    def looks_ruined(known: list[Record]) -> bool:
+        has_risen = SpikeFinder(known, saved.changes).times_its_best() > RUINED
+        return has_risen or diverged_at(known, saved.config.model.vocab_size, saved.changes) is not None
+
+    # One hard batch raises the loss too, but only for a step.
+    if looks_ruined(up_to(step + 1)) and looks_ruined(up_to(step + 3)):
+        finder = SpikeFinder(up_to(step + 1), saved.changes)
         sound = checkpoint_before(min(finder.last_sound_step, step - 1), store.checkpoints_in(run))
         cure = f"The last one before that is {store.step_folder(run, sound)}." if sound else "None is from before that."
         raise UserError(

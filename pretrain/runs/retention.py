@@ -11,7 +11,6 @@ from pretrain.config.schema import CheckpointConfig
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.spikes import Spike
 
-# The worst spike keeps its checkpoint too.
 RECENT_SPIKES = 2
 
 
@@ -23,7 +22,9 @@ def checkpoint_before(step: int, saved: Collection[int]) -> int | None:
 def guarded_spikes(spikes: Sequence[Spike]) -> list[Spike]:
     """Those whose last sound checkpoint is kept."""
     worst = max(spikes, key=lambda spike: spike.peak - spike.before, default=None)
-    return [spike for spike in spikes if spike is worst or spike in spikes[-RECENT_SPIKES:]]
+    # A slow blow-up is a row of spikes with no new low between them, and only the first began from sound weights.
+    first = next((spike for spike in spikes if spike.before == spikes[-1].before), None)
+    return [spike for spike in spikes if spike in (worst, first, *spikes[-RECENT_SPIKES:])]
 
 
 def prune(run: Path, settings: CheckpointConfig, spikes: Sequence[Spike], last_sound_step: int) -> None:

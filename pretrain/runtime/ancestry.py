@@ -34,15 +34,15 @@ def stop_with_deepspeed() -> None:
     """SIGTERM ends the `deepspeed` command but not the processes below it, so a rank then signals itself."""
     with suppress(psutil.Error):
         launcher = psutil.Process().parent()
-        if launcher and DEEPSPEED_NODE_LAUNCHER in launcher.cmdline():
-            threading.Thread(target=_signal_once_orphaned, args=[launcher], daemon=True).start()
+        # The node's launcher may also be started by hand, or by a container's init.
+        command = launcher.parent() if launcher and DEEPSPEED_NODE_LAUNCHER in launcher.cmdline() else None
+        if command and _is_launcher(command):
+            threading.Thread(target=_signal_once_orphaned, args=[launcher, command], daemon=True).start()
 
 
-def _signal_once_orphaned(launcher: psutil.Process) -> None:
-    with suppress(psutil.Error):
-        command = launcher.parent()
-        was_orphaned = command is not None and command.pid == 1 and not _is_launcher(command)
-        while command and not was_orphaned and launcher.ppid() == command.pid:
+def _signal_once_orphaned(launcher: psutil.Process, command: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        while launcher.ppid() == command.pid:
             time.sleep(POLL_SECONDS)
     psutil.Process().send_signal(signal.SIGTERM)
 

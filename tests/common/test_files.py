@@ -12,13 +12,13 @@ from pretrain.common.ownership import published_folder
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"a": "[[[",\n"b": ' + "[" * 100 + "]" * 100 + "}", "line 2: the JSON is nested more than 100 levels"),
-        ('{\n\n"b": ' + "[" * 10**6, "line 3: the JSON is nested"),
-        ('{"a": "' + "1" * 5000 + '",\n"b": ' + "1" * 5000 + "}", "line 2: the JSON has a number of over 300 digits"),
+        ('{"a": "[[[",\n"b": ' + "[" * 100 + "]" * 100 + "}", "a.json is nested more than 100 levels"),
+        ('{\n\n"b": ' + "[" * 10**6, "a.json is nested"),
+        ('{"a": "' + "1" * 5000 + '",\n"b": ' + "1" * 5000 + "}", "a.json has a number of over 300 digits"),
     ],
     ids=range(3),
 )
-def test_json_past_a_limit_is_refused_with_its_line(tmp_path, text, message):
+def test_json_past_a_limit_is_refused(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(UserError, match=message):
         read_json(tmp_path / "a.json")

@@ -133,9 +133,11 @@ def test_overwrite_replaces_an_export_but_not_what_was_done_to_it(cli, tmp_path,
     out = random_export(tmp_path, prepared)[0]
     again = ["export", tmp_path / "run", "--out", out, "--overwrite", "--dtype", "bf16"]
     (out / "plots").mkdir()
+    (out / ".git/refs/heads").mkdir(parents=True)
     for name in ("plots/a.png", "README.md"):
         (out / name).write_text("mine")
     cli(*again).ok()
+    assert (out / ".git/refs/heads").is_dir()
     assert ((out / "plots/a.png").read_text(), set_aside_in(out)) == ("mine", {"README.md": b"mine"})
     for name in ("chat_template.jinja", "model.safetensors"):
         (out / name).write_text("tuned")

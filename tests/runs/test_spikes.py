@@ -1,13 +1,19 @@
 """A rise in the loss is named, and the last checkpoint before it outlives pruning."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
+from pretrain.checkpoint.store import CheckpointMetadata, TrainState
+from pretrain.common.errors import UserError
+from pretrain.runs.divergence import require_not_ruined
+from pretrain.runs.records import write_records
 from pretrain.runs.retention import guarded_spikes
 from pretrain.runs.spikes import SpikeFinder
 from tests.support.commands import Job
+from tests.support.small import small_config
 
 
 def healthy(steps, noise, seed=0):
@@ -52,6 +58,22 @@ def test_many_spikes_guard_few_checkpoints():
     losses[599] += 4
     spikes = found_in(losses).spikes
     assert (len(spikes), [spike.step for spike in guarded_spikes(spikes)]) == (29, [600, 2900, 3000])
+
+
+def test_the_first_spike_since_the_lowest_loss_is_guarded():
+    losses = np.full(1000, 3.0)
+    for number, start in enumerate(range(200, 1000, 100)):
+        losses[start] += 1 + number
+    assert [spike.step for spike in guarded_spikes(found_in(losses).spikes)] == [201, 801, 901]
+
+
+@pytest.mark.parametrize(("hard_batches", "is_ruined"), [(1, False), (5, True)])
+def test_one_hard_batch_does_not_ruin_a_checkpoint(tmp_path, hard_batches, is_ruined):
+    losses = healthy(60, 0.02)
+    losses[30 : 30 + hard_batches] += 2
+    write_records(tmp_path, [{"step": step, "tokens": step, "loss": loss} for step, loss in enumerate(losses, 1)])
+    with pytest.raises(UserError, match="is ruined") if is_ruined else nullcontext():
+        require_not_ruined(tmp_path, CheckpointMetadata(TrainState(30, 30), small_config(), {}), "")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Starting ranks under the real `deepspeed` launcher and `torchrun`, and under Slurm's variables."""
 
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -127,3 +128,10 @@ def test_sigterm_to_the_deepspeed_command_saves_and_ends_the_ranks(job):
             for process in (process for process in family if not is_gone(process)):
                 process.kill()
     assert (job.status()["state"], list(job.checkpoints())) == ("interrupted", [job.step()])
+
+
+def test_a_node_launcher_that_was_started_by_hand_outlives_its_shell(tmp_path):
+    rank = "from pretrain.runtime import ancestry as a; import time; a.stop_with_deepspeed(); time.sleep(2)"
+    launcher = f"import subprocess, sys; print(subprocess.run([sys.executable, '-c', {rank!r}]).returncode)"
+    command = shlex.join([sys.executable, "-c", launcher, "deepspeed.launcher.launch"])
+    assert run(["sh", "-c", f"{command} &"]).out == "0\n"

@@ -74,7 +74,7 @@ def test_validation_chooses_and_the_test_text_is_reported(cli, tmp_path):
 def test_the_report_warns_of_an_edge_and_of_unequal_tuning(cli, tmp_path):
     page, _ = report_of(cli, sweep_of(tmp_path, variants=[PAIR[0], PAIR[1] | {"grid": RATES}]), best_rate=0.1)
     assert "ma: The best lr, 0.009, is on the grid&#x27;s edge. Add higher values." in page
-    assert "The baseline, standard, was tuned less than its rival: the numbers of points tried are 1 and 3" in page
+    assert "The baseline, standard, was tuned less than this variant: the numbers of points tried are 1 and 3" in page
 
 
 def test_a_key_that_does_nothing_is_not_counted_as_tuning(tmp_path):

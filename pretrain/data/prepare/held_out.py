@@ -21,9 +21,14 @@ def held_out_files(paths: Sequence[Path]) -> list[Path]:
     has_training = any(map(TRAINING.search, names.values()))
 
     def is_held_out(name: str) -> bool:
-        if any(WHOLE_NAME.fullmatch(part.partition(".")[0]) for part in Path(name).parts):
+        parts = Path(name).parts
+        if any(WHOLE_NAME.fullmatch(part.partition(".")[0]) for part in parts):
             return True
-        return has_training and bool(WITHIN_NAME.search(name)) and not TRAINING.search(name)
+        if any(map(TRAINING.fullmatch, parts)):
+            return False
+        # Otherwise the deepest part that names a split decides.
+        deciding = next((part for part in reversed(parts) if TRAINING.search(part) or WITHIN_NAME.search(part)), None)
+        return has_training and deciding is not None and not TRAINING.search(deciding)
 
     found = [path for path, name in names.items() if is_held_out(name)]
     return found if len(found) < len(names) else []

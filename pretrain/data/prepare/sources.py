@@ -35,17 +35,23 @@ def resolve(data: DataConfig, for_training: bool = True) -> Sources:
     """Sources keep their order, and the files of each are sorted by path. A file that is reached twice is read once."""
     files: dict[Hashable, SourceFile] = {}
     commits, repeats = {}, []
+    # A shell expands a glob before we see it, so files that are named together are judged together.
+    named = [path for path in map(user_path, data.source) if path.is_file()]
+    leaves_out = for_training and not data.all_files
+    left_out = _held_out("the sources", named) if leaves_out and named else set()
     for source in data.source:
         paths = _local_paths(source, data.subset)
         if paths is None:
             paths, commits[source] = hub_datasets.dataset_files(source, data.subset, data.revision)
         found = _readable(source, _without_output(paths, data), data.text_field)
         # A Hub dataset's card has already said which files are for training.
-        for file in _without_held_out(source, found) if for_training and source not in commits else found:
+        if leaves_out and source not in commits:
+            left_out |= _held_out(source, [file.path for file in found])
+        for file in (file for file in found if file.path not in left_out):
             # The Hub's cache stores two equal files of a dataset as one, and they still count as two.
             first = files.setdefault(file.path if source in commits else _identity(file.path), file)
             repeats += [(file.path, first.path)] if first.path != file.path else []
-    distinct = _without_packed_copies(list(files.values()), repeats)
+    distinct = list(files.values()) if data.all_files else _without_packed_copies(list(files.values()), repeats)
     if repeats:
         log.info("Read %d files once that are reached twice. For example, %s is %s.", len(repeats), *repeats[0])
     return Sources(distinct, commits)
@@ -69,15 +75,13 @@ def _readable(source: str, paths: list[Path], field: str) -> list[SourceFile]:
     return files
 
 
-def _without_held_out(source: str, files: list[SourceFile]) -> list[SourceFile]:
-    if held_out := held_out_files([file.path for file in files]):
+def _held_out(source: str, paths: list[Path]) -> set[Path]:
+    if held_out := held_out_files(paths):
         log.info(
-            "Leaving out %d files of %s that are named as held-out text, such as %s. To train on one, name it as a "
-            "source of its own.",
+            "Leaving out %d files of %s that are named as held-out text, such as %s. --all-files trains on them too.",
             *(len(held_out), source, held_out[0]),
         )
-    left_out = set(held_out)
-    return [file for file in files if file.path not in left_out]
+    return set(held_out)
 
 
 def _without_packed_copies(files: list[SourceFile], repeats: list[tuple[Path, Path]]) -> list[SourceFile]:

@@ -3,6 +3,7 @@
 import re
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,11 @@ WORKING_FILES = re.compile(
 
 
 def require_same_settings(folder: Path, made_with: dict[str, Any], asked: dict[str, Any]) -> None:
-    require_same(made_with, asked, f"{folder} was prepared with different settings", ELSEWHERE)
+    has_more_files = Counter(made_with.get("files", ())) > Counter(asked["files"])
+    advice = f"If it is meant to have held-out files or packed copies, add --all-files. {ELSEWHERE}"
+    require_same(
+        made_with, asked, f"{folder} was prepared with different settings", advice if has_more_files else ELSEWHERE
+    )
 
 
 class _Claim(Stored):

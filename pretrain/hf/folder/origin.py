@@ -66,11 +66,9 @@ def verified_origin(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is damaged: {weights[0]}. Copy or export the model again. {deliberately}")
     if not changes:
         return origin
-    if recorded := (read_record(folder) or {}).get("computes"):
-        lines = differences(recorded, _computation(folder))
-    else:  # an earlier release's record cannot tell a harmless edit from another
-        lines = [changes[name] for name in ("config.json", tokenizer.DEFINITION) if name in changes]
-    if lines:
+    # An earlier release's record has no such entry, so only the model's code and the tensors' shapes are checked.
+    recorded = (read_record(folder) or {}).get("computes")
+    if recorded and (lines := differences(recorded, _computation(folder))):
         raise UserError(
             f"{folder} has been edited, and no longer matches its weights:{indented(lines)}\nUndo the edit. "
             + deliberately

@@ -66,6 +66,20 @@ def test_what_can(old, new):
     assert origin_of(SOURCE.replace(old, new)) != origin_of(SOURCE)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "R = {}\nclass Base:\n    def __init_subclass__(cls):\n        R['a'] = cls\n"
+        "class A(Base):\n    last = 40\ndrop = R['a']",
+        "def lr_1():\n    return 40\ndrop = globals()[f'lr_{1}']",
+        "class A:\n    last = 40\ndrop = object.__subclasses__()[-1]",
+    ],
+)
+def test_a_definition_that_is_reached_without_its_name(source):
+    source += "\ndef register(parts):\n    parts.schedule('drop', drop)"
+    assert origin_of(source.replace("40", "5")) != origin_of(source)
+
+
 def test_the_digest_is_the_same_in_every_python():
     assert origin_of(SOURCE + "print(f'{LAST:>3} {floor()!r}')")["schedule drop source"][:16] == "db106706daba9cd1"
 
@@ -104,6 +118,14 @@ def test_part_of_a_run_needs_consent_as_a_whole_one_does(cli, tmp_path, run_with
     settings = json.loads((run_with_plugin.path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(settings | {"plugins": [str(tmp_path / entry)]}))
     assert HAS_RUN not in cli(*command, "--config", tmp_path / "config.json").refused("--trust-plugins").out
+
+
+@pytest.mark.parametrize("other", ["unrelated.py", "idea.py"])
+def test_a_users_own_full_config_keeps_its_plugin(tmp_path, other):
+    plugin = write_example(tmp_path / "mine" / "idea.py")
+    edit(write_example(tmp_path / "plugins" / other), "1_000_003", "7")
+    (tmp_path / "config.json").write_text(small_config(f"plugins={plugin}").model_dump_json())
+    assert read_config(tmp_path / "config.json").plugins == [str(plugin)]
 
 
 def test_a_sweep_trusts_only_copies_of_the_plugins_that_it_names(tmp_path, run_with_plugin):

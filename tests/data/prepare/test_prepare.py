@@ -146,7 +146,7 @@ def test_empty_and_null_texts_are_counted(make):
     ("name", "content", "message"),
     [
         ("a.jsonl", CLEAN + b'{"text": "cut', r"a\.jsonl, line 202: the JSON is invalid"),
-        ("a.jsonl", CLEAN + b'{"text": "\xe9"}\n', r"a\.jsonl, line 202 is not valid UTF-8"),
+        ("a.jsonl", CLEAN + b'{"text": "\xe9"}\n', r'a\.jsonl is not valid UTF-8 text, at .*"text": "\\xe9'),
         ("a.jsonl.gz", gzip.compress(CLEAN * 30)[:-40], r"a\.jsonl\.gz is truncated"),
         (
             "a.jsonl.zst",
@@ -176,7 +176,7 @@ def test_a_mended_file_gives_what_a_sound_one_would(make, tmp_path):
     [
         ("a.jsonl", b'{"url": 1, "body": "x"}\n', "Its fields are url, body"),
         ("a.parquet", parquet([1, 2]), "holds int"),
-        ("a.parquet", parquet([b"a", b"\xe9"]), "row 2 is not valid UTF-8"),
+        ("a.parquet", parquet([b"a", b"\xe9"]), "is not valid UTF-8"),
         ("a.parquet", parquet(TEXTS)[:-100], "truncated"),
         ("a.json", b'["x"]', "not a JSON object"),
         ("a.xlsx", b"text\nx", "no supported files"),

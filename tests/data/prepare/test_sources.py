@@ -84,10 +84,10 @@ def test_json_is_read_the_same_wherever_a_read_ends(texts, indent, as_array, siz
     [
         ("a.json", json.dumps(ROWS).encode()[:-1], "line 1: the JSON array is cut off"),
         ("a.json", b'[\n{"text": "a"},\n{"text" "b"}\n]', "line 3: the JSON is invalid"),
-        ("a.jsonl", CLEAN + b'{"text": "a", "b": ' + b"[" * 10**5, "line 32: the JSON is nested more than 100"),
-        ("a.jsonl", CLEAN + b'{"text": "a", "b": ' + b"7" * 9000 + b"}", "line 32: the JSON has a number of over"),
-        ("a.jsonl", CLEAN.decode().encode("utf-16-le"), "line 1 is not valid UTF-8"),
-        ("a.jsonl", CLEAN.decode().encode("utf-16"), "line 1 is not valid UTF-8"),
+        ("a.jsonl", CLEAN + b'{"text": "a", "b": ' + b"[" * 10**5, "line 32 is nested more than 100"),
+        ("a.jsonl", CLEAN + b'{"text": "a", "b": ' + b"7" * 9000 + b"}", "line 32 has a number of over"),
+        ("a.jsonl", CLEAN.decode().encode("utf-16-le"), "is not valid UTF-8"),
+        ("a.jsonl", CLEAN.decode().encode("utf-16"), "is not valid UTF-8"),
         ("a.txt", "Plain words.\n".encode("utf-16-be"), "line 1 is not valid UTF-8"),
         ("a.csv", b'text\n"never closed\nmore\n', "line 2: the CSV is invalid"),
         ("a.csv", b'text\n"one\ntwo"\nthree, four\n', "line 4: .*2 cells and the header 1"),
@@ -162,21 +162,29 @@ def test_what_is_left_out_of_a_folder_is_named(tmp_path, messages):
         (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
         (["00.txt", "01.txt"], ["val.txt", "test-00000-of-00001.txt", "dev_set.txt"]),
         (["en/train.txt", "train/the-acid-test.txt"], ["en/dev.txt"]),
+        (["training-data/news-train.txt", "other/a.txt"], ["training-data/news-test.txt"]),
         (["latest.txt", "testament.txt", "the-acid-test.txt"], []),
         (["test.txt", "validation.txt"], []),
     ],
 )
-def test_held_out_files_stay_out_of_training_unless_they_are_named(tmp_path, kept, held_out):
+def test_held_out_files_stay_out_of_training_unless_they_are_asked_for(tmp_path, kept, held_out):
     folder = write(tmp_path / "dev", {name: name.encode() for name in (*kept, *held_out)})
 
-    def found(*names, **options):
-        files = sources.resolve(DataConfig(path="out", source=list(map(str, names))), **options).files
-        return {str(file.path.relative_to(folder)) for file in files}
+    def found(*names, all_files=False, **options):
+        data = DataConfig(path="out", source=list(map(str, names)), all_files=all_files)
+        return {str(file.path.relative_to(folder)) for file in sources.resolve(data, **options).files}
 
-    assert found(folder) == found(folder / "**" / "*.txt") == set(kept)
-    assert (
-        found(folder, *(folder / name for name in held_out)) == found(folder, for_training=False) == {*kept, *held_out}
-    )
+    assert found(folder) == found(folder / "**" / "*.txt") == found(*folder.rglob("*.txt")) == set(kept)
+    assert found(folder, all_files=True) == found(folder, for_training=False) == {*kept, *held_out}
+    assert [found(folder / name) for name in held_out] == [{name} for name in held_out]
+
+
+def test_data_that_was_prepared_with_its_test_file_says_how_to_keep_it(cli, tmp_path, prepared):
+    folder = write(tmp_path / "text", {"train.jsonl": CLEAN, "test.txt": b"A test."})
+    command = ["prepare", folder, "--out", tmp_path / "data", "--tokenizer", prepared]
+    cli(*command, "--all-files").ok()
+    cli(*command).refused("add --all-files")
+    cli(*command, "--all-files").ok()
 
 
 def test_a_packed_file_is_a_copy_only_if_it_holds_the_same(tmp_path):

@@ -9,11 +9,12 @@ from pretrain.checkpoint.model_code import _long_outputs, model_code, model_orig
 from pretrain.common.errors import UserError
 from pretrain.common.provenance import differences
 from pretrain.data.run_data import RunData
-from pretrain.model import decoder, kernels
+from pretrain.model import kernels
+from pretrain.model.feed_forward.mlp import MLP
 from pretrain.model.mixes import MIXES, Mix
 from pretrain.train.start.init_from import check_initial_model
 from tests.support.commands import PRETRAIN, ROOT, Job, run, run_forked
-from tests.support.models import load, random_export
+from tests.support.models import edit_config, load, random_export
 from tests.support.small import VARIANTS, small_config
 from tests.support.texts import json_lines, paragraphs
 
@@ -51,7 +52,7 @@ def test_an_edited_rule_is_refused_and_a_rewritten_one_is_not(cli, tmp_path, pre
 def test_an_edit_anywhere_in_the_model_shows(monkeypatch):
     # The result is cached for each head size and rule, so this has its own of both.
     before = small_config("model.head_dim=14").model.architecture
-    monkeypatch.setattr(decoder.MLP, "swiglu", lambda self, inputs: next(iter(inputs)).relu())
+    monkeypatch.setattr(MLP, "swiglu", lambda self, inputs: next(iter(inputs)).relu())
     edited = model_code(before)
     monkeypatch.undo()
     monkeypatch.setitem(MIXES, "add", Mix(lambda context, memory, _: context + memory))
@@ -166,3 +167,12 @@ def test_an_edit_to_the_masks_is_other_code(monkeypatch, mistake):
     monkeypatch.setattr("pretrain.checkpoint.model_code._long_outputs", _long_outputs.__wrapped__)
     monkeypatch.setattr(kernels, *MISTAKES[mistake])
     assert differences(before, model_origin(arch))
+
+
+def test_an_edit_to_an_earlier_releases_export_is_no_reason_to_refuse_it(cli, tmp_path, prepared):
+    out = random_export(tmp_path, prepared)[0]
+    record = json.loads((out / "provenance.json").read_text())
+    del record["computes"]
+    (out / "provenance.json").write_text(json.dumps(record))
+    edit_config(out, use_cache=False)
+    assert "has been edited" in cli("export", out, "--out", tmp_path / "again").ok().err

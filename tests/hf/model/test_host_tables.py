@@ -23,7 +23,7 @@ def file(tmp_path_factory):
 
 
 def mapped(file):
-    tables = HostTables([TableSet(MEMORY, TokenIndex(SHAPE[0]), (0,), 1, SHAPE[1])], mapped=True)
+    tables = HostTables([TableSet(MEMORY, TokenIndex(SHAPE[0]), 1, SHAPE[1], layers=(0,))], mapped=True)
     tables.load([str(file)], torch.float32)
     return tables
 

@@ -37,7 +37,7 @@ MISTAKES = {
     "the_norm_is_read_without_waiting": without(Thread, "wait_for", "Trainer.step"),
     "reduced_buckets_are_not_awaited": without_work_wait("BackboneOptimizer.finish_reducing"),
     "gathered_weights_are_not_awaited": without_work_wait("Decoder.forward"),
-    "the_head_is_not_awaited": without_work_wait("Trainer.hidden_states", "BackboneOptimizer.wait"),
+    "the_head_is_not_awaited": without_work_wait("Trainer.decode", "BackboneOptimizer.wait"),
     "megatrons_input_gradient_is_not_awaited": without_work_wait(
         "LinearWithGradAccumulationAndAsyncCommunication.backward"
     ),

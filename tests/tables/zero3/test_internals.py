@@ -8,11 +8,11 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
-from pretrain.tables.zero3 import internals as zero_internals
+from pretrain.tables.zero3 import internals
 from pretrain.tables.zero3.internals import OFFLOAD_NAMES, OPTIMIZER_NAMES, OTHER_NAMES, Zero3
 from tests.support.commands import ROOT
 
-ADVICE = "DeepSpeed has changed. Update pretrain/train/optim/zero_internals.py."
+ADVICE = "DeepSpeed has changed. Update pretrain/tables/zero3/internals.py."
 
 
 @pytest.mark.parametrize("name", OPTIMIZER_NAMES | OFFLOAD_NAMES)
@@ -28,7 +28,7 @@ def test_deepspeed_still_sets_the_name(name):
 
 
 def test_the_names_with_reasons_are_the_names_in_use():
-    used = set(re.findall(r"\b_zero\.(\w+)", Path(zero_internals.__file__).read_text()))
+    used = set(re.findall(r"\b_zero\.(\w+)", Path(internals.__file__).read_text()))
     assert used == {*OPTIMIZER_NAMES, *OFFLOAD_NAMES}
 
 
@@ -40,4 +40,4 @@ def test_a_missing_name_is_said_plainly():
 def test_no_other_module_reaches_in():
     names = {*OPTIMIZER_NAMES, *OFFLOAD_NAMES, *OTHER_NAMES, "ds_status", "deepspeed.runtime"}
     files = [file.name for file in (ROOT / "pretrain").rglob("*.py") if any(name in file.read_text() for name in names)]
-    assert files == ["zero_internals.py"]
+    assert files == ["internals.py"]
