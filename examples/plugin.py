@@ -1,4 +1,4 @@
-"""One part of each kind that a plugin can add. docs/plugins.md explains them."""
+"""A value rule, a table index, an optimizer and a schedule of your own. docs/how-to/plugins.md explains them."""
 
 
 def register(parts):

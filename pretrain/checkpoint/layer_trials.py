@@ -12,7 +12,7 @@ from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.part import Cache
 from pretrain.model.spec.plugin_parts import PluginPart
 
-TOKENS, CHANGED = 12, 5
+TOKENS = 12
 
 
 def try_layer(spec: PluginPart, block: BlockSpec, masks_documents: bool) -> None:
@@ -28,10 +28,13 @@ def try_layer(spec: PluginPart, block: BlockSpec, masks_documents: bool) -> None
         return torch.cat([output, loss[..., None]], dim=-1)
 
     def affected(context: Context) -> Tensor:
-        """[batch, tokens]: which outputs depend on one token of the first sequence."""
-        changed = x.clone()
-        changed[0, CHANGED] = other[0, CHANGED]
-        return ~torch.isclose(outputs(changed, context), outputs(x, context), rtol=1e-4, atol=1e-5).all(-1)
+        """[tokens, batch, tokens]: for each token of the first sequence, which outputs depend on it."""
+        unchanged, found = outputs(x, context), []
+        for token in range(TOKENS):
+            changed = x.clone()
+            changed[0, token] = other[0, token]
+            found.append(~torch.isclose(outputs(changed, context), unchanged, rtol=1e-4, atol=1e-5).all(-1))
+        return torch.stack(found)
 
     before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     if not torch.equal(first := outputs(x, whole), outputs(x, whole)) or not first.isfinite().all():
@@ -39,12 +42,13 @@ def try_layer(spec: PluginPart, block: BlockSpec, masks_documents: bool) -> None
     if any(not torch.equal(before[name], tensor) for name, tensor in module.state_dict().items()):
         raise ValueError("it must not change its weights or buffers")
     reached = affected(whole)
-    if reached[1].any() or reached[0, :CHANGED].any():
+    if reached[:, 1].any() or reached[:, 0].tril(-1).any():
         raise ValueError("a token must see neither later tokens nor other sequences")
-    if spec == block.feed_forward and reached.sum() > 1:
+    if spec == block.feed_forward and reached[:, 0].triu(1).any():
         raise ValueError("a feed-forward must treat each token separately")
     boundaries, depth = torch.arange(2 * TOKENS + 1, dtype=torch.int32), torch.zeros(2, TOKENS, dtype=torch.long)
-    if masks_documents and affected(training_contexts([block], x, boundaries=boundaries, depth=depth)[0]).sum() > 1:
+    [one_token_documents] = training_contexts([block], x, boundaries=boundaries, depth=depth)
+    if masks_documents and affected(one_token_documents)[:, 0].triu(1).any():
         raise ValueError("under data.mask_documents, it must start again where context.depth is 0")
     if spec.why_not_cache(Cache.KV) is None:
         _require_steps_agree(module, x)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pretrain.config.layout import Layout
+from pretrain.config.plugins import use_plugins_of
 from pretrain.data.run_data import RunData
 from tests.support import reference
 from tests.support.small import seeded_weights, small_config
@@ -19,9 +20,13 @@ def batch_loss(weights, config, loader, position, size):
     inputs, targets = torch.from_numpy(batch.input_ids[0]), torch.from_numpy(batch.targets[0])
     documents = [None] * size if batch.document_starts is None else batch.document_starts[0].cumsum(1).tolist()
     arch = config.model.architecture
-    logits = [reference.logits(weights, arch, ids, own) for ids, own in zip(inputs, documents, strict=True)]
-    logits = torch.cat(logits)
-    return torch.nn.functional.cross_entropy(logits, targets.flatten()), logits.logsumexp(1).square().mean()
+    auxiliary = []
+    logits = torch.cat(
+        [reference.logits(weights, arch, ids, own, auxiliary) for ids, own in zip(inputs, documents, strict=True)]
+    )
+    z_loss = config.optimizer.z_loss * logits.logsumexp(1).square().mean()
+    unreported = z_loss + sum(losses.sum() for losses in auxiliary) / len(logits)
+    return torch.nn.functional.cross_entropy(logits, targets.flatten()), unreported
 
 
 def rate(config, step):
@@ -39,34 +44,49 @@ def plain_optimizers(weights, settings):
     """It goes by the weights' names, where training goes by their roles."""
     groups, matrices = [], []
     for name, values in weights.items():
-        group = {"params": [values], "weight_decay": settings.weight_decay * (values.dim() == 2), "scale": 1.0}
+        is_matrix = values.dim() == 2 and not name.endswith("taps")
+        group = {"params": [values], "weight_decay": settings.weight_decay * is_matrix, "scale": 1.0}
         if name.split(".")[-2] in ("m_proj", "m_ngrams", "table"):
             group["scale"] = settings.table_lr_scale
             group |= {} if settings.table_weight_decay is None else {"weight_decay": settings.table_weight_decay}
             group |= {"betas": settings.table_betas} if settings.table_betas else {}
         elif "embeddings" in name:
             group["scale"] = settings.embedding_lr_scale
-        elif settings.name == "muon" and ".layers." in name and values.dim() == 2:
+        elif settings.name == "muon" and ".layers." in name and is_matrix:
             matrices.append(group | {"scale": settings.muon_lr / settings.lr})
             continue
-        elif ".layers." in name and values.dim() == 2:
+        elif ".layers." in name and is_matrix:
             group["scale"] = settings.matrix_lr_scale
         groups.append(group)
     adam = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
     return [adam, torch.optim.Muon(matrices)] if matrices else [adam]
 
 
+def unstacked(tensors):
+    """torch's Muon takes only matrices, so NAME#N stands for a stack's matrix N."""
+    stacks = {f"{name}#{n}": matrix for name, x in tensors.items() if x.dim() == 3 for n, matrix in enumerate(x)}
+    return {name: x for name, x in tensors.items() if x.dim() != 3} | stacks
+
+
+def stacked(tensors):
+    groups = {}
+    for name, x in tensors.items():
+        groups.setdefault(name.partition("#")[0], []).append(x)
+    return {name: tensors[name] if name in tensors else torch.stack(group) for name, group in groups.items()}
+
+
 @functools.cache
 def plain_run(*overrides):
     config = small_config(*overrides)
+    use_plugins_of(config)
     settings, run_data, size = config.optimizer, RunData(config), config.train.global_batch_size
     start = seeded_weights(config.model.architecture, config.seed)
-    weights = {name: values.double().requires_grad_() for name, values in start.items()}
+    weights = {name: values.double().requires_grad_() for name, values in unstacked(start).items()}
     optimizers = plain_optimizers(weights, settings)
     losses, norms = [], []
     for step in range(1, config.train.steps + 1):
-        loss, z_loss = batch_loss(weights, config, run_data.train, (step - 1) * size, size)
-        (loss + settings.z_loss * z_loss).backward()
+        loss, unreported = batch_loss(stacked(weights), config, run_data.train, (step - 1) * size, size)
+        (loss + unreported).backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip or math.inf).item())
         for optimizer in optimizers:
@@ -80,8 +100,8 @@ def plain_run(*overrides):
     kinds = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum_buffer": "exp_avg"}
     for optimizer, (name, values) in itertools.product(optimizers, weights.items()):
         state |= {f"{kinds[key]}/{name}": kept for key, kept in optimizer.state[values].items() if key in kinds}
-    validation = batch_loss(weights, config, run_data.validation, 0, run_data.validation_sequences)[0].item()
-    return {"losses": losses, "norms": norms, "val_loss": validation, "state": state, "start": start}
+    validation = batch_loss(stacked(weights), config, run_data.validation, 0, run_data.validation_sequences)[0].item()
+    return {"losses": losses, "norms": norms, "val_loss": validation, "state": stacked(state), "start": start}
 
 
 def deviations(result, expected):

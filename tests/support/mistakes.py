@@ -136,3 +136,8 @@ def ngrams_cross_documents(patch):
         "recent_tokens_of",
         lambda batch, count: recent(dataclasses.replace(batch, document_starts=None), count),
     )
+
+
+def auxiliary_losses_are_dropped(patch):
+    decode = trainer.Trainer.decode
+    patch.setattr(trainer.Trainer, "decode", lambda *arguments: decode(*arguments)._replace(auxiliary_loss=None))

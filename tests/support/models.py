@@ -12,6 +12,7 @@ from pretrain.checkpoint import store
 from pretrain.checkpoint.model_code import model_code
 from pretrain.common.provenance import MODEL_CODE
 from pretrain.config.plugin_files import read_plugins, write_copies
+from pretrain.config.plugins import use_plugins_of
 from pretrain.hf.export.writer import export
 from pretrain.hf.folder.reader import llama_name
 from tests.support.small import random_weights, small_config
@@ -30,6 +31,7 @@ def write_checkpoint(folder, config, weights, tokenizer):
 def random_export(folder, prepared, *overrides, **options):
     """Returns the export, its architecture and its weights."""
     config = small_config("model.vocab_size=401", *overrides)
+    use_plugins_of(config)
     weights = random_weights(config.model.architecture, torch.float32)
     checkpoint = write_checkpoint(folder / "run", config, weights, prepared / "tokenizer")
     export(str(checkpoint), folder / "export", **options)

@@ -147,6 +147,26 @@ def attention(w, arch, x, rows, allowed, target):
     return out @ w("o_proj").T
 
 
+def short_conv(w, x, documents):
+    """examples/mixer.py."""
+    values, input_gate, output_gate = (x @ w("inward.weight").T).chunk(3, dim=1)
+    values = values * input_gate
+
+    def convolved(i):
+        places = (j for j in range(i, -1, -1) if documents[j] == documents[i])
+        return sum(tap * values[j] for tap, j in zip(w("taps"), places, strict=False))
+
+    return (output_gate * torch.stack([convolved(i) for i in range(len(x))])) @ w("outward.weight").T
+
+
+def soft_experts(w, x, auxiliary_losses):
+    """examples/feed_forward.py."""
+    scores = x @ w("router.weight").T
+    auxiliary_losses.append(1e-3 * scores.exp().sum(1).log() ** 2)
+    experts = zip(scores.softmax(1).T, w("up"), w("down"), strict=True)
+    return sum(share[:, None] * ((x @ up.T).clamp(min=0) ** 2 @ down.T) for share, up, down in experts)
+
+
 def read(weights, name, arch, embedding, outputs):
     """What a sublayer sees of the embedding and the outputs before it."""
     if arch.residual == "sum":
@@ -157,7 +177,7 @@ def read(weights, name, arch, embedding, outputs):
     return (shares[..., None] * sources).sum(0)
 
 
-def logits(weights, arch, ids, documents=None):
+def logits(weights, arch, ids, documents=None, auxiliary_losses=None):
     """`documents` numbers each token's document, where they must not see each other."""
     documents = documents or [0] * len(ids)
     allowed = allowed_pairs(len(ids), arch.window, documents)
@@ -170,7 +190,12 @@ def logits(weights, arch, ids, documents=None):
         def attn(name):
             return w(f"attn.{name}")
 
+        def of_plugin(place, layer=layer):
+            return lambda name: weights[f"model.layers.{layer}.{place}.part.{name}"]
+
+        has_mixer = arch.mixer and (arch.mixer_layers is None or layer in arch.mixer_layers)
         has_table = arch.attention == "memory" and (arch.memory_layers is None or layer in arch.memory_layers)
+        has_table = has_table and not has_mixer
         target = arch.memory_target if has_table else None
         added, rows = 0, attn("m_proj")[ids] if has_table else None
         if has_table and arch.ngram_orders and (arch.ngram_layers is None or layer in arch.ngram_layers):
@@ -183,10 +208,17 @@ def logits(weights, arch, ids, documents=None):
         if target == "hidden":
             added = torch.cat([memory_of(attn, arch, rows, head) for head in range(arch.num_heads)], dim=1)
         h = read(weights, f"layers.{layer}.attn_res", arch, embedding, outputs) + added
-        outputs.append(added + attention(attn, arch, rms(h, w("attn_norm"), arch.norm_eps), rows, allowed, target))
+        x = rms(h, w("attn_norm"), arch.norm_eps)
+        if has_mixer:
+            outputs.append(short_conv(of_plugin("attn"), x, documents))
+        else:
+            outputs.append(added + attention(attn, arch, x, rows, allowed, target))
         x = rms(read(weights, f"layers.{layer}.mlp_res", arch, embedding, outputs), w("mlp_norm"), arch.norm_eps)
-        gate = x @ w("mlp.gate_proj").T
-        outputs.append((gate * torch.sigmoid(gate) * (x @ w("mlp.up_proj").T)) @ w("mlp.down_proj").T)
+        if arch.feed_forward:
+            outputs.append(soft_experts(of_plugin("mlp"), x, [] if auxiliary_losses is None else auxiliary_losses))
+        else:
+            gate = x @ w("mlp.gate_proj").T
+            outputs.append((gate * torch.sigmoid(gate) * (x @ w("mlp.up_proj").T)) @ w("mlp.down_proj").T)
         if arch.per_layer_size:
             outputs.append(
                 per_layer(lambda name: w(f"per_layer.{name}"), arch, embedding, embedding + sum(outputs), ids)

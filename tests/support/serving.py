@@ -1,4 +1,4 @@
-"""Servers on this machine, and the steps of docs/serving.md."""
+"""Servers on this machine, and the steps of docs/how-to/serve.md."""
 
 import json
 import re
@@ -14,7 +14,7 @@ import psutil
 
 from tests.support.commands import PRETRAIN, ROOT, Job, free_port, run, wait_for
 
-PAGE = ROOT / "docs" / "serving.md"
+PAGE = ROOT / "docs/how-to/serve.md"
 # vLLM's CPU kernels take heads from 32 wide, and servers refuse requests beyond the training context.
 SHAPE = ["model.head_dim=32", "data.seq_len=512"]
 

@@ -11,7 +11,7 @@ from pretrain.config.load import _merge, _parse_override, validate
 from pretrain.data.indexed import ShardWriter
 from pretrain.model.decoder import meta_model, tensor_shapes
 from pretrain.model.weights import declared_weights
-from pretrain.train.start.initialization import initialize
+from pretrain.train.start.initialization import initialize, initialize_as_built
 
 # A vocabulary that no tensor size divides, and a batch that neither two nor three data ranks divide.
 SETTINGS = {
@@ -110,7 +110,11 @@ def roles(arch):
 def seeded_weights(arch, seed):
     weights = {name: torch.empty(shape) for name, shape in tensor_shapes(arch).items()}
     for (name, values), role in zip(weights.items(), roles(arch).values(), strict=True):
-        initialize(TensorSlice(name, tuple(values.shape), (0,) * values.dim(), values), role, seed)
+        whole = TensorSlice(f"weights/{name}", tuple(values.shape), (0,) * values.dim(), values)
+        if role.starts_as_built:
+            initialize_as_built(whole, arch, seed)
+        else:
+            initialize(whole, role, seed)
     return weights
 
 

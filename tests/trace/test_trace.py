@@ -7,6 +7,7 @@ import pytest
 from pretrain.config.load import load_config
 from pretrain.plan.flops import muon_flops_per_step
 from tests.support.commands import PRETRAIN, run
+from tests.support.layer_plugins import EXAMPLES
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 
 # One preset of each kind, uncut, and the settings that change a step most.
@@ -20,6 +21,7 @@ CASES = {
     "latent": ("mla_1024_10B", 64),
     "attention residuals": ("ma_attnres", 64),
     "sequence parallel, dense update": ("ma_2048_20B", 64, "parallel.sequence=true", "parallel.table_update=dense"),
+    "plugin layers": ("ma_1024_gqa_10B", 64, *EXAMPLES, "model.mixer_layers=[0,2,4,6,8,10,12,14,16,18,20,22]"),
     "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
 }
 
@@ -45,7 +47,8 @@ def test_the_estimate_agrees_with_the_trace(cli, name):
     # MFU counts six products of attention. The kernels make seven, all as wide as the scores.
     config = load_config(preset, settings)
     arch = config.model.architecture
-    uncounted = arch.num_layers * arch.num_heads * config.data.seq_len * (8 * arch.score_size - 6 * arch.head_dim)
+    attending = sum(block.mixer.attends for block in arch.blocks)
+    uncounted = attending * arch.num_heads * config.data.seq_len * (8 * arch.score_size - 6 * arch.head_dim)
     flops = (plan["flops_per_token"] + uncounted) * config.tokens_per_step + muon_flops_per_step(config)
     assert flops / gpus == pytest.approx(traced["flops"], rel=0.02)
     assert plan["prediction"]["launches"] == pytest.approx(traced["launches"], rel=0.35)

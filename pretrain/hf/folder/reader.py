@@ -55,10 +55,11 @@ def stored_shapes(arch: Architecture, folded: bool, table_bits: int | None) -> d
     """A quantised table is stored as two tensors."""
     head_dims, shapes = table_head_dims(arch), dict[str, tuple[int, ...]]()
     for name, shape in tensor_shapes(arch, folded).items():
-        parts = {"weight": shape}
         if table_bits and name in head_dims:
             parts = quantized_shapes(shape[0], shape[1], head_dims[name], table_bits)
-        shapes |= {part_name(name, part): size for part, size in parts.items()}
+            shapes |= {part_name(name, part): size for part, size in parts.items()}
+        else:
+            shapes[name] = shape
     return shapes
 
 
