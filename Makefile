@@ -7,7 +7,7 @@ PRETRAIN := $(PYTHON) -m pretrain
 # A file stays with one worker, because its tests share launches.
 PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 
-.PHONY: demo test test-slow test-vllm test-transformers lint install gpu-check
+.PHONY: docs demo test test-slow test-vllm test-transformers lint install gpu-check
 
 demo: $(INSTALLED)
 	$(PRETRAIN) demo
@@ -44,6 +44,9 @@ lint: $(INSTALLED)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(dir $(shell command -v $(PYTHON)))lint-imports
+
+docs: $(INSTALLED)
+	$(PYTHON) tools/write_reference.py
 
 install: $(INSTALLED)
 

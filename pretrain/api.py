@@ -1,4 +1,4 @@
-"""The interface for notebooks and scripts. docs/python.md describes it. Importing it does not load torch."""
+"""The interface for notebooks and scripts. docs/reference/python.md describes it. Importing it does not load torch."""
 
 import os
 import signal

@@ -67,7 +67,7 @@ def test_an_interrupt_saves_and_is_raised(job):
 
 @pytest.mark.slow
 def test_the_manuals_example(tmp_path, prepared):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S)
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "sotu-4k").symlink_to(prepared)
     smaller = '"train.steps": 30, "train.global_batch_size": 2, "validation.tokens": 512, "wandb.mode": "disabled"'

@@ -88,7 +88,7 @@ overrides = click.option(
 allow_changes = click.option(
     "--allow-changes",
     is_flag=True,
-    help="Resume even if the optimizer settings, batch size, sequence length, masking or precision have changed.",
+    help="Resume with other optimizer settings, batch size, length, masking, precision or plugin code.",
 )
 from_step = click.option(
     "--from-step",

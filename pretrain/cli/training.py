@@ -107,8 +107,7 @@ def plan(
 @click.option(
     "--time",
     help="The time limit in sbatch's format. The job saves and requeues before the limit.  [default: from the site "
-    "file, or "
-    "24:00:00]",
+    "file, or 24:00:00]",
 )
 @click.option("--partition", help="The Slurm partition.  [default: from the site file]")
 @click.option("--account", help="The Slurm account.  [default: from the site file]")

@@ -1,1 +1,1 @@
-"""Slurm jobs, and checking a node."""
+"""Slurm jobs, and the runs that they train."""

@@ -1,4 +1,4 @@
-"""The site file, which holds a cluster's Slurm settings. docs/slurm.md describes the keys."""
+"""The site file, which holds a cluster's Slurm settings."""
 
 import os
 import re
@@ -31,22 +31,35 @@ def _known_gpu(name: str) -> str:
 
 class Site(Section):
     setup: list[str] = []
+    """Shell lines that the job runs first, such as `module load`."""
     python: Text = sys.executable
+    """By default the interpreter that runs `submit`."""
     data_root: Text = "."
+    """A job's relative `data.path` starts here. Variables such as `$SCRATCH` are expanded."""
     run_root: Text = "."
+    """The same for `run_dir`."""
     partition: Text | None = None
     account: Text | None = None
     time: Text = "24:00:00"
+    """A requeued job gets it again."""
     gpus_per_node: CountOrZero = 8
+    """0 trains on CPUs."""
     gpu: Annotated[Text, AfterValidator(_known_gpu)] | None = None
+    """As `plan --gpu` names it. A job that would not fit is then refused."""
     tasks_per_node: Count | None = None
+    """By default one for each GPU."""
     cpus_per_task: Count = 8
-    # sbatch takes 0 for all of a node's memory.
+    """For the table update. Slurm may count hardware threads, so give a rank its share of the node."""
     memory: Text = "0"
+    """For a training job. 0 is the whole node's."""
     command_memory: Text = "32G"
+    """For a job that prepares data or evaluates."""
     sbatch: dict[str, Annotated[str | int | bool, BeforeValidator(_option_value)]] = {}
+    """Further options for every job, such as `{"qos": "long"}`. `gres` and `mem-per-*` replace ours."""
     save_seconds: Count = 600
+    """How long before its time limit a job saves. A limit under twice this gives a quarter of itself."""
     max_idle_starts: Count = 3
+    """The job gives up after this many launches in a row that saved nothing."""
 
     @property
     def tasks(self) -> int:

@@ -1,4 +1,4 @@
-"""Ties each artefact to what it was made from. docs/provenance.md describes the chain.
+"""Ties each artefact to what it was made from. docs/explanation/safety.md describes the chain.
 
 An artefact records its origin: a digest for each input, by a name that messages can show. Whoever reuses it works out
 the origin that it would have today, and compares the two with `differences`.

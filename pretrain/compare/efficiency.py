@@ -1,4 +1,4 @@
-"""Token efficiency: what two sets of runs spend to reach the same loss. docs/efficiency.md gives the method."""
+"""What two sets of runs spend to reach the same loss. docs/explanation/comparisons.md gives the method."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Fits loss against cost over a ladder's runs, and compares two variants. docs/efficiency.md has the method."""
+"""Compares two variants by fits of loss against cost. docs/explanation/comparisons.md has the method."""
 
 import math
 from collections import defaultdict

@@ -18,14 +18,14 @@ def known_keys(section: type[Section] = RunConfig, prefix: str = "") -> dict[str
     keys: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = field.annotation
-        for inner in _sections_in(field.annotation):
+        for inner in sections_in(field.annotation):
             keys |= known_keys(inner, f"{prefix}{name}.")
     return keys
 
 
-def _sections_in(annotation: Any) -> list[type[Section]]:
+def sections_in(annotation: Any) -> list[type[Section]]:
     if inner := get_args(annotation):
-        return [section for part in inner for section in _sections_in(part)]
+        return [section for part in inner for section in sections_in(part)]
     return [annotation] if isinstance(annotation, type) and issubclass(annotation, Section) else []
 
 

@@ -1,4 +1,4 @@
-"""Runs plugins, and decides whether the user has asked for that. docs/plugins.md describes them."""
+"""Runs plugins, and decides whether the user has asked for that. docs/how-to/plugins.md describes them."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Every setting of a run. docs/config.md describes them; the defaults are the paper presets' assumptions."""
+"""Every setting of a run. The defaults are the paper presets' assumptions, and the docstrings go into the manual."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -123,46 +123,80 @@ class RopeScaling(Section):
 
 class ModelConfig(Section):
     attention: Literal["standard", "memory", "latent"]
+    """Ordinary attention, Memory Attention, or MLA."""
     hidden_size: Count
     num_layers: Annotated[Count, Field(le=1024)]
+    """At most 1,024."""
     num_heads: Annotated[Count, Field(le=4096)]
+    """At most 4,096."""
     num_kv_heads: Count | None = None
+    """By default `num_heads`. Fewer give grouped-query attention."""
     head_dim: Even | None = None
+    """Even. By default `hidden_size / num_heads`."""
     intermediate_size: Count
     vocab_size: Count
+    """It may exceed the tokenizer's."""
     tie_embeddings: bool = False
+    """The input embedding gives the logits too, and keeps its own learning rate."""
     qk_norm: bool = False
+    """RMSNorm on each head's queries and keys."""
     gate: bool = False
+    """Multiplies attention's output by `sigmoid(X·Wg)`."""
     window: Annotated[Count, Field(ge=2)] | None = None
+    """A sliding window, counting the query's own token."""
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling | None = None
+    """Stretches RoPE for a longer context."""
     norm_eps: Positive = 1e-6
     memory_norm_eps: Positive = 1e-5
+    """Of the tables' norm."""
     value_source: Literal["key", "rotated_key", "projection", "none"] = "key"
+    """What the value takes from the context: the key, the key after RoPE, `X·Wv`, or nothing."""
     memory_target: Literal["value", "query", "key", "output", "hidden"] = "value"
+    """Where the memory is added. `key` affects only the scores, and `hidden` is the layer's input."""
     memory_norm: bool = True
+    """False uses the rows without `Norm`."""
     memory_mix: Text = "add"
+    """`add` is `x + M`, `lerp` is `(1−λ)·x + λ·M`, and `scale` is `x + λ·M`. Or a plugin's rule."""
     memory_layers: LayerList | None = None
+    """The layers with a table, from 0. By default all."""
     memory_gate: Literal["none", "hidden", "key"] = "none"
+    """Scales each head's memory by `2·sigmoid(s)`, with `s` learned from the layer's input or the key."""
     ngram_orders: list[Order] = []
+    """From 2 to 8, such as `[2, 3]`."""
     ngram_rows: HashedRows = 2**20
+    """For each order, at most 2²⁸."""
     ngram_layers: LayerList | None = None
+    """By default every layer with a table."""
     ngram_shared: bool = False
+    """Those layers all read one table, so a step moves fewer rows."""
     ngram_index: Text = BUILT_IN_INDEX
+    """Or a plugin's function."""
     engram_layers: LayerList | None = None
+    """The layers with Engram before their attention."""
     engram_orders: Annotated[list[Order], Field(min_length=1)] = [2, 3]
     engram_heads: Annotated[Count, Field(le=64)] = 8
+    """For each order."""
     engram_head_dim: Even = 64
     engram_rows: HashedRows = 2**20
+    """For each head."""
     per_layer_size: Even | None = None
+    """The width of per-layer embeddings, which it turns on."""
     latent_size: Count = 512
+    """MLA's latent."""
     latent_rope_size: Even = 64
+    """MLA's rotary key."""
     residual: Literal["sum", "attnres"] = "sum"
     attnres_block_size: Count = 1
+    """Sublayers in each AttnRes block. A layer has two."""
     mixer: Text | None = None
+    """A plugin's mixer, in place of attention."""
     mixer_layers: LayerList | None = None
+    """By default all."""
     feed_forward: Text | None = None
+    """A plugin's feed-forward, in place of the MLP."""
     feed_forward_layers: LayerList | None = None
+    """By default all."""
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -257,10 +291,14 @@ class BlendEntry(Section):
 
 class DataConfig(Section):
     path: Text | None = None
+    """A prepared directory, or Megatron files from another tool."""
     blend: Annotated[list[BlendEntry], Field(min_length=1)] | None = None
+    """Several of those, as `[{"path": "a", "weight": 3}, ...]`."""
     seq_len: Count = 2048
     mask_documents: bool = False
+    """A token sees only its own document."""
     source: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """This key and those below are the options of `pretrain prepare --config`."""
     subset: Text | None = None
     revision: Text | None = None
     text_field: Text = "text"
@@ -285,23 +323,41 @@ class DataConfig(Section):
 
 class TrainConfig(Section):
     tokens: Count | None = None
+    """The budget, rounded up to whole steps."""
     steps: Count | None = None
+    """The budget, in place of `tokens`."""
     stop_at_step: Count | None = None
+    """Saves and exits here, without changing the schedule."""
     init_from: Text | None = None
+    """A pretrained model to take the weights from."""
     graft: bool = False
+    """Adds tables to that model."""
     freeze_backbone: bool = False
+    """Trains only the tables, with their norms, gates and projections."""
     branch_from: Text | None = None
+    """A run or checkpoint to go on from."""
     global_batch_size: Count = 256
+    """Sequences in a step. Masked ones pad it if the ranks do not divide it."""
     micro_batch_size: Count = 4
+    """The most sequences in a forward pass."""
     precision: Literal["bf16", "fp32"] = "bf16"
+    """Master weights, optimizer state and summed gradients are always fp32."""
     compile: bool = True
+    """Uses `torch.compile`."""
     activation_checkpointing: bool = False
+    """Recomputes each layer in the backward pass."""
     attention_kernel: Literal["auto", "flash", "sdpa"] = "auto"
+    """`flash` needs the flash-attn package."""
     loss_chunk_tokens: Count = 2048
+    """How many tokens' logits are held at once."""
     deterministic: bool = False
+    """For CUDA. A CPU always is."""
     max_skipped_steps: Count = 10
+    """The run stops after this many non-finite gradients in a row."""
     stall_minutes: Positive = 30.0
+    """The job ends if no step finishes for this long. Start-up gets at least 30."""
     check_memory: bool = True
+    """Refuses a run that would not fit by the estimate."""
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -316,23 +372,37 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     name: Text = "adamw"
+    """For the blocks' matrices: `adamw`, `muon` or a plugin's. Other weights always take AdamW."""
     lr: Positive = 3e-4
+    """AdamW's peak rate."""
     muon_lr: Positive = 0.02
+    """Muon's peak rate."""
     schedule: Text = "cosine"
+    """After a linear warm-up, `cosine`, or `wsd`, which stays flat and then falls linearly. Or a plugin's."""
     warmup_steps: CountOrZero = 1024
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The last share of the run, over which `wsd` falls."""
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The last rate, as a share of the peak."""
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     eps: Positive = 1e-15
     weight_decay: NotNegative = 0.1
+    """Of matrices and tables. Vectors have none."""
     clip: NotNegative = 1.0
+    """The largest global gradient norm. 0 turns clipping off."""
     z_loss: NotNegative = 0.0
+    """Adds this multiple of `(log Σ exp logits)²`. Reported losses leave it out."""
     matrix_lr_scale: NotNegative = 1.0
+    """Multiplies `lr` for the blocks' matrices, unless they take Muon."""
     embedding_lr_scale: NotNegative = 1.0
+    """The same for the input embedding. Weight decay scales with it."""
     table_lr_scale: NotNegative = 1.0
+    """The same for the tables."""
     table_weight_decay: NotNegative | None = None
+    """By default `weight_decay`."""
     table_betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] | None = None
+    """By default `[beta1, beta2]`."""
 
     @property
     def betas_of_tables(self) -> tuple[float, float]:
@@ -342,19 +412,30 @@ class OptimizerConfig(Section):
 
 class ParallelConfig(Section):
     tensor: Count = 1
+    """It must divide the ranks, `num_heads` and `intermediate_size`, and `num_kv_heads` or be its multiple."""
     sequence: bool = False
+    """Tensor ranks also split the tokens between the products. `tensor` must divide `data.seq_len`."""
     offload_tables: bool = True
+    """Keeps the tables' optimizer state on the host."""
     table_exchange: Literal["rows", "whole"] = "rows"
+    """Ranks exchange the rows that they read, or whole tables."""
     table_update: Literal["auto", "dense", "touched"] = "auto"
+    """Steps every row, or only those with a gradient. Both give AdamW's result."""
     table_weights: Literal["auto", "device", "host"] = "auto"
+    """`host` never puts a table on the GPU. `auto` does that for models with hashed tables."""
 
 
 class CheckpointConfig(Section):
     every_steps: CountOrZero | None = 1000
+    """0 turns it off. A run also saves at its end and on a stop signal."""
     every_minutes: NotNegative | None = 30.0
+    """0 turns it off."""
     keep: CountOrZero = 2
+    """How many recent checkpoints stay. 0 turns saving off."""
     milestone_every_steps: CountOrZero | None = None
+    """Checkpoints at this interval are never deleted."""
     milestones: list[Count] = []
+    """Further such steps."""
 
     def is_milestone(self, step: int) -> bool:
         return step in self.milestones or bool(self.milestone_every_steps and step % self.milestone_every_steps == 0)
@@ -362,8 +443,11 @@ class CheckpointConfig(Section):
 
 class ValidationConfig(Section):
     every_steps: CountOrZero | None = 500
+    """The last step validates too. 0 turns it off."""
     tokens: Count = 4_194_304
+    """At most this many, and the same ones in every run."""
     test_split: bool = False
+    """Keeps half of the held-out documents for a test loss. A sweep with a grid turns it on."""
 
 
 class WandbConfig(Section):
@@ -371,18 +455,24 @@ class WandbConfig(Section):
     project: Text = "memory-attention"
     entity: Text | None = None
     name: Text | None = None
+    """By default the run directory's."""
 
 
 class MonitorConfig(Section):
     peak_tflops: Positive | None = None
+    """One device's peak, for MFU. By default it follows from the GPU's name."""
     profile_steps: list[Count] = []
+    """For these, rank 0 writes a profiler trace to `profiles/`."""
 
 
 class RunConfig(Section):
     format_version: Literal[1] = 1
     run_dir: Text
+    """`runs/` and the config's name, unless it is set. For a run's own config, where that lies."""
     seed: CountOrZero = 42
+    """Of the initial weights and the data order."""
     plugins: Annotated[list[Text], Field(max_length=100), BeforeValidator(_listed)] = []
+    """Python files or modules that add parts of your own."""
     model: ModelConfig
     data: DataConfig
     train: TrainConfig

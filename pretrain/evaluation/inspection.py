@@ -1,4 +1,4 @@
-"""`pretrain inspect`: what a model's memory contributes on some text. docs/inspecting.md gives the methods."""
+"""`pretrain inspect`: what a model's memory contributes on some text. docs/how-to/evaluate.md gives the methods."""
 
 import itertools
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The rules that join a token's memory to its contextual part. docs/plugins.md shows how to add one."""
+"""The rules that join a token's memory to its contextual part. docs/how-to/plugins.md shows how to add one."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple

@@ -21,21 +21,30 @@ class GPU(NamedTuple):
 
 
 class Speeds(Section):
-    """What one rank achieves, and not peaks. Bandwidths are in GB/s. docs/planning.md describes each."""
+    """What one rank achieves, and not peaks. Bandwidths are in GB/s."""
 
     matmul_tflops: Positive
+    """Assumed: 57% of the peak."""
     attention_tflops: Positive
+    """Causal, forward and backward. Assumed: 23% of the peak."""
     memory_bandwidth: Positive
+    """The GPU's. Assumed: 80% of the peak."""
     link_bandwidth: Positive
+    """To the node's other GPUs, one way. Assumed: 80% of the peak."""
     node_network_bandwidth: Positive
+    """Assumed: 80% of eight 400 Gb/s adapters."""
     host_memory_bandwidth: Positive
+    """One rank's share. Assumed: an eighth of 250."""
     pcie_bandwidth: Positive
-    # `plan --trace` gives 20 and 100 on our CPU. A real launch also calls the driver.
+    """Assumed: 80% of the peak."""
     launch_microseconds: Positive = 25
+    """Python's time for a kernel: our CPU's 20, and 5 for the driver."""
     loader_nanoseconds: Positive = 100
-    # For one hop of a ring. The first is what NCCL's own tuning assumes of NVLink.
+    """For one read of a hashed table, as on our CPU."""
     link_microseconds: Positive = 3.4
+    """One hop within a node, as NCCL assumes of NVLink."""
     network_microseconds: Positive = 15
+    """One hop between nodes."""
 
 
 # What one node of CPUs cannot measure. It takes the network to be 10 Gb/s, and has no PCIe to cross.

@@ -1,4 +1,4 @@
-"""How much memory a run needs, calculated from its config. docs/planning.md compares it with measured peaks."""
+"""How much memory a run needs, calculated from its config. docs/results.md compares it with measured peaks."""
 
 import bisect
 import math

@@ -1,4 +1,4 @@
-"""A step's time by phase, calculated from the speeds of the hardware. docs/planning.md compares it with measured steps.
+"""A step's time by phase, calculated from the speeds of the hardware. docs/results.md compares it with measured steps.
 
 A phase counts only for as long as it holds up the step. On a CPU nothing overlaps, because it all takes the same cores.
 """

@@ -1,4 +1,4 @@
-"""Finds rises in the training loss, a step at a time. docs/checkpoints.md gives the rule."""
+"""Finds rises in the training loss, a step at a time. docs/explanation/safety.md gives the rule."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""A sweep file. docs/sweeps.md describes its keys."""
+"""A sweep file."""
 
 import re
 from pathlib import Path
@@ -21,11 +21,15 @@ Grid = dict[Text, Annotated[list[Any], Field(min_length=1)]]
 class Variant(Section):
     name: Name
     config: Text
+    """A preset, or a path from the sweep file."""
     set: dict[str, Any] = {}
+    """These keys are not searched."""
     grid: Grid = {}
+    """Further axes, or other values for the sweep's."""
     seeds: Seeds | None = None
     baseline: Text | None = None
     first_rung_only: bool = False
+    """Runs only the first size's first budget."""
 
 
 class Size(Section):
@@ -33,15 +37,19 @@ class Size(Section):
 
     name: Annotated[Text, Field(max_length=20)]
     set: dict[str, Any] = {}
+    """These keys cannot also be in a grid or a variant's `set`."""
     tokens: Annotated[list[Count], Field(min_length=1)]
+    """The budgets. A grid is searched on the first."""
     rates_from: Text | None = None
+    """An earlier size, whose winner it takes instead."""
 
 
 class EvalSettings(Section):
     tasks: Annotated[list[Text], Field(min_length=1)] | None = None
+    """By default the paper's."""
     limit: Count | None = None
-    # Earlier checkpoints to score as well.
     steps: Annotated[list[Count], Field(max_length=1000)] = []
+    """Earlier checkpoints to keep and score too, if the run has not passed them."""
 
 
 class NiahSettings(Section):
@@ -53,13 +61,20 @@ class NiahSettings(Section):
 class Spec(Section):
     variants: Annotated[list[Variant], Field(min_length=1, max_length=10_000)]
     seeds: Seeds | None = None
+    """A variant may have its own."""
     set: dict[str, Any] = {}
+    """Config keys for all variants."""
     grid: Grid = {}
+    """Values to try for each key. Keys joined by a comma take the same value."""
     ladder: Annotated[list[Size], Field(min_length=1, max_length=100)] | None = None
     anneal: bool = False
+    """Under `wsd`, shorter budgets branch from the longest where their decay begins."""
     baseline: Text | None = None
+    """A variant's name. A variant may have its own."""
     eval: EvalSettings | None = None
+    """`{}` takes the paper's settings. Without the key, nothing is scored."""
     niah: NiahSettings | None = None
+    """The same for the needle tasks."""
 
     @model_validator(mode="after")
     def _names_fit(self) -> Self:

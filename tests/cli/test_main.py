@@ -1,10 +1,7 @@
-import re
-import shlex
 import sys
 
 import pytest
 
-from pretrain.cli.main import commands
 from tests.support.commands import ROOT, imported_by, run
 
 
@@ -42,14 +39,3 @@ def test_the_scripts_are_the_commands(script, command):
         .ok()
         .out.startswith(f"Usage: pretrain {command} ")
     )
-
-
-def test_the_docs_commands_parse():
-    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))).replace("\\\n", " ")
-    lines = re.findall(r"^pretrain (.*)", pages, re.M)
-    assert len(lines) > 20
-    for line in lines:
-        command, words = commands, shlex.split(line, comments=True)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        command.make_context(line, words)

@@ -3,10 +3,8 @@ import re
 import pytest
 
 from pretrain.common.errors import UserError
-from pretrain.config.explain import known_keys
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
-from tests.support.commands import ROOT
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -77,11 +75,3 @@ def test_layouts():
         layout_for(load_config("ma_tiny", ["parallel.tensor=3"]), 3)
     with pytest.raises(UserError, match=r"Start a multiple of 2 ranks, or set parallel\.tensor to 1"):
         layout_for(load_config("ma_2048_20B"), 3)
-
-
-def test_every_key_is_documented():
-    page = (ROOT / "docs" / "config.md").read_text()
-    keys = known_keys()
-    keys = [key for key in keys if key.count(".") < 2]
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if f"`{key}`" not in page] == []

@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, with a tenth of their steps."""
+"""The commands of docs/tutorial.md, with a tenth of their steps."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def shortened(text):
 
 @pytest.mark.slow
 def test_from_tuning_to_serving(tmp_path):
-    page = shortened((ROOT / "docs" / "walkthrough.md").read_text()).replace("\\\n", " ")
+    page = shortened((ROOT / "docs/tutorial.md").read_text()).replace("\\\n", " ")
     (tmp_path / "tune.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     *commands, serve = map(shlex.split, "".join(re.findall(r"```bash\n(.*?)```", page, re.S)).splitlines())
     for program, *words in commands:

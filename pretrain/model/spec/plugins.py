@@ -1,4 +1,4 @@
-"""What plugins register, by name. docs/plugins.md describes each kind of part."""
+"""What plugins register, by name. docs/how-to/plugins.md describes each kind of part."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
