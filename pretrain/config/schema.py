@@ -159,7 +159,7 @@ class ModelConfig(Section):
     memory_mix: Text = "add"
     """`add` is `x + M`, `lerp` is `(1−λ)·x + λ·M`, and `scale` is `x + λ·M`. Or a plugin's rule."""
     memory_layers: LayerList | None = None
-    """The layers with a table, from 0. By default all."""
+    """The layers with a table, from 0. By default all. The others have standard attention."""
     memory_gate: Literal["none", "hidden", "key"] = "none"
     """Scales each head's memory by `2·sigmoid(s)`, with `s` learned from the layer's input or the key."""
     ngram_orders: list[Order] = []
@@ -378,7 +378,7 @@ class OptimizerConfig(Section):
     muon_lr: Positive = 0.02
     """Muon's peak rate."""
     schedule: Text = "cosine"
-    """After a linear warm-up, `cosine`, or `wsd`, which stays flat and then falls linearly. Or a plugin's."""
+    """After a linear warm-up, `cosine`, or `wsd` (warm-up, stable, linear decay). Or a plugin's."""
     warmup_steps: CountOrZero = 1024
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The last share of the run, over which `wsd` falls."""
@@ -396,7 +396,7 @@ class OptimizerConfig(Section):
     matrix_lr_scale: NotNegative = 1.0
     """Multiplies `lr` for the blocks' matrices, unless they take Muon."""
     embedding_lr_scale: NotNegative = 1.0
-    """The same for the input embedding. Weight decay scales with it."""
+    """Multiplies `lr` for the input embedding, and so its weight decay."""
     table_lr_scale: NotNegative = 1.0
     """The same for the tables."""
     table_weight_decay: NotNegative | None = None
@@ -412,7 +412,7 @@ class OptimizerConfig(Section):
 
 class ParallelConfig(Section):
     tensor: Count = 1
-    """It must divide the ranks, `num_heads` and `intermediate_size`, and `num_kv_heads` or be its multiple."""
+    """TP. It must divide the ranks, the heads and the MLP's size, and divide or be a multiple of the KV heads."""
     sequence: bool = False
     """Tensor ranks also split the tokens between the products. `tensor` must divide `data.seq_len`."""
     offload_tables: bool = True
@@ -422,12 +422,12 @@ class ParallelConfig(Section):
     table_update: Literal["auto", "dense", "touched"] = "auto"
     """Steps every row, or only those with a gradient. Both give AdamW's result."""
     table_weights: Literal["auto", "device", "host"] = "auto"
-    """`host` never puts a table on the GPU. `auto` does that for models with hashed tables."""
+    """`host` never puts a table on the GPU. `auto` does that for hashed tables under the touched update."""
 
 
 class CheckpointConfig(Section):
     every_steps: CountOrZero | None = 1000
-    """0 turns it off. A run also saves at its end and on a stop signal."""
+    """How often to save, or 0. A run also saves at its end and on a stop signal."""
     every_minutes: NotNegative | None = 30.0
     """0 turns it off."""
     keep: CountOrZero = 2
@@ -443,7 +443,7 @@ class CheckpointConfig(Section):
 
 class ValidationConfig(Section):
     every_steps: CountOrZero | None = 500
-    """The last step validates too. 0 turns it off."""
+    """How often to validate, or 0 for never. The last step validates too."""
     tokens: Count = 4_194_304
     """At most this many, and the same ones in every run."""
     test_split: bool = False

@@ -74,7 +74,7 @@ class Spec(Section):
     eval: EvalSettings | None = None
     """`{}` takes the paper's settings. Without the key, nothing is scored."""
     niah: NiahSettings | None = None
-    """The same for the needle tasks."""
+    """As `eval`, for the needle tasks."""
 
     @model_validator(mode="after")
     def _names_fit(self) -> Self:
