@@ -1,4 +1,4 @@
-"""Tries a plugin's mixer or feed-forward on a small batch, for whatever would make its result depend on the layout."""
+"""Tries a plugin's mixer or feed-forward on samples, for whatever would make its result depend on the layout."""
 
 import torch
 from torch import Tensor
@@ -12,46 +12,47 @@ from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.part import Cache
 from pretrain.model.spec.plugin_parts import PluginPart
 
-TOKENS = 12
+# Longer than the usual chunks of a scan, and cut away from their edges.
+TOKENS, CUTS = 300, (1, 6, 21, 45, 110, 203, 298)
 
 
-def try_layer(spec: PluginPart, block: BlockSpec, masks_documents: bool) -> None:
+def try_layer(spec: PluginPart, block: BlockSpec) -> None:
     """Raises an error that names the rule which it breaks."""
     module, noise = _as_training_builds_it(spec), torch.Generator().manual_seed(0)
     x, other = torch.randn(2, 2, TOKENS, spec.shape.hidden_size, generator=noise)
-    whole = training_contexts([block], x)[0]
-
-    def outputs(inputs: Tensor, context: Context) -> Tensor:
-        output, loss = module(inputs.clone(), {}, context)
-        if output.shape != inputs.shape or loss.shape != inputs.shape[:2]:
-            raise TypeError("it must return a tensor like its input, and any auxiliary loss as [batch, tokens]")
-        return torch.cat([output, loss[..., None]], dim=-1)
-
-    def affected(context: Context) -> Tensor:
-        """[tokens, batch, tokens]: for each token of the first sequence, which outputs depend on it."""
-        unchanged, found = outputs(x, context), []
-        for token in range(TOKENS):
-            changed = x.clone()
-            changed[0, token] = other[0, token]
-            found.append(~torch.isclose(outputs(changed, context), unchanged, rtol=1e-4, atol=1e-5).all(-1))
-        return torch.stack(found)
-
+    [whole] = training_contexts([block], x)
     before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    if not torch.equal(first := outputs(x, whole), outputs(x, whole)) or not first.isfinite().all():
-        raise ValueError("it must give the same finite result for the same input")
-    if any(not torch.equal(before[name], tensor) for name, tensor in module.state_dict().items()):
-        raise ValueError("it must not change its weights or buffers")
-    reached = affected(whole)
-    if reached[:, 1].any() or reached[:, 0].tril(-1).any():
-        raise ValueError("a token must see neither later tokens nor other sequences")
-    if spec == block.feed_forward and reached[:, 0].triu(1).any():
-        raise ValueError("a feed-forward must treat each token separately")
-    boundaries, depth = torch.arange(2 * TOKENS + 1, dtype=torch.int32), torch.zeros(2, TOKENS, dtype=torch.long)
-    [one_token_documents] = training_contexts([block], x, boundaries=boundaries, depth=depth)
-    if masks_documents and affected(one_token_documents)[:, 0].triu(1).any():
-        raise ValueError("under data.mask_documents, it must start again where context.depth is 0")
+    output, loss = module(x.clone(), {}, whole)
+    if output.shape != x.shape or loss.shape != x.shape[:2]:
+        raise TypeError("it must return a tensor like its input, and any auxiliary loss as [batch, tokens]")
+    if not (output.isfinite().all() and loss.isfinite().all()):
+        raise ValueError("it returned values that are not finite")
+    if not torch.equal(output, module(x.clone(), {}, whole)[0]):
+        raise ValueError("it must give the same result for the same input, so it can have no dropout")
+    if changed := [name for name, tensor in module.state_dict().items() if not torch.equal(before[name], tensor)]:
+        raise ValueError(f"it must not change {changed[0].removeprefix('part.')}")
+
+    def require_unaffected(kept: slice, context: Context, rule: str) -> None:
+        """Everything but those tokens of the first sequence is replaced."""
+        changed = other.clone()
+        changed[0, kept] = x[0, kept]
+        results = module(changed, {}, context), module(x.clone(), {}, context)
+        for what, found, wanted in zip(("output", "auxiliary loss"), *results, strict=True):
+            if not torch.allclose(found[0, kept], wanted[0, kept], rtol=1e-4, atol=1e-5):
+                raise ValueError(f"a token's {what} {rule}")
+
+    for cut in CUTS:
+        require_unaffected(slice(cut), whole, "must depend on neither later tokens nor other sequences")
+    cut = CUTS[-3]
+    if spec == block.feed_forward:
+        require_unaffected(slice(cut, cut + 1), whole, "must depend on no other token, in a feed-forward")
+    boundaries = torch.tensor([0, cut, TOKENS, TOKENS + cut, 2 * TOKENS], dtype=torch.int32)
+    depth = torch.cat([torch.arange(cut), torch.arange(TOKENS - cut)])[None]
+    [two_documents] = training_contexts([block], x, boundaries=boundaries, depth=depth)
+    rule = "must not depend on padding or an earlier document, so start again where context.depth is 0"
     if spec.why_not_cache(Cache.KV) is None:
         _require_steps_agree(module, x)
+    require_unaffected(slice(cut, None), two_documents, rule)
 
 
 def _require_steps_agree(module: PluginModule, x: Tensor) -> None:
@@ -81,13 +82,18 @@ class _Blind:
 
 
 def _as_training_builds_it(spec: PluginPart) -> PluginModule:
-    """Without storage at first, so that a tensor which is neither a parameter nor a buffer fails here."""
     built, noise = spec.instance(), torch.Generator().manual_seed(1)
     tensors = dict(built.named_parameters(remove_duplicate=False)) | dict(built.named_buffers())
-    if tensors.keys() != spec.weights.keys() or not all(
-        tensor.is_floating_point() and tensor.dim() for tensor in tensors.values()
-    ):
-        raise TypeError("its parameters and buffers must be floating-point, have an axis, and each have one name")
+    for name, tensor in tensors.items():
+        if name not in spec.weights:
+            raise TypeError(f"{name} is tied to another weight. Give it only one name")
+        if not (tensor.is_floating_point() and tensor.dim()):
+            raise TypeError(f"{name} must be floating-point and have an axis, as torch.ones(1) does")
+    for path, owner in built.named_modules():
+        if loose := [name for name, value in vars(owner).items() if isinstance(value, Tensor)]:
+            raise TypeError(
+                f"{path}.{loose[0]} would not be saved. Make it an nn.Parameter or an nn.Buffer".lstrip(".")
+            )
     with torch.device("meta"):
         module = PluginModule(spec, Layers(), Place("trial"))
     # Moved a little, since a weight that starts at zero would hide what lies behind it.

@@ -13,10 +13,16 @@ import torch
 from torch import Tensor
 
 from pretrain.common.provenance import CONTEXT_CODE, MODEL_CODE, Origin, require_same
+from pretrain.model.context import training_contexts
 from pretrain.model.decoder import Decoder, meta_model
+from pretrain.model.layers import Layers
 from pretrain.model.lookback import document_depth
+from pretrain.model.part import Place
+from pretrain.model.plugin_part import PluginModule
 from pretrain.model.spec.architecture import Architecture
-from pretrain.model.weights import declared_weights
+from pretrain.model.spec.block import BlockSpec
+from pretrain.model.spec.plugin_parts import PluginPart
+from pretrain.model.weights import Module, declared_weights
 
 TOKENS, VOCABULARY, OUTPUTS = (3, 1, 4, 1, 5, 0), 7, 8
 # The longer one takes attention in blocks.
@@ -37,7 +43,9 @@ def model_origin(arch: Architecture) -> dict[str, list[float]]:
 
 def model_code(arch: Architecture) -> list[float]:
     """A few outputs of a model with two layers and fixed weights that has the same switches."""
-    return list(_outputs(_tiny(arch), arch.loaded_parts))
+    layers = {part: block for block in arch.blocks for part in block.parts.values() if isinstance(part, PluginPart)}
+    of_plugins = [value for part, block in layers.items() for value in _plugin_outputs(part, block)]
+    return [*_outputs(_tiny(arch), arch.loaded_parts), *of_plugins]
 
 
 def context_code(arch: Architecture) -> list[float]:
@@ -64,8 +72,10 @@ def _tiny(arch: Architecture) -> Architecture:
         hidden_size=2 * arch.head_dim,
         engram_layers=arch.engram_layers and (1,),
         per_layer_size=arch.per_layer_size and 4,
-        mixer_layers=arch.mixer_layers and (1,),
-        feed_forward_layers=arch.feed_forward_layers and (1,),
+        mixer=None,
+        mixer_layers=None,
+        feed_forward=None,
+        feed_forward_layers=None,
     )
 
 
@@ -102,14 +112,31 @@ def _long_outputs(arch: Architecture, _parts: tuple[object, ...]) -> tuple[float
     return tuple(round(value, 9) for value in outputs)
 
 
+@functools.cache
+@torch.no_grad()
+def _plugin_outputs(part: PluginPart, block: BlockSpec) -> tuple[float, ...]:
+    """At the model's own shape and in fp32, since a plugin's layer need work in no other."""
+    with torch.device("meta"):
+        module = PluginModule(part, Layers(), Place("probe"))
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        x = _waves(LENGTHS[0] * part.shape.hidden_size, 1).view(1, LENGTHS[0], -1).float()
+        output, loss = _filled(module.float())(x, {}, training_contexts([block], x)[0])
+    values = torch.cat([output[0, -2:, : OUTPUTS // 2].flatten(), loss[0, -1:]]).nan_to_num()
+    # Small enough that another CPU's rounding stays within what `provenance` tolerates.
+    return tuple(round(value, 9) for value in (values.asinh() * 1e-2).tolist())
+
+
 def _decoder(arch: Architecture) -> Decoder:
-    model = meta_model(arch).double().to_empty(device="cpu")
-    for declared in declared_weights(model):
+    return _filled(meta_model(arch).double()).model
+
+
+def _filled(model: Module) -> Module:
+    for declared in declared_weights(model.to_empty(device="cpu")):
         name, weight, role = declared.name, declared.tensor, declared.role
         scale = weight.shape[-1] ** -0.5 if weight.dim() >= 2 and len(weight) != VOCABULARY else 0.5
         values = _waves(weight.numel(), zlib.crc32(name.encode()) % 997).view_as(weight)
         weight.copy_((role.initial_value or 0) + scale * values)
-    return model.model
+    return model
 
 
 def _waves(count: int, phase: int) -> Tensor:

@@ -4,10 +4,8 @@ That finds parts whose result would depend on the layout. Their outputs also ide
 these inputs must never change.
 """
 
-import inspect
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from pretrain.checkpoint.layer_trials import try_layer
 from pretrain.common.provenance import CODE_SUFFIX
-from pretrain.config.plugins import naming_the_line
+from pretrain.config.plugins import blaming
 from pretrain.config.schema import RunConfig
 from pretrain.model.mixes import Mix
 from pretrain.model.spec.plugin_parts import PluginPart
@@ -52,8 +50,8 @@ def _try_layers(config: RunConfig) -> None:
     distinct = {part: block for block in blocks for part in block.parts.values()}
     for part, block in distinct.items():
         if isinstance(part, PluginPart) and part.plugin:
-            with _blaming(part.plugin.make):
-                try_layer(part, block, config.data.mask_documents)
+            with blaming(part.plugin.make):
+                try_layer(part, block)
 
 
 def _value_rule(rule: Mix, config: RunConfig) -> list[float]:
@@ -68,7 +66,7 @@ def _value_rule(rule: Mix, config: RunConfig) -> list[float]:
             raise ValueError("a value rule must not change its arguments in place")
         return values
 
-    with _blaming(rule.combine):
+    with blaming(rule.combine):
         whole = combine(context, memory)
         alone = combine(context[1:, 1:2, 1:], memory[1:, 1:2, 1:])
         _require_equal(alone, whole[1:, 1:2, 1:], "a value rule must treat each token and head separately")
@@ -80,7 +78,7 @@ def _value_rule(rule: Mix, config: RunConfig) -> list[float]:
 
 def _table_index(row_of: Callable[[Tensor], Tensor], config: RunConfig) -> list[float]:
     arch, outputs = config.model.architecture, []
-    with _blaming(row_of):
+    with blaming(row_of):
         for order in arch.ngram_orders:
             ngrams = torch.arange(2 * 4 * order).view(2, 4, order) ** 3 * 7919 % arch.vocab_size
             ngrams[0, 0, 1:] = -1
@@ -103,14 +101,14 @@ def _optimizer(rule: UpdateRule, _: RunConfig) -> list[float]:
 
     gradients = _values(12, 24).float()
     gradients[-3, :12] *= 100  # a spike, which sets off any clipping
-    with _blaming(rule.elementwise):
+    with blaming(rule.elementwise):
         updates = updates_for(gradients)
         for piece in (slice(5, 9), slice(17, 20)):
             alone = updates_for(gradients[:, piece])
             _require_equal(alone, updates[:, piece], "an update must treat each element separately")
     update = updates[3]
     if rule.whole_matrices:
-        with _blaming(rule.whole_matrices):
+        with blaming(rule.whole_matrices):
             matrices = update.reshape(2, 3, 4)
             update = _like(matrices, rule.whole_matrices(matrices.clone()))
             alone = rule.whole_matrices(matrices[1:].clone())
@@ -122,7 +120,7 @@ def _optimizer(rule: UpdateRule, _: RunConfig) -> list[float]:
 def _schedule(share_of_peak: Callable[[float, int, int], float], config: RunConfig) -> list[float]:
     warmup, total = config.optimizer.warmup_steps, config.total_steps
     of_run = [(step, warmup, total) for step in (1, warmup, warmup + 1, total) if 1 <= step <= total]
-    with _blaming(share_of_peak):
+    with blaming(share_of_peak):
         shares = {call: float(share_of_peak(*call)) for call in [*of_run, *((s, 100, 1000) for s in SCHEDULE_STEPS)]}
         for call, share in shares.items():
             if not 0 <= share < math.inf:
@@ -148,10 +146,3 @@ def _require_equal(first: Tensor, second: Tensor, rule: str) -> None:
     """The tolerance lets a part compute in bf16."""
     if not torch.allclose(first.double(), second.double(), rtol=1e-2, atol=1e-3):
         raise ValueError(rule)
-
-
-def _blaming(function: Any) -> AbstractContextManager[None]:
-    function = inspect.unwrap(getattr(function, "func", function))  # from a functools.partial, and from decorators
-    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return naming_the_line(code.co_filename, code.co_firstlineno) if code else naming_the_line(repr(function))

@@ -1,12 +1,13 @@
 """Runs plugins, and decides whether the user has asked for that. docs/how-to/plugins.md describes them."""
 
 import functools
+import inspect
 import os
 import sys
 import traceback
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pretrain.common.files import user_path
 from pretrain.config.plugin_files import PLUGINS_FOLDER, Plugin, read_plugins
 from pretrain.config.schema import CHOICES, RunConfig
 from pretrain.config.stored import keeps_plugin_copies
+from pretrain.model.spec.plugin_parts import PluginPart
 from pretrain.model.spec.plugins import LOADED, Parts
 
 # What --trust-plugins sets, so that the processes which a command starts inherit it.
@@ -44,6 +46,10 @@ def use_plugins_of(config: RunConfig) -> list[Plugin]:
         require_trust(stored[0].parent.parent, stored)
     plugins = read_plugins(config.plugins)
     use_plugins(plugins, config.plugin_parts)
+    for part in dict.fromkeys(config.model.architecture.parts):
+        if isinstance(part, PluginPart) and part.plugin:
+            with blaming(part.plugin.make):
+                _ = part.weights  # its constructor runs here first, where a failure can name the line
     return plugins
 
 
@@ -93,3 +99,10 @@ def naming_the_line(file: str, first_line: int = 1) -> Iterator[None]:
         if isinstance(error, SyntaxError) and error.filename in (file, None):
             line, cause = error.lineno or line, error.msg
         raise UserError(f"The plugin {file} failed at line {line}: {cause} ({type(error).__name__}).") from error
+
+
+def blaming(function: Any) -> AbstractContextManager[None]:
+    function = inspect.unwrap(getattr(function, "func", function))  # from a functools.partial, and from decorators
+    function = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return naming_the_line(code.co_filename, code.co_firstlineno) if code else naming_the_line(repr(function))

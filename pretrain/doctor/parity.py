@@ -21,6 +21,8 @@ from pretrain.config.layout import layout_for
 from pretrain.config.load import with_changes
 from pretrain.config.schema import ParallelConfig, RunConfig
 from pretrain.doctor.sample import STEPS, sample_of
+from pretrain.model.spec.plugin_parts import PluginPart
+from pretrain.model.spec.table_parts import EngramSpec
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent, package_environment
 from pretrain.runtime.resources import local_gpus
@@ -53,9 +55,9 @@ def compare_with_plain_path(config: RunConfig, ranks: int) -> str:
         plain = _train(with_changes(sample, PLAIN_PATH), 1, folder / "plain")
         errors = _moment_errors(found.state, plain.state)
     remarks = re.findall("Attention uses .*", found.log)
-    if config.model.engram_layers and config.train.precision == "bf16":
-        errors = {name: error for name, error in errors.items() if ".engram." not in name}
-        remarks.append("Engram's own weights are compared only in fp32, because its gate magnifies rounding.")
+    if config.train.precision == "bf16" and (magnifying := _parts_that_magnify_rounding(sample)):
+        errors = {name: error for name, error in errors.items() if not name.startswith(magnifying)}
+        remarks.append("The own weights of Engram and of plugins' layers are compared only in fp32.")
     layout, (loss_tolerance, tolerance) = layout_for(sample, ranks), TOLERANCES[config.train.precision]
     path = f"TP{layout.tensor} × DP{layout.data}, {config.train.precision}, "
     path += "compiled" if config.train.compile else "not compiled"
@@ -68,6 +70,16 @@ def compare_with_plain_path(config: RunConfig, ranks: int) -> str:
         f"{sample.model.num_layers} layers ({path}) give the plain path's gradients, to {max(errors.values()):.2%}."
     )
     return " ".join([agreed, *remarks])
+
+
+def _parts_that_magnify_rounding(config: RunConfig) -> tuple[str, ...]:
+    """Engram's gate does, and so may a plugin's layer: a router sends a token elsewhere for the last bit."""
+    return tuple(
+        f"model.layers.{layer}.{name}"
+        for layer, block in enumerate(config.model.architecture.blocks)
+        for name, part in block.parts.items()
+        if isinstance(part, EngramSpec | PluginPart)
+    )
 
 
 def _train(config: RunConfig, ranks: int, run: Path) -> Trained:

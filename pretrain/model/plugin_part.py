@@ -34,7 +34,8 @@ class MixerContext:
         if self._has_looked_back or not 1 <= min(distances) <= max(distances) <= self._reach:
             raise ValueError(f"a mixer may call earlier once, with distances from 1 to its reach, {self._reach}")
         self._has_looked_back = True
-        return self._context.lookback.earlier(x, distances, self._name)
+        found = self._context.lookback.earlier(x.reshape(*x.shape[:2], -1), distances, self._name)
+        return [values.view(x.shape) for values in found]
 
 
 class PluginModule(PartModule):
@@ -48,7 +49,8 @@ class PluginModule(PartModule):
         for path, weight in spec.weights.items():
             owner, _, attribute = path.rpartition(".")
             module = declare(self.part.get_submodule(owner), weight.role, attribute)
-            if weight.role.is_buffer:  # every buffer is stored, since transformers would load any other as zeros
+            # Every buffer is stored, since transformers would load any other as zeros.
+            if attribute in dict(module.named_buffers(recurse=False)):
                 module.register_buffer(attribute, getattr(module, attribute), persistent=True)
 
     def forward(self, x: Tensor, rows: Rows, context: Context) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Runs the trace in a process of its own, since it replaces parts of torch and of the trainer."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,11 @@ def trace_step(config: RunConfig, ranks: int, generation: int | None) -> dict[st
             capture_output=True,
             text=True,
         )
+        if done.returncode and re.search("DynamicOutputShape|DataDependent", done.stderr):
+            raise UserError(
+                "This config's step cannot be traced, because a part reads the values of tensors, as top-k routing "
+                "does. Leave out --trace."
+            )
         if done.returncode:
             raise UserError("\n".join(["This config's step could not be traced.", *done.stderr.splitlines()[-20:]]))
         return dict(read_json(folder / "traced.json"))

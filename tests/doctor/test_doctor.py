@@ -15,6 +15,23 @@ def register(parts):
 def faulty(context, memory, weight):
     return context + (memory if memory.element_size() == 4 else (memory + memory.detach()) / 2)
 """
+ROUTED = """
+import torch
+from torch import nn
+
+def register(parts):
+    parts.feed_forward("routed", Routed)
+
+class Routed(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.router = nn.Linear(shape.hidden_size, 32, bias=False)
+        self.experts = nn.ModuleList(nn.Linear(shape.hidden_size, shape.hidden_size) for _ in range(32))
+
+    def forward(self, x):
+        weight, chosen = self.router(x).softmax(-1).max(-1, keepdim=True)
+        return weight * sum(expert(x) * (chosen == number) for number, expert in enumerate(self.experts))
+"""
 
 
 def findings(outcome):
@@ -65,3 +82,11 @@ def test_it_finds_a_wrong_gradient_that_the_loss_hides(tmp_path):
     outcome = run([*PRETRAIN, "doctor", *options], cwd=tmp_path)
     assert (outcome.code, findings(outcome)[-1]) == (1, ["FAILED", "steps"])
     assert "attn.m_" in outcome.out and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_it_passes_a_plugins_layer_that_routes_tokens_in_bf16(tmp_path):
+    (tmp_path / "routed.py").write_text(ROUTED)
+    settings = ["plugins=routed.py", "model.feed_forward=routed", "train.precision=bf16", "train.compile=false"]
+    options = ["--config", "ma_tiny", "--ranks", 1, *(f"--set={setting}" for setting in settings)]
+    assert "are compared only in fp32" in run([*PRETRAIN, "doctor", *options], cwd=tmp_path).ok().out

@@ -41,17 +41,21 @@ class RunningMean(nn.Module):
         self.out = nn.Linear(shape.hidden_size, shape.hidden_size)
 
     def forward(self, x, context):
-        return self.out(x.cumsum(1) / (context.depth[..., None] + 1))
+        places = torch.arange(x.shape[1])
+        back = places[:, None] - places
+        in_document = (back >= 0) & (back <= context.depth[..., None])
+        return self.out(in_document.to(x.dtype) @ x / (context.depth[..., None] + 1))
 
 
 class BySign(nn.Module):
-    """It has a random buffer, a weight that only some ranks' tokens use, and one that none do."""
+    """It has a buffer, a fixed weight, a weight that only some ranks' tokens use, and one that none do."""
 
     def __init__(self, shape):
         super().__init__()
         self.direction = nn.Buffer(torch.randn(shape.hidden_size) / shape.hidden_size**0.5, persistent=False)
+        self.fixed = nn.Parameter(torch.eye(shape.hidden_size), requires_grad=False)
         self.usual, self.rare, self.unused = (nn.Linear(shape.hidden_size, shape.hidden_size) for _ in range(3))
 
     def forward(self, x):
-        output, is_rare = self.usual(x), x @ self.direction > 1.5
+        output, is_rare = self.usual(x @ self.fixed), x @ self.direction > 1.5
         return output + self.rare(x) * is_rare[..., None] if is_rare.any() else output

@@ -101,17 +101,21 @@ class PluginMixer(PluginPart, Mixer):
 def _weights_of(part: PluginPart) -> dict[str, Weight]:
     import torch
 
-    with torch.device("meta"):
+    with torch.device("meta"), torch.inference_mode(False):
         module = part.instance()
 
-    def role(name: str, shape: Sequence[int]) -> Role:
-        is_matrix = len(shape) > 1 and min(shape[-2:]) > 1 and name not in getattr(module, "vectors", ())
-        return OWN_MATRIX if is_matrix else OWN_VECTOR
+    owners = module.named_modules()
+    vectors = {f"{path}.{name}".lstrip(".") for path, owner in owners for name in getattr(owner, "vectors", ())}
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    if unknown := vectors - tensors.keys():
+        raise ValueError(f"`vectors` lists {min(unknown)}, which is none of its parameters")
 
-    weights = {
-        name: Weight(tuple(tensor.shape), role(name, tensor.shape)) for name, tensor in module.named_parameters()
-    }
-    return weights | {name: Weight(tuple(tensor.shape), OWN_BUFFER) for name, tensor in module.named_buffers()}
+    def role(name: str, tensor: Any) -> Role:
+        if not tensor.requires_grad:
+            return OWN_BUFFER
+        return OWN_MATRIX if tensor.dim() > 1 and min(tensor.shape[-2:]) > 1 and name not in vectors else OWN_VECTOR
+
+    return {name: Weight(tuple(tensor.shape), role(name, tensor)) for name, tensor in tensors.items()}
 
 
 class _CostlessContext:

@@ -60,3 +60,4 @@ def test_buffers_and_weights_that_some_ranks_do_not_use(results):
     direction = shared["state"][f"weights/{part}.direction"]
     assert direction.any()
     assert torch.equal(direction, early["state"][f"weights/{part}.direction"])
+    assert torch.equal(shared["state"][f"weights/{part}.fixed"], torch.eye(32))

@@ -8,15 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pretrain.checkpoint.model_code import model_origin
 from pretrain.checkpoint.plugin_code import plugin_code
 from pretrain.common.errors import UserError
+from pretrain.common.provenance import differences
 from pretrain.config.layout import layout_for
 from pretrain.config.plugins import use_plugins_of
-from tests.support import reference
+from tests.support import layer_plugins, reference
 from tests.support.commands import Job, run
 from tests.support.exported import IDS, WITHOUT_US
 from tests.support.layer_plugins import AWKWARD, EXAMPLES, FILES, PLUGIN, UNCACHED
 from tests.support.models import generated, load, padded_prompts, random_export, relative_error
+from tests.support.plugins import edit
 from tests.support.small import small_config
 
 
@@ -86,6 +89,8 @@ def test_an_export_runs_without_this_package(exports, tmp_path):
 def test_a_mixer_without_a_cache_generates_and_refuses_one(exports):
     model = load(exports(*UNCACHED))
     assert model.generate(IDS, max_new_tokens=2)[0, IDS.shape[1]] == model(IDS).logits[0, -1].argmax()
+    padded = padded_prompts()
+    assert relative_error(model(**padded).logits[1, 4:], model(padded["input_ids"][1:2, 4:]).logits[0]) < 1e-5
     with pytest.raises(ValueError, match=r"'running_mean' needs the whole sequence"):
         model.generate(IDS, max_new_tokens=2, use_cache=True)
     with pytest.raises(ValueError, match=r"'running_mean' needs the whole sequence"):
@@ -108,10 +113,34 @@ def test_tensor_parallelism_and_paged_caches_are_refused(exports):
         (0, "values * input_gate", "values * input_gate.flip(1)", "neither later tokens nor other sequences"),
         (0, "values * input_gate", "values * input_gate.mean(0)", "neither later tokens nor other sequences"),
         (0, "values * input_gate", "values * input_gate.cumsum(1)", "it needs cached=False"),
+        (
+            0,
+            "* input_gate",
+            "* input_gate[:, torch.arange(x.shape[1]).where(torch.arange(x.shape[1]) < 32, -1)]",
+            "later",
+        ),
+        (
+            0,
+            "        self.outward =",
+            "        self.scale = torch.ones(1)\n        self.outward =",
+            "scale would not be saved",
+        ),
+        (
+            0,
+            "        self.outward =",
+            "        self.scale = nn.Buffer(torch.ones(()))\n        self.outward =",
+            "scale must be",
+        ),
+        (1, "scores.float()", "(scores * scores.mean())", "auxiliary loss must depend on neither"),
         (0, "reach=TAPS - 1", "reach=1", "distances from 1 to its reach, 1"),
-        (0, "values * input_gate", "nn.functional.dropout(values)", "the same finite result"),
-        (0, "nn.Parameter(torch.full((TAPS, shape.hidden_size), 1 / TAPS))", "torch.ones(TAPS, 1)", "meta"),
-        (1, "self.router(x)", "self.router(x.cumsum(1))", "must treat each token separately"),
+        (0, "values * input_gate", "nn.functional.dropout(values)", "no dropout"),
+        (
+            0,
+            "nn.Parameter(torch.full((TAPS, shape.hidden_size), 1 / TAPS))",
+            "torch.ones(TAPS, 1)",
+            "`vectors` lists taps",
+        ),
+        (1, "self.router(x)", "self.router(x.cumsum(1))", "on no other token"),
         (1, ".square()\n", ".square().mean()\n", r"any auxiliary loss as \[batch, tokens\]"),
         (1, "        scores =", "        self.down.data[0, 0] = 0\n        scores =", "not change"),
     ],
@@ -121,12 +150,27 @@ def test_a_layer_whose_result_would_depend_on_the_layout_or_the_cache_is_refused
     assert found
     plugin.write_text(start + new + end)
     config = small_config(f"plugins={plugin}", ["model.mixer=short_conv", "model.feed_forward=soft_experts"][example])
-    use_plugins_of(config)
     with pytest.raises(UserError, match=rf"idea\.py failed at line \d+: .*{cause}"):
+        use_plugins_of(config)
         plugin_code(config)
 
 
-def test_a_mixer_that_crosses_masked_documents_is_refused():
-    use_plugins_of(config := small_config(*UNCACHED, "data.mask_documents=true"))
-    with pytest.raises(UserError, match=r"must start again where context\.depth is 0"):
+def edited(tmp_path, source, old, new, *settings):
+    edit(plugin := shutil.copy(source, tmp_path / "idea.py"), old, new)
+    use_plugins_of(config := small_config(f"plugins={plugin}", *settings))
+    return config
+
+
+def test_a_mixer_that_crosses_padding_and_documents_is_refused(tmp_path):
+    config = edited(tmp_path, layer_plugins.__file__, " & (back <= context.depth[..., None])", "", *UNCACHED[1:])
+    with pytest.raises(UserError, match=r"start again where context\.depth is 0"):
         plugin_code(config)
+
+
+def test_a_layer_is_identified_at_its_own_shape(tmp_path):
+    def code(old, new):
+        return model_origin(edited(tmp_path, FILES[1], old, new, "model.feed_forward=soft_experts").model.architecture)
+
+    assert code("= 4, ", "= 22, ") != code("= 4, ", "= 11, ")
+    assert not differences(code(".relu().square()", ".relu() ** 2"), code("1e-3", "0.001"))
+    assert differences(code(".relu().square()", ".relu()"), code("1e-3", "0.001"))
