@@ -127,7 +127,7 @@ def steps_table(config: RunConfig, cluster: Cluster, scratch: Path) -> Table:
         add(
             "measured", config.tokens_per_step / middle["tokens_per_second"], middle["mfu"], middle["peak_device_bytes"]
         )
-    for file in (None, *(scratch / "doctor").glob("*.json")):
+    for file in (None, *(scratch / "doctor").glob("[!.]*.json")):
         name = "this node's" if file else "assumed"
         plan = make_plan(config, cluster, speeds_of(cluster.kind, file))
         if step := plan["prediction"]:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from pretrain.model.context import Context, training_contexts
+from pretrain.model.from_plugin import PluginModule
 from pretrain.model.layers import Layers
 from pretrain.model.part import Place
-from pretrain.model.plugin_part import PluginModule
 from pretrain.model.rope import Rotation
 from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.part import Cache

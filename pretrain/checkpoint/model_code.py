@@ -15,10 +15,10 @@ from torch import Tensor
 from pretrain.common.provenance import CONTEXT_CODE, MODEL_CODE, Origin, require_same
 from pretrain.model.context import training_contexts
 from pretrain.model.decoder import Decoder, meta_model
+from pretrain.model.from_plugin import PluginModule
 from pretrain.model.layers import Layers
 from pretrain.model.lookback import document_depth
 from pretrain.model.part import Place
-from pretrain.model.plugin_part import PluginModule
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.plugin_parts import PluginPart

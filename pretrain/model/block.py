@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from pretrain.model.context import Context, Rows
 from pretrain.model.feed_forward.mlp import MLP
+from pretrain.model.from_plugin import PluginModule
 from pretrain.model.layers import Layers
 from pretrain.model.memory.engram import Engram
 from pretrain.model.memory.per_layer import PerLayerEmbedding
 from pretrain.model.mixers.attention import Attention
 from pretrain.model.mixers.latent_attention import LatentAttention
 from pretrain.model.part import PartModule, Place
-from pretrain.model.plugin_part import PluginModule
 from pretrain.model.residual import Stream, residual_for
 from pretrain.model.spec.attention import AttentionSpec
 from pretrain.model.spec.block import BlockSpec

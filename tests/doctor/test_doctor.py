@@ -67,7 +67,7 @@ def test_it_passes_this_machine_and_plan_takes_the_speeds(cli, tmp_path):
     out = run([*PRETRAIN, "doctor", *settings], cwd=tmp_path).ok().out
     assert "(TP2 × DP1, bf16, compiled) give the plain path's gradients" in out
     assert "Attention uses SDPA" in out and out.endswith("This node is ready.\n")
-    (file,) = (tmp_path / "runs" / "doctor").iterdir()
+    (file,) = (tmp_path / "runs" / "doctor").glob("[!.]*")
     measured = json.loads(file.read_text())
     assert {"matmul_tflops", "attention_tflops", "memory_bandwidth", "link_bandwidth"} <= measured.keys()
     plan = json.loads(cli("plan", *settings, "--gpu", "cpu", "--gpus", 2, "--hardware", file, "--json").ok().out)

@@ -137,9 +137,16 @@ class _CostlessContext:
 
 @functools.cache
 def _costs_of(part: PluginPart) -> _Costs:
-    """From a real forward pass, since a part such as a mixture of experts depends on its input's values."""
+    """What more tokens add. A part may also keep something for all of them, such as a reshaped weight."""
     if part.plugin is None:
         return _Costs()
+    few, more = _measured(part, MEASURED_TOKENS), _measured(part, 2 * MEASURED_TOKENS)
+    kept_values = max(more.kept_values - few.kept_values, 0) / MEASURED_TOKENS
+    return _Costs((more.flops - few.flops) // MEASURED_TOKENS, kept_values, more.attends)
+
+
+def _measured(part: PluginPart, tokens: int) -> _Costs:
+    """From a real forward pass, since a part such as a mixture of experts depends on its input's values."""
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -150,8 +157,8 @@ def _costs_of(part: PluginPart) -> _Costs:
         return tensor
 
     with torch.device("cpu"), torch.enable_grad():
-        module, context = part.instance(), _CostlessContext(torch.arange(MEASURED_TOKENS)[None])
-        x = torch.randn(1, MEASURED_TOKENS, part.shape.hidden_size, generator=torch.Generator(), requires_grad=True)
+        module, context = part.instance(), _CostlessContext(torch.arange(tokens)[None])
+        x = torch.randn(1, tokens, part.shape.hidden_size, generator=torch.Generator(), requires_grad=True)
         with (
             FlopCounterMode(display=False) as counter,
             torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved),
@@ -159,5 +166,4 @@ def _costs_of(part: PluginPart) -> _Costs:
             module(x, context) if isinstance(part, Mixer) else module(x)
     for tensor in (x, *module.parameters(), *module.buffers()):
         kept.pop(tensor.untyped_storage().data_ptr(), None)
-    flops = counter.get_total_flops() // MEASURED_TOKENS
-    return _Costs(flops, sum(kept.values()) / MEASURED_TOKENS, context.has_attended)
+    return _Costs(counter.get_total_flops(), sum(kept.values()), context.has_attended)

@@ -143,7 +143,8 @@ def test_a_model_whose_plugin_only_trained_it_needs_no_trust(tmp_path, prepared)
         pretrain(tmp_path, "generate", "export", "--prompt", "The"),
     ]
     assert not any(HAS_RUN in outcome.ok().out for outcome in outcomes)
-    assert (tmp_path / "export" / "plugin_my_idea.py").read_text() == (tmp_path / "my-idea.py").read_text()
+    (copy,) = (tmp_path / "export").glob("plugin_*")
+    assert copy.read_text() == (tmp_path / "my-idea.py").read_text()
 
 
 def test_a_run_starts_from_an_export_with_its_own_plugin(lab, tmp_path, prepared):
