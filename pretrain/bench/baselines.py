@@ -64,7 +64,7 @@ class StockLlama:
             "train_micro_batch_size_per_gpu": layout.micro_batch_size,
             "gradient_accumulation_steps": layout.accumulation,
             "gradient_clipping": settings.clip,
-            "bf16": {"enabled": config.train.precision == "bf16"},
+            "bf16": {"enabled": config.train.dtype == "bf16"},
             "timers": {"throughput": {"enabled": False}},
             "zero_optimization": offload if memory else {"stage": 1},
         }

@@ -15,7 +15,7 @@ from pretrain.runtime.resources import local_gpus
 def bench_overlap(config: RunConfig, ranks: int | None, steps: int, trace: Path) -> dict[str, Any]:
     if not config.model.architecture.has_tables:
         raise UserError("This model has no tables to wait for. Choose a config with model.attention memory.")
-    ranks = ranks or local_gpus() or config.parallel.tensor
+    ranks = ranks or local_gpus() or config.parallel.fewest_ranks
     if 0 < local_gpus() < ranks:
         raise UserError(f"--ranks is {ranks}, but this machine has {local_gpus()} GPUs.")
     layout = layout_for(config, ranks)

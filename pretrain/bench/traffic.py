@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+# The operators that the compiler turns `torch.distributed`'s calls into.
+COMPILED_COLLECTIVES = "_c10d_functional"
+
 
 class Traffic(TorchDispatchMode):
     """By `label()` at the time. A collective counts what a ring sends, whatever the backend makes of it."""
@@ -23,7 +26,7 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.namespace == "c10d":
+        if is_collective(func):
             self.calls[self._label()] += 1
             self.sent[self._label()] += sent_by(func, args)[1]
         elif func is torch.ops.aten.copy_.default and args[0].is_cpu != args[1].is_cpu:
@@ -33,8 +36,16 @@ class Traffic(TorchDispatchMode):
         return result
 
 
+def is_collective(operator: Any) -> bool:
+    """Context parallelism's all-to-all is the only one that is ever compiled."""
+    return operator.namespace == "c10d" or operator is torch.ops._c10d_functional.all_to_all_single.default
+
+
 def sent_by(collective: Any, args: Any) -> tuple[dist.ProcessGroup, int]:
     """The group of a c10d operator's call, and the bytes that this rank sends."""
+    if collective.namespace == COMPILED_COLLECTIVES:
+        group = dist.distributed_c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
+        return group, round(args[0].nbytes * (1 - 1 / group.size()))
     place = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
     name, group = collective._opname, dist.ProcessGroup.unbox(args[place])
     # The inputs come just before the group.

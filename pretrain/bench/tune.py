@@ -59,8 +59,7 @@ class Tuner:
 
     def search(self) -> Trial:
         planned = self._by_predicted_speed()
-        if self.ranks % self.config.parallel.tensor == 0:
-            self._try({})
+        self._try({})
         self._try(planned[0])
         if self.best is None:
             self._try(planned[-1])
@@ -94,10 +93,12 @@ class Tuner:
 
     def _try(self, changes: Changes) -> None:
         config = with_changes(self.config, changes)
+        if not layouts.fits(config, self.ranks, self._machine):
+            return
         layout, train = layout_for(config, self.ranks), config.train
         # Micro-batch sizes above a rank's share of the batch all come to the same.
         identity = layout, config.parallel, train.activation_checkpointing, train.attention_kernel
-        if identity in self._tried or memory.overflow(config, layout, self._machine):
+        if identity in self._tried:
             return
         self._tried.append(identity)
         self.trials.append(trial := Trial(layouts.differences(self.config, changes)))

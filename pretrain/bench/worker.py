@@ -40,14 +40,18 @@ OUR_LINES = {"ma": ["model.attention=memory"], "standard": ["model.attention=sta
 class Worker:
     def __init__(self, line: str, config: RunConfig, device: Device) -> None:
         """The line "peak" has no trainer, and only times kernels."""
-        ours, changes = line in OUR_LINES, OUR_LINES.get(line, [] if line == "peak" else ["parallel.tensor=1"])
+        ours, changes = (
+            line in OUR_LINES,
+            OUR_LINES.get(line, [] if line == "peak" else ["parallel.tensor=1", "parallel.context=1"]),
+        )
         self._config, self._device, self._steps = with_overrides(config, changes), device, 0
         self._layout = layout_for(self._config, dist.get_world_size())
+        self._batch_share = dist.get_rank() // (self._layout.tensor * self._layout.context)
         self._trainer, self._traffic = None, Traffic()
         self._step: Callable[[Batch], Any] = lambda batch: None
         device.prepare_for(compute_dtype(config))
         if ours:
-            groups = ProcessGroups(self._layout.tensor, config.model.architecture.num_kv_heads)
+            groups = ProcessGroups(self._layout, config.model.architecture.num_kv_heads)
             self._trainer = trainer = Trainer(self._config, groups, device)
             state.initialize_weights(trainer.model, config.seed)
             self._step = self._own_step
@@ -69,7 +73,7 @@ class Worker:
 
     def step(self) -> dict[str, Any]:
         self._steps += 1
-        batch = random_batch(self._config, self._layout, [self._steps, dist.get_rank() // self._layout.tensor])
+        batch = random_batch(self._config, self._layout, [self._steps, self._batch_share])
         seconds, loss = self._timed(lambda: self._step(batch))
         phases = self._trainer.timer.take() if self._trainer else {}
         phases.pop(OTHER, None)  # mostly the other trainers' turns
@@ -86,7 +90,7 @@ class Worker:
     def _back_to_back(self, steps: int) -> list[tuple[float, dict[str, float]]]:
         """Steps as the training loop takes them. Returns when each ended, and its phases."""
         assert self._trainer
-        trainer, rank, records = self._trainer, dist.get_rank() // self._layout.tensor, []
+        trainer, rank, records = self._trainer, self._batch_share, []
         batches = [random_batch(self._config, self._layout, [step, rank]) for step in range(steps)]
         index = functools.partial(trainer.index, ranks=trainer.groups.loading)
         for indexed in prefetch(index, batches, workers=1, depth=2):
@@ -117,7 +121,7 @@ class Worker:
     def count(self) -> dict[str, Any]:
         """Peak memory so far, then the traffic of one more step, as sums over the ranks."""
         peaks, traffic = self._device.peak_bytes(), self._traffic
-        batch = random_batch(self._config, self._layout, [0, dist.get_rank() // self._layout.tensor])
+        batch = random_batch(self._config, self._layout, [0, self._batch_share])
         for tables in self._trainer.model.tables if self._trainer else ():
             tables.update.worker.submit(traffic.__enter__).result()  # a dispatch mode sees only its own thread
         if self._device.is_cuda or dist.get_world_size() > 1:  # one CPU rank has nowhere to send anything

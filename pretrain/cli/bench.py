@@ -59,7 +59,7 @@ def train(
 )
 @options.overrides
 @click.option(
-    "--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or parallel.tensor on a CPU]"
+    "--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or on a CPU the fewest that work]"
 )
 @click.option("--steps", type=options.COUNT, default=10, help="The number of timed steps.")
 @out_option

@@ -16,7 +16,7 @@ from pretrain.plan.hardware import GPUS, speeds_of
 @click.option(
     "--ranks",
     type=options.COUNT,
-    help="The number of processes to start.  [default: one per GPU, or parallel.tensor on a CPU]",
+    help="The number of processes to start.  [default: one per GPU, or on a CPU the fewest that work]",
 )
 @options.allow_changes
 @options.from_step
@@ -76,7 +76,9 @@ def plan(
         config = load_config(name, overrides)
         result, as_text = make_plan(config, cluster, speeds), plan_text
         if trace:
-            result["traced"] = trace_step(config, gpus, GPUS[gpu].generation if gpu in GPUS else None)
+            result["traced"] = trace_step(
+                config, gpus, cluster.gpus_per_node, GPUS[gpu].generation if gpu in GPUS else None
+            )
     elif name or not sweep:
         raise click.UsageError("Give either --config or --sweep.")
     elif trace:

@@ -14,7 +14,7 @@ from pretrain.common.errors import UserError
 @options.overrides
 @click.option("--out", type=options.PATH, required=True, metavar="FILE", help="The config file to write.")
 @click.option(
-    "--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or parallel.tensor on a CPU]"
+    "--ranks", type=options.COUNT, help="The number of ranks.  [default: one per GPU, or on a CPU the fewest that work]"
 )
 @click.option("--steps", type=options.COUNT, default=5, help="The number of timed steps for each layout.")
 @click.option("--submit", is_flag=True, help="Tune on one node of the Slurm cluster instead of on this machine.")
@@ -48,7 +48,7 @@ def tune(
     from pretrain.bench.tune import Tuner
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    tuner = Tuner(config, ranks or local_gpus() or config.parallel.tensor, steps)
+    tuner = Tuner(config, ranks or local_gpus() or config.parallel.fewest_ranks, steps)
     best = tuner.search()
     click.echo(tuner.table().as_text())
     # A config's run_dir would otherwise follow its file's name, and a run that has begun would start again.

@@ -10,6 +10,7 @@ from pretrain.checkpoint import store
 from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.common.errors import UserError
+from pretrain.config.fp8 import require_fp8_device, require_torchao
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments
 from pretrain.config.plugin_digest import plugin_origin
@@ -17,8 +18,9 @@ from pretrain.config.plugin_files import read_plugins
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.run_data import RunData
+from pretrain.plan.advice import memory_advice
 from pretrain.plan.hardware import GPUS
-from pretrain.plan.memory import GIB, Machine, memory_advice
+from pretrain.plan.memory import GIB, Machine
 from pretrain.runs.branch import check_branch, require_apart, require_same_parent, starts_as_branch, warn_if_prunable
 from pretrain.runs.resume import ResumeOptions, check_continuation
 from pretrain.runs.starting_point import chosen_checkpoint
@@ -41,6 +43,8 @@ def warning_if(dry_run: bool) -> Iterator[None]:
 
 def check_training(config: RunConfig, name: str, site: Site, nodes: int, options: ResumeOptions, dry_run: bool) -> None:
     try_plugins(config)
+    require_torchao(config)
+    require_fp8_device(config, GPUS[site.gpu].generation if site.gpu else None)
     origin: dict[str, Any] = dict(plugin_origin(config, read_plugins(config.plugins)))
     with warning_if(dry_run):
         run_data = RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
@@ -74,7 +78,7 @@ def check_memory(config: RunConfig, site: Site, nodes: int) -> None:
     if not (site.gpus_per_node and config.train.check_memory):
         return
     machine = Machine(int(GPUS[site.gpu or ASSUMED_GPU].memory_gib * GIB), 2**62, site.tasks)
-    if (problem := memory_advice(config, layout_for(config, nodes * site.tasks), machine)) is None:
+    if (problem := memory_advice(config, layout_for(config, nodes * site.tasks, site.tasks), machine)) is None:
         return
     if site.gpu:
         raise UserError(f"{problem}\nThese figures are estimates. To try anyway, add --set train.check_memory=false")

@@ -42,7 +42,7 @@ class Job:
 
 
 def training(config: RunConfig, site: Site, nodes: int, resume: ResumeOptions) -> Job:
-    layout_for(config, nodes * site.tasks)
+    layout_for(config, nodes * site.tasks, site.tasks)
     if site.tasks % config.parallel.tensor and site.gpus_per_node:
         raise UserError(
             f"parallel.tensor {config.parallel.tensor} must divide the number of tasks per node, {site.tasks}."

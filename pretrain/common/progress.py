@@ -58,3 +58,6 @@ def show_messages(shown: bool = True) -> None:
     logger = logging.getLogger("pretrain")
     logger.handlers, logger.propagate = [AboveTheBar()], False
     logger.setLevel(logging.INFO if shown else logging.ERROR)
+    # transformers imports torchao wherever it is installed, which then warns of kernels that we never call.
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils._pytree").disabled = True

@@ -12,7 +12,7 @@ def why_no_flash(config: RunConfig, generation: int | None, has_package: bool = 
         return "it needs a CUDA device"
     if generation < AMPERE:
         return "it needs an Ampere or newer GPU"
-    if config.train.precision != "bf16":
+    if config.train.dtype != "bf16":
         return "it needs bf16"
     if config.model.architecture.score_size > 256:
         return "it needs a head dimension of at most 256"

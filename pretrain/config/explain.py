@@ -1,6 +1,7 @@
 """Turns the schema's validation errors into one message."""
 
 import difflib
+import functools
 import json
 import re
 from typing import Any, get_args
@@ -29,6 +30,7 @@ def sections_in(annotation: Any) -> list[type[Section]]:
     return [annotation] if isinstance(annotation, type) and issubclass(annotation, Section) else []
 
 
+@functools.cache
 def takes_text(key: str) -> bool:
     try:
         TypeAdapter(known_keys()[key]).validate_python("any text", strict=True)

@@ -340,12 +340,12 @@ class TrainConfig(Section):
     """Sequences in a step. Masked ones pad it if the ranks do not divide it."""
     micro_batch_size: Count = 4
     """The most sequences in a forward pass."""
-    precision: Literal["bf16", "fp32"] = "bf16"
-    """Master weights, optimizer state and summed gradients are always fp32."""
+    precision: Literal["bf16", "fp32", "fp8"] = "bf16"
+    """`fp8` is bf16 with the blocks' products in FP8. Master weights, moments and summed gradients are fp32."""
     compile: bool = True
     """Uses `torch.compile`."""
-    activation_checkpointing: bool = False
-    """Recomputes each layer in the backward pass."""
+    activation_checkpointing: bool | Literal["selective"] = False
+    """True recomputes each layer in the backward pass, and `selective` only its norms and activation."""
     attention_kernel: Literal["auto", "flash", "sdpa"] = "auto"
     """`flash` needs the flash-attn package."""
     loss_chunk_tokens: Count = 2048
@@ -367,7 +367,20 @@ class TrainConfig(Section):
 
     @property
     def bytes_per_value(self) -> int:
-        return 2 if self.precision == "bf16" else 4
+        return 2 if self.dtype == "bf16" else 4
+
+    @property
+    def dtype(self) -> str:
+        """Of the weights and activations."""
+        return "fp32" if self.precision == "fp32" else "bf16"
+
+    @property
+    def recomputes_blocks(self) -> bool:
+        return self.activation_checkpointing is True
+
+    @property
+    def recomputes_selectively(self) -> bool:
+        return self.activation_checkpointing == "selective"
 
 
 class OptimizerConfig(Section):
@@ -415,6 +428,10 @@ class ParallelConfig(Section):
     """TP. It must divide the ranks, the heads and the MLP's size, and divide or be a multiple of the KV heads."""
     sequence: bool = False
     """Tensor ranks also split the tokens between the products. `tensor` must divide `data.seq_len`."""
+    context: Count = 1
+    """The ranks that share each sequence. It must divide `data.seq_len`, and each tensor rank's heads."""
+    sharding: Literal["optimizer", "hybrid", "full"] = "optimizer"
+    """Of the backbone: only its optimizer state, or its weights and gradients too, within a node or over all."""
     offload_tables: bool = True
     """Keeps the tables' optimizer state on the host."""
     table_exchange: Literal["rows", "whole"] = "rows"
@@ -423,6 +440,10 @@ class ParallelConfig(Section):
     """Steps every row, or only those with a gradient. Both give AdamW's result."""
     table_weights: Literal["auto", "device", "host"] = "auto"
     """`host` never puts a table on the GPU. `auto` does that for hashed tables under the touched update."""
+
+    @property
+    def fewest_ranks(self) -> int:
+        return self.tensor * self.context
 
 
 class CheckpointConfig(Section):

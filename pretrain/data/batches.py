@@ -62,9 +62,12 @@ class Loader:
         self.order = Order(self.sizes, weights, seed)
 
     def batch(self, position: int, size: int, layout: Layout, data_rank: int) -> Batch:
-        """This rank's part of the `size` sequences from `position`, padded with fully masked sequences."""
+        """This rank's part of the `size` sequences from `position`, padded with fully masked sequences.
+
+        Ranks that share sequences all get them whole.
+        """
         length = self._seq_len
-        own = np.array_split(np.arange(position, position + size), layout.data)[data_rank]
+        own = np.array_split(np.arange(position, position + size), layout.batch_shares)[data_rank // layout.context]
         shape = (layout.accumulation, layout.micro_batch_size, length)
         tokens = np.zeros((shape[0] * shape[1], length + 1), np.int64)
         starts = np.zeros((len(tokens), length), bool)

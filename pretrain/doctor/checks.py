@@ -32,7 +32,7 @@ class Finding(NamedTuple):
 
 def examine(config: RunConfig | None, ranks: int | None, out: Path) -> Iterator[Finding]:
     """Without a config it tries a tiny model in the paper presets' layout and precision, and measures no speeds."""
-    ranks = ranks or local_gpus() or max(config.parallel.tensor if config else 1, 2)
+    ranks = ranks or local_gpus() or max(config.parallel.fewest_ranks if config else 1, 2)
     tried = config or load_config("ma_tiny", ["train.precision=bf16", f"parallel.tensor={1 if ranks % 2 else 2}"])
     checks: dict[str, Callable[[], str]] = {
         "versions": _versions,

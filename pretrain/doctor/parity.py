@@ -36,8 +36,8 @@ PLAIN_PATH = {
     "train.micro_batch_size": 1,
 }
 # By precision, the largest relative error of a loss and of a moment. bf16's rounding alone gives the presets' moments
-# up to 8%, and a gradient that lacks another rank's term is off by half or more.
-TOLERANCES = {"bf16": (2e-3, 0.2), "fp32": (1e-4, 2e-3)}
+# up to 8% and FP8's up to 20%, and a gradient that lacks another rank's term is off by half or more.
+TOLERANCES = {"bf16": (2e-3, 0.2), "fp32": (1e-4, 2e-3), "fp8": (1e-2, 0.35)}
 
 
 class Trained(NamedTuple):
@@ -55,11 +55,11 @@ def compare_with_plain_path(config: RunConfig, ranks: int) -> str:
         plain = _train(with_changes(sample, PLAIN_PATH), 1, folder / "plain")
         errors = _moment_errors(found.state, plain.state)
     remarks = re.findall("Attention uses .*", found.log)
-    if config.train.precision == "bf16" and (magnifying := _parts_that_magnify_rounding(sample)):
+    if config.train.dtype == "bf16" and (magnifying := _parts_that_magnify_rounding(sample)):
         errors = {name: error for name, error in errors.items() if not name.startswith(magnifying)}
         remarks.append("The own weights of Engram and of plugins' layers are compared only in fp32.")
     layout, (loss_tolerance, tolerance) = layout_for(sample, ranks), TOLERANCES[config.train.precision]
-    path = f"TP{layout.tensor} × DP{layout.data}, {config.train.precision}, "
+    path = f"{layout.split}, {config.train.precision}, "
     path += "compiled" if config.train.compile else "not compiled"
     if not all(math.isclose(*pair, rel_tol=loss_tolerance) for pair in zip(found.losses, plain.losses, strict=True)):
         raise UserError(f"The losses are {found.losses} ({path}), but {plain.losses} on the plain path.")

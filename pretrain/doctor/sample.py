@@ -12,7 +12,8 @@ from pretrain.model.spec.block import BlockSpec
 STEPS = 2
 # Of the vocabulary and of hashed tables. More would only make the checkpoints larger.
 MOST_ROWS = 8192
-LONGEST_ON_CPU = 128
+# The plain path keeps whole sequences on one rank, in fp32.
+LONGEST_ON_GPU, LONGEST_ON_CPU = 8192, 128
 
 
 def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
@@ -24,14 +25,16 @@ def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
         model["ngram_rows"] = min(config.model.ngram_rows, MOST_ROWS)
     if config.model.engram_layers:
         model["engram_rows"] = min(config.model.engram_rows, MOST_ROWS)
+    split = config.parallel.fewest_ranks
+    length = min(length, LONGEST_ON_GPU // split * split if on_gpu else LONGEST_ON_CPU * split)
     if not on_gpu:
-        length, micro_batch_size = min(length, LONGEST_ON_CPU * layout.tensor), min(micro_batch_size, 2)
-        if config.model.window and config.model.window < config.data.seq_len:
-            model["window"] = min(config.model.window, length - 1)
+        micro_batch_size = min(micro_batch_size, 2)
+    if config.model.window and length <= config.model.window < config.data.seq_len:
+        model["window"] = length - 1
     train = {
         "steps": STEPS,
         "micro_batch_size": micro_batch_size,
-        "global_batch_size": micro_batch_size * layout.data * min(layout.accumulation, 2),
+        "global_batch_size": micro_batch_size * layout.batch_shares * min(layout.accumulation, 2),
         "stall_minutes": 5,
         **{"stop_at_step": None, "init_from": None, "branch_from": None, "graft": False},
     }

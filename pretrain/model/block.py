@@ -1,6 +1,6 @@
 """A block, built from its spec. Its modules' names are the tensor names of checkpoints and exports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -70,17 +70,20 @@ class Block(nn.Module):
                 losses.append(loss)
             return output
 
+        def normalised(norm: nn.Module, x: Tensor) -> Tensor:
+            return context.cheaply(lambda: norm(x))
+
         hidden = self.attn_res(stream)  # [batch, tokens, hidden_size]
         for name in self.before:
             stream = self.attn_res.add(stream, run(getattr(self, name), hidden))
             hidden = stream[-1]
         added = self.attn.before_norm(rows)
         if added is None:
-            mixed = run(self.attn, self.attn_norm(hidden))
+            mixed = run(self.attn, normalised(self.attn_norm, hidden))
         else:
-            mixed = added + run(self.attn, self.attn_norm(hidden + added))
+            mixed = added + run(self.attn, normalised(self.attn_norm, hidden + added))
         stream = self.attn_res.add(stream, mixed)
-        stream = self.mlp_res.add(stream, run(self.mlp, self.mlp_norm(self.mlp_res(stream))))
+        stream = self.mlp_res.add(stream, run(self.mlp, normalised(self.mlp_norm, self.mlp_res(stream))))
         for name in self.after:
             stream = self.mlp_res.add(stream, run(getattr(self, name), stream[-1]))
         return BlockOutput(stream, total_of(losses))
@@ -94,5 +97,6 @@ class Block(nn.Module):
         return rows if norm is None else norm(rows)
 
 
-def total_of(losses: list[Tensor]) -> Tensor | None:
-    return sum(losses[1:], losses[0]) if losses else None
+def total_of(losses: Sequence[Tensor | None]) -> Tensor | None:
+    given = [loss for loss in losses if loss is not None]
+    return sum(given[1:], given[0]) if given else None

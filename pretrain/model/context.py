@@ -1,6 +1,6 @@
 """What a block's parts are given beside their input: the layer's own rotation and mask, and the earlier tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -48,10 +48,16 @@ class WholeSequences(NamedTuple):
         return attend(q, k, v, self.mask)
 
 
+def _at_once(compute: Callable[[], Tensor]) -> Tensor:
+    return compute()
+
+
 class Context(NamedTuple):
     rotation: Rotation
     attention: AttentionBackend
     lookback: Lookback
+    # Computes a product's input that costs less to compute again than to keep.
+    cheaply: Callable[[Callable[[], Tensor]], Tensor] = _at_once
 
 
 def training_contexts(

@@ -1,5 +1,7 @@
 """The decoder: an embedding, a list of blocks, and a final norm."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +23,13 @@ class Decoded(NamedTuple):
     hidden: Tensor
     # [batch, tokens], or None if no part has one.
     auxiliary_loss: Tensor | None
+
+
+class BlockGroup(NamedTuple):
+    """Consecutive blocks, which run within `call(function, *stream)`. It may first fetch their weights."""
+
+    layers: range
+    call: Callable[..., BlockOutput] = operator.call
 
 
 class Decoder(nn.Module):
@@ -48,18 +57,31 @@ class Decoder(nn.Module):
         return (embedded, embedded) if self._keeps_embedding else (embedded,)
 
     def forward(
-        self, embedded: Tensor, rows_of: Callable[[int], Rows], contexts: Sequence[Context], recompute: bool = False
+        self,
+        embedded: Tensor,
+        rows_of: Callable[[int], Rows],
+        contexts: Sequence[Context],
+        recompute: bool = False,
+        groups: Sequence[BlockGroup] = (),
     ) -> Decoded:
         """With `recompute`, the backward pass reruns each block instead of storing its insides."""
 
         def run(layer: int, *stream: Tensor) -> BlockOutput:
             return self.blocks[layer](stream, rows_of(layer), contexts[layer])
 
-        stream, losses = self.first_stream(self._sharding.scatter_tokens(embedded)), []
-        for layer in range(len(self.layers)):
-            stream, loss = checkpoint(run, layer, *stream, use_reentrant=False) if recompute else run(layer, *stream)
-            if loss is not None:
+        def run_group(layers: range, *stream: Tensor) -> BlockOutput:
+            losses = []
+            for layer in layers:
+                stream, loss = (
+                    checkpoint(run, layer, *stream, use_reentrant=False) if recompute else run(layer, *stream)
+                )
                 losses.append(loss)
+            return BlockOutput(stream, total_of(losses))
+
+        stream, losses = self.first_stream(self._sharding.scatter_tokens(embedded)), []
+        for group in groups or [BlockGroup(range(len(self.layers)))]:
+            stream, loss = group.call(functools.partial(run_group, group.layers), *stream)
+            losses.append(loss)
         return Decoded(self._sharding.gather_tokens(self.norm(self.final_res(stream))), total_of(losses))
 
     def with_resident_tables(self, token_ids: Tensor, recompute: bool = False, **masking: Any) -> Decoded:

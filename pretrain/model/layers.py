@@ -1,6 +1,5 @@
 """The constructors that a model is built from. Tensor parallelism replaces them and nothing else."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
@@ -25,7 +24,7 @@ class Layers:
         kinds: dict[Form, Callable[[int, int], nn.Module]] = {
             Form.COLUMN: self.column,
             Form.ROW: self.row,
-            Form.LINEAR: functools.partial(nn.Linear, bias=False),
+            Form.LINEAR: self.whole,
         }
         return declare(kinds[weight.form](inputs, outputs), weight.role)
 
@@ -38,6 +37,10 @@ class Layers:
 
     def row(self, inputs: int, outputs: int) -> nn.Module:
         """A projection that takes split inputs and gives whole outputs."""
+        return nn.Linear(inputs, outputs, bias=False)
+
+    def whole(self, inputs: int, outputs: int) -> nn.Module:
+        """A projection that every rank holds whole."""
         return nn.Linear(inputs, outputs, bias=False)
 
     def kv_heads(self, inputs: int, heads: int, head_dim: int) -> nn.Module:

@@ -1,1 +1,1 @@
-"""The backbone's optimizers, sharded over the data-parallel ranks."""
+"""The backbone's optimizers."""

@@ -1,9 +1,13 @@
 """Gradient norms that stay accurate over millions of values."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 CHUNK = 4096
+# Below this many values, copying a tensor costs less than summing it alone.
+SMALL = 2**17
 
 
 def squared_norm(flat: Tensor) -> Tensor:
@@ -11,6 +15,17 @@ def squared_norm(flat: Tensor) -> Tensor:
     in_chunks = len(flat) // CHUNK * CHUNK
     parts = (flat[:in_chunks].view(-1, CHUNK), flat[None, in_chunks:])
     return torch.cat([torch.linalg.vector_norm(part, dim=1) for part in parts]).double().square().sum()
+
+
+def squared_norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Their sum. A GPU sums each tensor as a tree, which does not drift, so one kernel takes them all."""
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    if torch.device(device).type == "cuda":
+        return torch.stack(torch._foreach_norm(list(tensors))).double().square().sum()
+    small = [tensor for tensor in tensors if len(tensor) < SMALL]
+    large = [tensor for tensor in tensors if len(tensor) >= SMALL]
+    return torch.stack([squared_norm(tensor) for tensor in (torch.cat([tensors[0][:0], *small]), *large)]).sum()
 
 
 def clip_factor(grad_norm: float, clip: float) -> float:

@@ -16,7 +16,7 @@ from pretrain.runtime import numa
 
 
 def compute_dtype(config: RunConfig) -> torch.dtype:
-    return torch.bfloat16 if config.train.precision == "bf16" else torch.float32
+    return torch.bfloat16 if config.train.dtype == "bf16" else torch.float32
 
 
 class Device:

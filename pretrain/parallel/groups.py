@@ -2,8 +2,12 @@
 
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from pretrain.config.layout import Layout
 
 # The trainer's own watchdog ends a stalled job, with a better message than a backend's timeout.
 NO_TIMEOUT = timedelta(days=7)
@@ -21,15 +25,28 @@ def _neighbours(size: int) -> list[list[int]]:
 class ProcessGroups:
     """Also what DeepSpeed calls an `mpu`; Megatron's `parallel_state` lacks two of the methods it needs."""
 
-    def __init__(self, tensor_size: int, kv_heads: int) -> None:
-        world = dist.get_world_size()
+    def __init__(self, layout: Layout, kv_heads: int) -> None:
+        world, tensor_size = dist.get_world_size(), layout.tensor
+        grid = torch.arange(world).view(layout.data, tensor_size).T
         self.tensor = _own_group(_neighbours(tensor_size))
-        self.data = _own_group([list(range(first, world, tensor_size)) for first in range(tensor_size)])
+        self.data = _own_group(grid.tolist())
+        self.context = _own_group(grid.reshape(-1, layout.context).tolist())
+        # The backbone is sharded over some of those, and the others hold copies of the shards.
+        by_copy = grid.reshape(tensor_size, layout.copies, layout.shards)
+        self.shards = self.data if layout.copies == 1 else _own_group(by_copy.flatten(0, 1).tolist())
+        self.copies = _own_group(by_copy.mT.flatten(0, 1).tolist()) if layout.copies > 1 else None
+        self._backbone_ranks = by_copy[self.tensor.rank()].tolist()
         # With fewer KV heads than tensor ranks, the ranks that hold copies of one head.
         self.kv_replicas = _own_group(_neighbours(max(tensor_size // kv_heads, 1)))
         # One for each thread, because the loop, the loader and the background save must not interleave collectives.
         for_host = "gloo" if dist.get_backend() == "nccl" else None
         self.host, self.loading, self.saving = (_own_group(_neighbours(world), for_host) for _ in range(3))
+
+    def backbone_mesh(self, device: torch.device) -> DeviceMesh:
+        if self.copies is None:
+            return DeviceMesh.from_group(self.shards, device.type)
+        groups, names = [self.copies, self.shards], ("copies", "shards")
+        return DeviceMesh.from_group(groups, device.type, self._backbone_ranks, mesh_dim_names=names)
 
     def get_model_parallel_group(self) -> ProcessGroup:
         return self.tensor

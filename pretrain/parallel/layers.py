@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ with warnings.catch_warnings():
 
 # Keeps the rows of the logits' matrix aligned for tensor cores.
 LOGIT_ALIGNMENT = 8
+# Takes an input and a weight, as `linear` does.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,20 @@ class Placement:
     primary: bool = True
 
 
-@dataclass
-class Fused:
-    """Column projections that are computed as one product."""
+class Fused(nn.Module):
+    """Column projections that are computed as one product. Its weight has their matrices one above another."""
 
-    projections: list[nn.Module]
-    # Their matrices one above the other. The optimizer makes it a view of the same memory.
-    weight: nn.Parameter
+    def __init__(self, projections: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.projections = list(projections)
+        self.widths = [len(projection.get_parameter("weight")) for projection in projections]
+
+    def take_weights(self) -> None:
+        """The projections give up theirs. This lies in the first, so that all blocks share one compiled graph."""
+        self.weight = nn.Parameter(torch.cat([projection.get_parameter("weight") for projection in self.projections]))
+        for projection in self.projections:
+            del projection.weight
+        self.projections[0].fused = self
 
 
 class FusedOutput:
@@ -53,22 +62,27 @@ class FusedOutput:
 
 
 class Row(tensor_parallel.RowParallelLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x)[0]
-
-
-class SequenceParallelRow(tensor_parallel.RowParallelLinear):
-    ranks: SequenceParallel
+    product: Product
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ranks.row_product(x, self.weight)
+        return self.product(x, self.weight)
+
+
+class Whole(nn.Linear):
+    product: Product
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(x, self.weight)
 
 
 class MegatronLayers(Layers):
     """With one tensor rank the projections are plain ones, so that a whole block compiles as one graph."""
 
-    def __init__(self, groups: ProcessGroups, dtype: torch.dtype, device: torch.device, sequence: bool) -> None:
-        self._groups, self._dtype, self._device = groups, dtype, device
+    def __init__(
+        self, groups: ProcessGroups, dtype: torch.dtype, sequence: bool, product: Product | None = None
+    ) -> None:
+        """`product` takes the place of every product in the blocks, and its collectives then overlap with nothing."""
+        self._groups, self._is_plain, self._product = groups, product is None, product or nn.functional.linear
         self._sequence = SequenceParallel(groups.tensor) if sequence and groups.tensor.size() > 1 else None
         self.fused: list[Fused] = []
         self._size, self._rank = groups.tensor.size(), groups.tensor.rank()
@@ -98,13 +112,16 @@ class MegatronLayers(Layers):
 
     def row(self, inputs: int, outputs: int) -> nn.Module:
         if self._size == 1:
-            return super().row(inputs, outputs)
-        kind = SequenceParallelRow if self._sequence else Row
-        layer = kind(inputs, outputs, bias=False, input_is_parallel=True, skip_bias_add=False, **self._options)
-        if self._sequence:
-            layer.ranks = self._sequence
+            return self.whole(inputs, outputs)
+        layer = Row(inputs, outputs, bias=False, input_is_parallel=True, skip_bias_add=False, **self._options)
+        layer.product = self._row_product
         local = inputs // self._size
         self._placements[layer] = Placement((outputs, inputs), (outputs, local), (0, self._rank * local))
+        return layer
+
+    def whole(self, inputs: int, outputs: int) -> nn.Module:
+        layer = Whole(inputs, outputs, bias=False)
+        layer.product = self._product
         return layer
 
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
@@ -121,18 +138,14 @@ class MegatronLayers(Layers):
         return layer
 
     def fuse(self, projections: Sequence[nn.Module]) -> None:
-        self.fused.append(
-            Fused(list(projections), nn.Parameter(torch.empty(0, dtype=self._dtype, device=self._device)))
-        )
-        # Reached through a module of the block, so that all blocks share one compiled graph.
-        vars(projections[0])["fused"] = self.fused[-1]
+        self.fused.append(Fused(projections))
 
     def project(self, x: Tensor, projections: Sequence[Any]) -> Iterable[Tensor]:
-        widths = [projection.weight.shape[0] for projection in projections]
-        return FusedOutput(self._column_product(x, projections[0].fused.weight), widths)
+        fused = projections[0].fused
+        return FusedOutput(self._column_product(x, fused.weight), fused.widths)
 
     def project_own(self, x: Tensor, projection: Any) -> Tensor:
-        return nn.functional.linear(x, projection.weight)
+        return self._product(x, projection.weight)
 
     def scatter_tokens(self, x: Tensor) -> Tensor:
         return self._sequence.scatter(x) if self._sequence else x
@@ -142,9 +155,13 @@ class MegatronLayers(Layers):
 
     def _column_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._size == 1:
-            return nn.functional.linear(x, weight)
-        if self._sequence:
+            return self._product(x, weight)
+        if self._sequence and self._is_plain:
             return self._sequence.column_product(x, weight)
+        if self._sequence:
+            return self._product(self._sequence.gather_for_columns(x), weight)
+        if not self._is_plain:
+            return self._product(tensor_parallel.copy_to_tensor_model_parallel_region(x, self._groups.tensor), weight)
         # The backward pass all-reduces the input's gradient while it computes the weight's.
         return tensor_parallel.linear_with_grad_accumulation_and_async_allreduce(
             x,
@@ -155,6 +172,13 @@ class MegatronLayers(Layers):
             sequence_parallel=False,
             tp_group=self._groups.tensor,
         )
+
+    def _row_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._sequence and self._is_plain:
+            return self._sequence.row_product(x, weight)
+        if self._sequence:
+            return self._sequence.sum_of_rows(self._product(x, weight))
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(self._product(x, weight), self._groups.tensor)
 
     def own_kv_heads(self, rows: Tensor) -> Tensor:
         """This rank's heads of `rows` [..., kv_heads, head_dim]. The backward pass joins the ranks' gradients."""

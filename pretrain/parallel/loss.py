@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 
@@ -35,8 +35,7 @@ class ChunkedLoss:
 
     def __init__(
         self,
-        weight: Tensor,
-        weight_gradient: Tensor,
+        head: nn.Module,
         first_id: int,
         real_rows: int,
         group: ProcessGroup,
@@ -46,12 +45,16 @@ class ChunkedLoss:
     ) -> None:
         """The gradients include those of `z_loss`·(log Σ exp logits)². The losses are the cross-entropy alone."""
         self._z_loss = z_loss
-        self._weight, self._weight_gradient, self._first_id, self._real = weight, weight_gradient, first_id, real_rows
+        self._head, self._first_id, self._real = head, first_id, real_rows
         self._group, self._chunk_tokens = group, chunk_tokens
         self._logits = torch.empty(0)
         self._statistics = torch.compile(_statistics, dynamic=False) if compiled else _statistics
         self._to_probabilities = torch.compile(_to_probabilities, dynamic=False) if compiled else _to_probabilities
         self._add_into = torch.compile(_add_into, dynamic=False) if compiled else _add_into
+
+    @property
+    def _weight(self) -> Tensor:
+        return self._head.get_parameter("weight")
 
     @torch.no_grad()
     def per_token(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ class ChunkedLoss:
 
     @torch.no_grad()
     def total_and_gradient(self, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the gradient of `scale` times it for `hidden`. The weight's is added to its buffer."""
+        """The summed loss, and the gradient of `scale` times it for `hidden`. The weight's is added to its `grad`."""
         hidden_gradient = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)
         losses = []
         for part, wanted, out in zip(*map(self._split, (hidden, targets, hidden_gradient)), strict=True):
@@ -75,7 +78,8 @@ class ChunkedLoss:
         return torch.stack(losses).sum(), hidden_gradient
 
     def _add_weight_gradient(self, left: Tensor, right: Tensor) -> None:
-        total = self._weight_gradient
+        if (total := self._weight.grad) is None:  # it is frozen
+            return
         if left.dtype == torch.float32:
             total.addmm_(left, right)
         elif left.is_cuda:

@@ -1,7 +1,8 @@
 """`parallel.sequence`: between sublayers, each tensor-parallel rank holds only its share of the tokens.
 
 A sublayer all-gathers its input and reduce-scatters its output. Both are done in chunks, so that one chunk travels
-while another is multiplied. Megatron's own version overlaps only in the backward pass without Transformer Engine.
+while another is multiplied. Megatron's own allocates on a CUDA device, and torch's needs DTensors in place of
+Megatron's layers.
 """
 
 import math
@@ -29,6 +30,14 @@ class SequenceParallel:
     def gather(self, share: Tensor) -> Tensor:
         """All tokens, for a reader that gives every rank the whole gradient."""
         return _Move.apply(share, self._all_shares, self._own_share)
+
+    def gather_for_columns(self, share: Tensor) -> Tensor:
+        """All tokens, for a reader that gives each rank its own term of the gradient."""
+        return _Move.apply(share, self._all_shares, self._summed_share)
+
+    def sum_of_rows(self, term: Tensor) -> Tensor:
+        """This rank's share of the sum of all ranks' terms."""
+        return _Move.apply(term, self._summed_share, self._all_shares)
 
     def column_product(self, share: Tensor, weight: Tensor) -> Tensor:
         return _ColumnProduct.apply(share, weight, self)
@@ -60,6 +69,12 @@ class SequenceParallel:
         whole, arrivals = self.start_gathering(share)
         _wait_for(arrivals)
         return whole
+
+    def _summed_share(self, term: Tensor) -> Tensor:
+        share = term.new_empty(len(term), term.shape[1] // self._size, term.shape[2])
+        for out, chunk in zip(self._chunks(share, share), self._chunks(term.contiguous(), share), strict=True):
+            dist.reduce_scatter_tensor(out, chunk, group=self._group)
+        return share
 
     def _own_share(self, whole: Tensor) -> Tensor:
         batch, tokens, width = len(whole), whole.shape[1] // self._size, whole.shape[2]

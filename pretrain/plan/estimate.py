@@ -4,11 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 from pretrain.common.files import user_path
+from pretrain.config.fp8 import require_fp8_device
 from pretrain.config.layout import layout_for
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData, open_corpus
 from pretrain.model.spec.counts import count_parameters
 from pretrain.plan import layouts, memory
+from pretrain.plan.advice import memory_advice
 from pretrain.plan.flops import flops_per_token, muon_parameters
 from pretrain.plan.hardware import GPUS, Speeds
 from pretrain.plan.host_work import launches
@@ -26,13 +28,14 @@ class Cluster(NamedTuple):
 
 
 def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dict[str, Any]:
-    layout, count = layout_for(config, cluster.gpus), count_parameters(config.model.architecture)
+    layout, count = layout_for(config, cluster.gpus, cluster.gpus_per_node), count_parameters(config.model.architecture)
     gpu, tokens = GPUS.get(cluster.kind), config.total_steps * config.tokens_per_step
+    require_fp8_device(config, gpu.generation if gpu else None)
     device_bytes = int(gpu.memory_gib * memory.GIB) if gpu else None
     machine = memory.Machine(device_bytes, int(cluster.host_gib * memory.GIB), cluster.gpus_per_node)
     need, advice = (
         memory.estimate_memory(config, layout, gpu is not None),
-        memory.memory_advice(config, layout, machine),
+        memory_advice(config, layout, machine),
     )
     prediction = _prediction(config, cluster, speeds) if speeds else None
     return {
@@ -66,7 +69,7 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
 
 
 def _prediction(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
-    gpu, layout = GPUS.get(cluster.kind), layout_for(config, cluster.gpus)
+    gpu, layout = GPUS.get(cluster.kind), layout_for(config, cluster.gpus, cluster.gpus_per_node)
     model = StepModel(config, layout, speeds, cluster.gpus_per_node, gpu is not None)
     phases, host = model.seconds(), model.host_seconds()
     seconds = sum(phases.values())

@@ -69,7 +69,7 @@ def speeds_of(kind: str, file: Path | None) -> Speeds | None:
     assumed = CPU_LINKS
     if gpu := GPUS.get(kind):
         assumed = {
-            # These two are fitted to published runs, which tests/analysis/test_published_runs.py lists.
+            # These two are fitted to published runs, which tests/plan/test_published_runs.py lists.
             "matmul_tflops": round(0.57 * gpu.tflops),
             "attention_tflops": round(0.23 * gpu.tflops),
             "memory_bandwidth": round(0.8 * gpu.memory_bandwidth),
@@ -95,7 +95,7 @@ def peak_flops(config: RunConfig, device_name: str) -> float | None:
     if config.monitor.peak_tflops:
         return config.monitor.peak_tflops * 1e12
     name = gpu_named(device_name)
-    return GPUS[name].tflops * 1e12 if name and config.train.precision == "bf16" else None
+    return GPUS[name].tflops * 1e12 if name and config.train.dtype == "bf16" else None
 
 
 def gpu_named(device_name: str) -> str | None:

@@ -5,13 +5,18 @@ The counts are fitted to `plan --trace`.
 
 import math
 
-from pretrain.config.layout import WAVE_STARTS, Layout
+from pretrain.config.layout import WAVE_STARTS, Layout, block_units, micro_batch_tokens
 from pretrain.config.schema import RunConfig
+from pretrain.plan.backbone import backbone_of
 from pretrain.plan.table_reads import distinct_rows, rank_tokens
-from pretrain.plan.traffic import tensor_parallel_sums
+from pretrain.plan.traffic import context_swaps, tensor_parallel_sums
 
 # Launches for a layer's forward and backward pass.
 COMPILED_LAYER, EAGER_LAYER = 42, 130
+# For a layer's casts to FP8, and for its all-to-alls' copies.
+FP8_LAYER, CONTEXT_LAYER = 26, 8
+# For each time that FSDP gathers or reduces a unit.
+FSDP_COLLECTIVE = 4
 # For each chunk of the loss, and for the rest of a step.
 LOSS_CHUNK, STEP = 40, 200
 # For a layer's read of a table, for each wave of a table's rows, and for their gradient.
@@ -21,28 +26,39 @@ ATTNRES_SOURCE = 36
 # In launches of compiled code, which checks its guards first: what Python takes for an eager one, and for an
 # all-reduce with the graphs that it cuts apart.
 EAGER_LAUNCH, TENSOR_PARALLEL_SUM = 0.5, 10
+# In the same launches: FSDP's Python around a unit's two passes, or around one of its collectives.
+FSDP_HOOKS = 12
 # In reads of a hashed table, which are hashed and sorted: what the loader takes for a token, or a token table's row.
 UNHASHED_READ = 0.3
 
 
 def launches(config: RunConfig, layout: Layout) -> int:
     arch, train = config.model.architecture, config.train
-    layer = (COMPILED_LAYER if train.compile else EAGER_LAYER) * (1.3 if train.activation_checkpointing else 1)
+    layer: float = COMPILED_LAYER if train.compile else EAGER_LAYER
+    layer += FP8_LAYER * (train.precision == "fp8") + CONTEXT_LAYER * (layout.context > 1)
+    layer *= 1.3 if train.recomputes_blocks else 1
     sublayers = 2 * arch.num_layers
     sources = sublayers**2 / (2 * arch.attnres_block_size) if arch.residual == "attnres" else 0
-    chunks = math.ceil(layout.micro_batch_size * config.data.seq_len / train.loss_chunk_tokens)
+    chunks = math.ceil(micro_batch_tokens(config, layout) / train.loss_chunk_tokens)
     reads = sum(len(tables.layers) for tables in arch.table_sets)
     micro_batch = arch.num_layers * layer + sources * ATTNRES_SOURCE + chunks * LOSS_CHUNK + reads * TABLE_READ
     waves = sum(start < layout.accumulation for start in WAVE_STARTS)
     tables = sum(len(tables.module_names) for tables in arch.table_sets)
-    return round(STEP + layout.accumulation * micro_batch + tables * (waves * TABLE_WAVE + TABLE_GRADIENT))
+    once = STEP + tables * (waves * TABLE_WAVE + TABLE_GRADIENT) + _fsdp_collectives(config, layout) * FSDP_COLLECTIVE
+    return round(once + layout.accumulation * micro_batch)
+
+
+def _fsdp_collectives(config: RunConfig, layout: Layout) -> int:
+    backbone = backbone_of(config, layout)
+    return backbone.units * (backbone.gathers + backbone.reductions)
 
 
 def python_work(config: RunConfig, layout: Layout) -> float:
     """In units of `Speeds.launch_microseconds`."""
     mostly_eager = not config.train.compile or config.model.residual == "attnres"
     work = launches(config, layout) * (EAGER_LAUNCH if mostly_eager else 1)
-    return work + TENSOR_PARALLEL_SUM * tensor_parallel_sums(config, layout)
+    work += TENSOR_PARALLEL_SUM * (tensor_parallel_sums(config, layout) + context_swaps(config, layout))
+    return work + FSDP_HOOKS * (len(block_units(config)) * layout.accumulation + _fsdp_collectives(config, layout))
 
 
 def loader_work(config: RunConfig, layout: Layout) -> float:

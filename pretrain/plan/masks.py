@@ -20,5 +20,5 @@ def mask_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> int:
     length, size = config.data.seq_len, config.train.bytes_per_value
     keys = min((config.model.window or length) + MASKED_QUERIES, length)
     entries = min(length, MASKED_QUERIES) * keys * (layout.micro_batch_size if config.data.mask_documents else 1)
-    is_kept = length <= MASKED_QUERIES and not config.train.activation_checkpointing
+    is_kept = length <= MASKED_QUERIES and not config.train.recomputes_blocks
     return entries * (2 + size * (config.model.num_layers if is_kept else 1))

@@ -1,16 +1,15 @@
 """How much memory a run needs, calculated from its config. docs/results.md compares it with measured peaks."""
 
-import bisect
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pretrain.checkpoint.blocks import BLOCK
-from pretrain.config.layout import Layout, layout_for, tensor_sizes
-from pretrain.config.load import as_overrides, with_changes
+from pretrain.config.layout import Layout, micro_batch_tokens
 from pretrain.config.schema import RunConfig
+from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.counts import count_parameters
-from pretrain.model.spec.part import Computing
+from pretrain.model.spec.part import Computing, Form
+from pretrain.plan.backbone import backbone_of
 from pretrain.plan.flops import muon_parameters
 from pretrain.plan.masks import mask_bytes
 from pretrain.plan.table_reads import fetched_values, owned_values, step_rows
@@ -41,9 +40,9 @@ class MemoryEstimate(NamedTuple):
 
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
     count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
-    dense, whole = count.dense / layout.tensor, config.parallel.table_exchange == "whole"
-    dense_share, table_share = dense / layout.data, count.tables / layout.ranks
-    rows, muon_share = step_rows(config, layout), muon_parameters(config) / layout.ranks
+    backbone, whole = backbone_of(config, layout), config.parallel.table_exchange == "whole"
+    dense_share, table_share = backbone.total / layout.shards, count.tables / layout.ranks
+    rows, muon_share = step_rows(config, layout), muon_parameters(config) / layout.tensor / layout.shards
     sets, stays_on_host = config.model.architecture.table_sets, config.keeps_tables_on_host
     # The rows and their fp32 gradient. Rows that are normalised one by one are also kept as they arrived.
     buffers = sum(
@@ -60,11 +59,9 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
         )
         gradients_and_reads = owned_values(config, layout, config.tokens_per_step) * (4 + size)
     device = {
-        "backbone weights and gradients": dense * (size + 4),
-        # Two moments, and master weights unless the weights are in fp32 already.
-        "backbone optimizer": dense_share * (12 if size == 2 else 8) - 4 * muon_share,
-        # gloo reduces a copy, where NCCL works in place.
-        "gradients being reduced": dense * 4 * (layout.data > 1 and not on_gpu),
+        "backbone weights and gradients": _weights_and_gradients(config, layout),
+        # Master weights and two moments.
+        "backbone optimizer": 12 * dense_share - 4 * muon_share,
         "table shards": table_share * size * (not touched),
         "gathered tables": count.tables / layout.tensor * size * whole,
         "row buffers": buffers + rows * config.model.hidden_size * (size + 4),
@@ -95,17 +92,40 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
     return MemoryEstimate({}, _whole_bytes({name: device.get(name, 0) + host.get(name, 0) for name in device | host}))
 
 
+def _weights_and_gradients(config: RunConfig, layout: Layout) -> float:
+    backbone, size = backbone_of(config, layout), config.train.bytes_per_value
+    # The head's gradient is copied to be reduced. A unit's gradient is too, while the last one's copy still travels.
+    ends = backbone.ends * (size + 4) + 4 * backbone.head
+    if config.parallel.sharding != "optimizer":
+        return ends + backbone.unit * (4 * size + 8) + 4 * backbone.total / layout.shards
+    # Here that happens only in the last backward pass, which also frees the weights.
+    return ends + backbone.unit * size + backbone.blocks * (size + 4 * (layout.accumulation > 1 or layout.shards == 1))
+
+
 def _activations(config: RunConfig, layout: Layout, size: int) -> float:
-    arch, train, tokens = config.model.architecture, config.train, layout.micro_batch_size * config.data.seq_len
+    arch, train, tokens = config.model.architecture, config.train, micro_batch_tokens(config, layout)
     stream = arch.hidden_size / (layout.tensor if config.parallel.sequence else 1)
-    computing = Computing(size, layout.tensor, stream, train.compile, is_fused=train.compile and layout.tensor == 1)
-    blocks = [block.activation_bytes(computing) for block in arch.blocks]
-    kept = len(blocks) * stream * size if train.activation_checkpointing else sum(blocks)
+    is_fused = train.compile and layout.tensor == 1
+    # A compiled FP8 product does not keep its input in bf16 either.
+    is_selective = train.recomputes_selectively or (train.precision == "fp8" and train.compile)
+    computing = Computing(size, layout.tensor, stream, train.compile, is_fused, is_selective)
+    blocks = [block.activation_bytes(computing) + _fp8_inputs(config, layout, block) for block in arch.blocks]
+    kept = len(blocks) * stream * size if train.recomputes_blocks else sum(blocks)
     if block_size := arch.blocks[0].residual.attnres_block_size:
         kept += 2 * len(blocks) / block_size * stream * size
     logits = min(tokens, train.loss_chunk_tokens) * arch.vocab_size / layout.tensor
     # One block more, for the gradients that pass through it or for its recomputation.
     return tokens * (kept + max(blocks)) + logits * (2 * size if train.compile else 12 + size)
+
+
+def _fp8_inputs(config: RunConfig, layout: Layout, block: BlockSpec) -> float:
+    """Under tensor parallelism a product keeps its input of all tokens: in FP8, or uncompiled as it was gathered."""
+    if config.train.precision != "fp8" or layout.tensor == 1:
+        return 0
+    streams = 2 * config.model.hidden_size
+    if not config.train.compile:
+        return streams * config.train.bytes_per_value * config.parallel.sequence
+    return streams + sum(weight.shape[1] for weight in block.weights if weight.form is Form.ROW) / layout.tensor
 
 
 def _whole_bytes(parts: dict[str, float]) -> dict[str, int]:
@@ -120,61 +140,3 @@ def overflow(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
     if (total := host * machine.ranks_on_host) > machine.host_bytes:
         return f"about {total / GIB:.1f} GiB of host memory per node, but each has {machine.host_bytes / GIB:.1f} GiB"
     return None
-
-
-def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
-    """Why the run does not fit and what to change, or None if it fits."""
-    if (excess := overflow(config, layout, machine)) is None:
-        return None
-    fixes = []
-    for changes in _candidates(config, layout, machine):
-        changed = with_changes(config, changes)
-        if overflow(changed, layout_for(changed, layout.ranks), machine) is None:
-            fixes.append(" ".join(f"--set {override}" for override in as_overrides(changes)))
-    for factor in (2, 4, 8, 16, 32, 64):
-        if overflow(config, layout_for(config, layout.ranks * factor), machine) is None:
-            fixes = [*fixes[:2], f"{layout.ranks * factor} ranks, on {factor} times as many nodes"]
-            break
-    fixes = [*fixes[:3], *_fewer_rows(config, layout, machine)]
-    if not fixes:
-        return f"This run needs {excess}. No setting makes it fit. Use nodes with more memory, or a smaller model."
-    return f"This run needs {excess}. It would fit with any one of these changes:" + "".join(
-        f"\n  {fix}" for fix in fixes
-    )
-
-
-def _fewer_rows(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[str]:
-    """The most rows that the hashed tables can have. Unlike the other changes, this one alters the model."""
-    for key in (["ngram_rows"] if config.model.ngram_orders else []) + (
-        ["engram_rows"] if config.model.engram_layers else []
-    ):
-
-        def overflows(count: int, key: str = key) -> bool:
-            return overflow(with_changes(config, {f"model.{key}": count}), layout, machine) is not None
-
-        if most := bisect.bisect_left(range(1, getattr(config.model, key)), True, key=overflows):
-            yield f"--set model.{key}={most}, which makes the model smaller"
-
-
-def offload_change(config: RunConfig) -> dict[str, Any]:
-    """Moves the tables' optimizer states to the other side. The touched update works only on the host."""
-    update = {"parallel.table_update": "auto"} if config.parallel.table_update == "touched" else {}
-    weights = {"parallel.table_weights": "auto"} if config.parallel.table_weights == "host" else {}
-    return {"parallel.offload_tables": not config.parallel.offload_tables} | update | weights
-
-
-def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator[dict[str, Any]]:
-    """Changes that leave the result as it is, cheapest first."""
-    halves = range(1, layout.micro_batch_size.bit_length())
-    yield from ({"train.micro_batch_size": layout.micro_batch_size >> shift} for shift in halves)
-    yield offload_change(config)
-    yield {"parallel.table_exchange": "rows"}
-    if config.updates_touched_rows:
-        yield {"parallel.table_weights": "host"}
-    yield {"train.activation_checkpointing": True}
-    frugal = {"train.micro_batch_size": 1, "train.activation_checkpointing": True}
-    yield frugal
-    for tensor in tensor_sizes(config.model.architecture):
-        if tensor > layout.tensor and machine.ranks_on_host % tensor == 0 and layout.ranks % tensor == 0:
-            split_sequence = config.data.seq_len % tensor == 0
-            yield frugal | {"parallel.tensor": tensor, "parallel.sequence": split_sequence}

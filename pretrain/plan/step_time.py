@@ -5,16 +5,17 @@ A phase counts only for as long as it holds up the step. On a CPU nothing overla
 
 import math
 
-from pretrain.config.layout import MATRIX_BUCKETS, WAVE_STARTS, Layout, table_groups
+from pretrain.config.layout import WAVE_STARTS, Layout, table_groups
 from pretrain.config.schema import RunConfig
 from pretrain.model.spec.architecture import MASKED_QUERIES
-from pretrain.model.spec.counts import count_parameters
+from pretrain.model.spec.counts import block_matrix_shapes, count_parameters
+from pretrain.plan.backbone import backbone_of
 from pretrain.plan.flops import block_flops, muon_flops_per_step
 from pretrain.plan.hardware import Speeds
 from pretrain.plan.host_work import launches, loader_work, python_work
 from pretrain.plan.masks import attends_in_blocks
-from pretrain.plan.table_reads import busiest_owner, distinct_rows, values_per_token
-from pretrain.plan.traffic import tensor_parallel_sums, traffic_bytes
+from pretrain.plan.table_reads import busiest_owner, distinct_rows, rank_tokens, values_per_token
+from pretrain.plan.traffic import backbone_bytes, context_swaps, tensor_parallel_sums, traffic_bytes
 
 NANO, MICRO, GIGA, TERA = 1e-9, 1e-6, 1e9, 1e12
 # AdamW reads a weight, two moments and a gradient, and writes the first three.
@@ -25,6 +26,10 @@ EAGER_PASSES = 3
 LAUNCH_GAP = 2 * MICRO
 # What NCCL's own tuning assumes that a ring takes to start.
 COLLECTIVE_START = 8.4 * MICRO
+# Hopper's FP8 peak over its bf16 peak.
+FP8_SPEED = 2
+# A value is read for its tensor's scale, read again, and written as it is and transposed.
+FP8_CAST_BYTES = 6
 
 
 class StepModel:
@@ -32,8 +37,9 @@ class StepModel:
         self._config, self._layout, self._speeds, self._on_gpu = config, layout, speeds, on_gpu
         self._arch, self._size = config.model.architecture, config.train.bytes_per_value
         self._count, self._traffic = count_parameters(self._arch), traffic_bytes(config, layout, on_gpu)
-        self._tokens = layout.accumulation * layout.micro_batch_size * config.data.seq_len
-        self._recomputes, self._ranks_per_node = config.train.activation_checkpointing, ranks_per_node
+        self._tokens = rank_tokens(config, layout)
+        self._backbone = backbone_of(config, layout)
+        self._recomputes, self._ranks_per_node = config.train.recomputes_blocks, ranks_per_node
 
     def seconds(self) -> dict[str, float]:
         products = self._products()
@@ -42,7 +48,9 @@ class StepModel:
             "attention": self._attention(),
             "elementwise": self._elementwise(),
             "launches": launches(self._config, self._layout) * LAUNCH_GAP if self._on_gpu else 0.0,
+            "FP8 casts": self._casts() if self._config.train.precision == "fp8" else 0.0,
             "tensor-parallel wait": self._tensor_parallel(products),
+            "context-parallel wait": self._context_parallel(),
         }
         forward = sum(phases.values()) / self._layout.accumulation / (3 + self._recomputes)
         phases |= {
@@ -63,7 +71,8 @@ class StepModel:
         }
 
     def _products(self) -> float:
-        per_token = 6 * self._count.head + (3 + self._recomputes) * block_flops(self._arch)
+        speed = FP8_SPEED if self._config.train.precision == "fp8" and self._on_gpu else 1
+        per_token = 6 * self._count.head + (3 + self._recomputes) * block_flops(self._arch) / speed
         flops = per_token * self._tokens / self._layout.tensor
         return flops / (self._speeds.matmul_tflops * TERA)
 
@@ -92,19 +101,51 @@ class StepModel:
             for is_backward in (False, True)
         )
         blocks = forward * (1 + self._recomputes) + backward
+        if self._config.train.recomputes_selectively:  # the norms are half of the stream's work
+            blocks += arch.num_layers * stream / 2 + sum(part.recomputed_values for part in arch.parts) / tensor
         computed = (blocks + 3 * arch.vocab_size / tensor) * (1 if self._config.train.compile else EAGER_PASSES)
         # A table's rows are gathered, and their gradients are widened and added in fp32.
         rows = sum(values_per_token(self._config, self._layout, table_set) for table_set in arch.table_sets) * (
             3 * self._size + 16
         )
-        accumulation = self._layout.accumulation * self._count.matrices / tensor * (self._size + 8)
-        return (self._tokens * (computed * self._size + rows) + accumulation) / (self._speeds.memory_bandwidth * GIGA)
+        moved = self._tokens * (computed * self._size + rows) + self._weight_copies()
+        return moved / (self._speeds.memory_bandwidth * GIGA)
+
+    def _weight_copies(self) -> float:
+        """The bytes moved to add up the gradients, and by FSDP's copies into and out of its collectives."""
+        backbone, size, layout = self._backbone, self._size, self._layout
+        gathering = 2 * size + (4 + 3 * size) / layout.shards
+        # Of the micro-batches that are not reduced, the first is widened and the others are added to it.
+        kept = layout.accumulation - backbone.reductions
+        reducing = (
+            backbone.reductions * (size + 4) + (backbone.reductions - 1) * 12 / layout.shards + kept * (size + 12)
+        )
+        blocks = backbone.blocks * (backbone.gathers * gathering + reducing)
+        return blocks + backbone.ends * (gathering + 12) + layout.accumulation * 8 * self._count.head / layout.tensor
+
+    def _casts(self) -> float:
+        """Of each matrix's input, its weight, and its output's gradient. Fused matrices share their input's."""
+        arch, tensor = self._arch, self._layout.tensor
+        # Tensor ranks split one side of a matrix, and the other is as wide as the stream.
+        split = sum(sum(shape) - arch.hidden_size for shape in block_matrix_shapes(arch)) / tensor
+        activations = self._tokens * (split + 4 * arch.num_layers * arch.hidden_size)
+        values = (activations + self._layout.accumulation * self._backbone.blocks) * (1 + self._recomputes / 2)
+        passes = 1 if self._config.train.compile else EAGER_PASSES
+        return values * FP8_CAST_BYTES * passes / (self._speeds.memory_bandwidth * GIGA)
+
+    def _context_parallel(self) -> float:
+        """Nothing hides its all-to-alls, nor the copies that sort the heads before and after each."""
+        layout, sent = self._layout, self._traffic["context_parallel"]
+        bandwidth = self._bandwidth(layout.tensor * layout.context > self._ranks_per_node, self._ranks_per_node)
+        latency = self._latency(layout.context, max(self._ranks_per_node // layout.tensor, 1))
+        copies = 4 * sent / (self._speeds.memory_bandwidth * GIGA)
+        return sent / bandwidth + copies + context_swaps(self._config, layout) * latency
 
     def _tensor_parallel(self, products: float) -> float:
         tensor = self._layout.tensor
         total = self._traffic["tensor_parallel"] / self._bandwidth(spans_nodes=tensor > self._ranks_per_node)
         total += tensor_parallel_sums(self._config, self._layout) * 2 * self._latency(tensor, self._ranks_per_node)
-        if not self._on_gpu:
+        if not self._on_gpu or self._config.train.precision == "fp8":  # FP8's products overlap with nothing
             return total
         if self._config.parallel.sequence:
             # Of its five all-reduces' worth for a layer, a chunk's half of three is exposed.
@@ -115,21 +156,35 @@ class StepModel:
         return max(total * exposed, total - products / 3 * (1 + self._config.parallel.sequence))
 
     def _data_parallel(self, forward: float) -> float:
-        """The first two buckets have nothing to hide behind. The others overlap with one micro-batch."""
-        layout = self._layout
-        sending = self._traffic["backbone"] / self._bandwidth(layout.ranks > self._ranks_per_node, rings=layout.tensor)
-        bucket = 2 * self._latency(layout.data, max(self._ranks_per_node // layout.tensor, 1))
-        total = sending + (1 + MATRIX_BUCKETS) * bucket
+        """A unit's collectives hide behind the others' passes. The embedding's and the first unit's cannot."""
+        layout, backbone, on_a_node = self._layout, self._backbone, max(self._ranks_per_node // self._layout.tensor, 1)
+        spans_nodes, units = layout.shards > on_a_node, backbone.units
+        per_byte = (1 - 1 / layout.shards) / self._bandwidth(spans_nodes, rings=layout.tensor)
+        latency = self._latency(layout.shards, on_a_node)
+
+        def seconds(values: float, size: int, collectives: int = 1) -> float:
+            return values * size * per_byte + collectives * latency
+
+        gather, reduce = seconds(backbone.blocks, self._size, units), seconds(backbone.blocks, 4, units)
+        first, head = (seconds(values, self._size + 4, 2) for values in (backbone.first, backbone.head))
+        # The copies of the shards add up their gradients in the last backward pass.
+        copies = backbone_bytes(self._config, layout)[1] / self._bandwidth(True, self._ranks_per_node)
+        copies += 2 * (units + 2) * self._latency(layout.copies, 1)
         gradient_norm = self._latency(layout.ranks, self._ranks_per_node)
         if not self._on_gpu:
-            return total + gradient_norm
-        share = (self._count.head + self._count.matrices / MATRIX_BUCKETS) / self._count.dense
-        return max(sending * share + 2 * bucket, total - 3 * forward) + gradient_norm
+            return backbone.gathers * gather + backbone.reductions * reduce + first + head + copies + gradient_norm
+
+        def exposed(sending: float, computing: float) -> float:
+            return max(sending - computing * (1 - 1 / units), sending / units)
+
+        backward = (2 + self._recomputes) * forward
+        in_backward = reduce + gather * (backbone.gathers > backbone.reductions)
+        waits = backbone.reductions * exposed(gather, forward) + exposed(in_backward + head + copies, backward)
+        return first + waits + (backbone.reductions - 1) * exposed(in_backward, backward) + gradient_norm
 
     def _backbone_update(self) -> float:
-        """Besides Adam: the gradient's norm and clipping, the copy to the model's dtype, and zeroing the gradient."""
-        dense = self._count.dense / self._layout.tensor
-        moved = dense / self._layout.data * (ADAM_BYTES + 16 + self._size) + 4 * dense
+        """Besides Adam, the gradient's norm and clipping."""
+        moved = self._backbone.total / self._layout.shards * (ADAM_BYTES + 12)
         return moved / (self._speeds.memory_bandwidth * GIGA)
 
     def _orthogonalization(self) -> float:

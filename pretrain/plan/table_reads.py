@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from pretrain.config.layout import Layout, shard_shifts
+from pretrain.config.layout import Layout, micro_batch_tokens, shard_shifts
 from pretrain.config.schema import RunConfig
 from pretrain.model.spec.tables import TableSet
 
@@ -29,7 +29,7 @@ def distinct_rows(config: RunConfig, tables: TableSet, tokens: int) -> int:
 
 
 def rank_tokens(config: RunConfig, layout: Layout) -> int:
-    return layout.accumulation * layout.micro_batch_size * config.data.seq_len
+    return layout.accumulation * micro_batch_tokens(config, layout)
 
 
 def step_rows(config: RunConfig, layout: Layout) -> int:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from pretrain.config.fp8 import require_torchao
 from pretrain.config.layout import layout_for
 from pretrain.config.load import config_arguments, read_config
 from pretrain.data.run_data import RunData
@@ -16,8 +17,9 @@ def train_here(name: str, overrides: Sequence[str], ranks: int | None, options: 
     """Returns the job's exit code."""
     config, arguments = read_config(name, overrides), config_arguments(name, overrides)
     require_apart(config)
+    require_torchao(config)
     if starts_as_branch(config, options.from_step):
         about_data = config_arguments(name, [override for override in overrides if override.startswith("data")])
         check_branch(config, RunData(config, shlex.join(about_data)))
-    layout = layout_for(config, ranks or local_gpus() or config.parallel.tensor)
+    layout = layout_for(config, ranks or local_gpus() or config.parallel.fewest_ranks)
     return launch([*arguments, *options.arguments()], layout.ranks)

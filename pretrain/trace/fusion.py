@@ -16,6 +16,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
+from pretrain.bench.traffic import COMPILED_COLLECTIVES
 from pretrain.trace.operators import FLOPS
 
 
@@ -74,7 +75,8 @@ def _stored(graph: fx.Graph) -> set[fx.Node]:
 def _is_library_call(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_library_call(node.all_input_nodes[0])
-    return getattr(node.target, "_opname", None) in FLOPS
+    is_collective = getattr(node.target, "namespace", None) == COMPILED_COLLECTIVES
+    return is_collective or getattr(node.target, "_opname", None) in FLOPS
 
 
 def _is_fused(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from pretrain.common.errors import UserError
 from pretrain.common.files import write_json
 from pretrain.common.json_files import read_json
+from pretrain.config.fp8 import require_torchao
 from pretrain.config.schema import RunConfig
 from pretrain.runtime.launcher import die_with_parent, package_environment
 
@@ -18,18 +19,26 @@ from pretrain.runtime.launcher import die_with_parent, package_environment
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "LOCAL_RANK": "0"}
 
 
-def trace_step(config: RunConfig, ranks: int, generation: int | None) -> dict[str, Any]:
+def trace_step(config: RunConfig, ranks: int, ranks_per_node: int, generation: int | None) -> dict[str, Any]:
     """Rank 0's figures for one step, on devices of that `Device.generation`."""
     if config.model.architecture.has_tables and config.parallel.table_exchange == "whole":
         raise UserError(
             "parallel.table_exchange 'whole' cannot be traced, because DeepSpeed's own exchange reads the values of "
             "tensors. Set it to rows, or leave out --trace."
         )
+    require_torchao(config)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_json(folder / "config.json", config.model_dump())
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "pretrain.trace.rank", scratch, str(ranks), str(generation or 0)],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "pretrain.trace.rank",
+                scratch,
+                *map(str, (ranks, ranks_per_node, generation or 0)),
+            ],
             env=dict(os.environ) | package_environment() | ENVIRONMENT | {"RANK": "0", "WORLD_SIZE": str(ranks)},
             preexec_fn=die_with_parent(),
             capture_output=True,

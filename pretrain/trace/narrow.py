@@ -3,20 +3,22 @@
 import math
 from typing import Any
 
-from pretrain.config.layout import Layout
+from pretrain.config.fp8 import ALIGNMENT
+from pretrain.config.layout import Layout, micro_batch_tokens
 from pretrain.config.load import with_changes
 from pretrain.config.schema import RunConfig
 
-WIDTH = 8
+# The least that FP8 takes.
+WIDTH = 16
 
 
 def narrowed(config: RunConfig, layout: Layout) -> RunConfig:
-    arch, rows = config.model.architecture, WIDTH * layout.ranks
+    arch, rows, heads = config.model.architecture, WIDTH * layout.ranks, layout.tensor * layout.context
     model: dict[str, Any] = {
         "hidden_size": WIDTH * layout.tensor,
         "intermediate_size": WIDTH * layout.tensor,
-        "num_heads": layout.tensor,
-        "num_kv_heads": min(arch.num_kv_heads, layout.tensor),
+        "num_heads": heads,
+        "num_kv_heads": min(arch.num_kv_heads, heads),
         "head_dim": WIDTH,
         "vocab_size": rows,
         "rope_scaling": None,
@@ -30,11 +32,15 @@ def narrowed(config: RunConfig, layout: Layout) -> RunConfig:
         model["per_layer_size"] = WIDTH
     if arch.attention == "latent":
         model |= {"latent_size": WIDTH, "latent_rope_size": WIDTH}
-    loss_chunks = math.ceil(layout.micro_batch_size * config.data.seq_len / config.train.loss_chunk_tokens)
-    chunk_tokens = layout.tensor * (1 + (model["window"] or 0))
+    loss_chunks = math.ceil(micro_batch_tokens(config, layout) / config.train.loss_chunk_tokens)
+    chunk_tokens = layout.tensor * (1 + (model["window"] or arch.reach * (layout.context > 1)))
+    if config.train.precision == "fp8":
+        chunk_tokens *= ALIGNMENT
     train = {
         "loss_chunk_tokens": chunk_tokens,
         "micro_batch_size": 1,
-        "global_batch_size": layout.accumulation * layout.data,
+        "global_batch_size": layout.accumulation * layout.batch_shares,
     }
-    return with_changes(config, {"model": model, "train": train, "data.seq_len": loss_chunks * chunk_tokens})
+    return with_changes(
+        config, {"model": model, "train": train, "data.seq_len": loss_chunks * chunk_tokens * layout.context}
+    )

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -38,15 +39,17 @@ def follow_step(config: RunConfig, groups: ProcessGroups, generation: int | None
     fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
     recorder = Recorder(fake_tensors, groups)
     device = FakeDevice(generation, recorder)
-    with fake_tensors, recorder:
+    resizing = mock.patch.object(torch.UntypedStorage, "resize_", lambda *arguments: recorder.resize(*arguments))
+    with fake_tensors, recorder, resizing:
         trainer = Trainer(config, groups, device)
         if config.parallel.offload_tables:
             recorder.leave_to_host(_table_states(trainer))
+    start_up_bytes = recorder.figures()["peak_device_bytes"]
     indexed, loader_seconds = load(trainer, TIMED_STEPS)
-    with fake_tensors, recorder:
+    with fake_tensors, recorder, resizing:
         recorder.restart()
         trainer.step(indexed, config.optimizer.lr)
-    return recorder.figures() | {"loader_seconds": loader_seconds}
+    return recorder.figures() | {"start_up_device_bytes": start_up_bytes, "loader_seconds": loader_seconds}
 
 
 def _table_states(trainer: Trainer) -> Iterator[Tensor]:
@@ -68,10 +71,10 @@ def time_python(config: RunConfig, groups: ProcessGroups, generation: int | None
     return statistics.median(seconds[1:])
 
 
-def main(folder: Path, ranks: int, generation: int | None) -> None:
+def main(folder: Path, ranks: int, ranks_per_node: int, generation: int | None) -> None:
     config = load_config(folder / "config.json")
     join(FakeStore(), 0, ranks, IdleDevice(generation))
-    groups = ProcessGroups(layout_for(config, ranks).tensor, config.model.architecture.num_kv_heads)
+    groups = ProcessGroups(layout_for(config, ranks, ranks_per_node), config.model.architecture.num_kv_heads)
     with stand_ins(config, groups), torch.compiler.set_stance(force_backend=fusing_backend):
         figures = follow_step(config, groups, generation, folder / "full")
         torch.compiler.reset()
@@ -81,4 +84,4 @@ def main(folder: Path, ranks: int, generation: int | None) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]) or None)
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]) or None)

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pretrain.bench.traffic import sent_by
+from pretrain.bench.traffic import is_collective, sent_by
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.trace.operators import FLOPS
 
@@ -19,7 +20,8 @@ class Recorder(TorchDispatchMode):
     def __init__(self, fake_tensors: FakeTensorMode, groups: ProcessGroups) -> None:
         super().__init__()
         self._fake_tensors = fake_tensors
-        self._ranks = {groups.tensor.group_name: "tensor", groups.data.group_name: "data"}
+        self._ranks = {group.group_name: "data" for group in (groups.data, groups.shards, groups.copies) if group}
+        self._ranks |= {groups.tensor.group_name: "tensor", groups.context.group_name: "context"}
         self._on_device: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
         self._on_host: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.restart()
@@ -30,9 +32,6 @@ class Recorder(TorchDispatchMode):
         return True
 
     def restart(self) -> None:
-        for key, (reference, _) in list(self._on_device.items()):
-            if (storage := reference()) is not None:  # DeepSpeed frees a storage by resizing it
-                self._on_device[key] = reference, storage.nbytes()
         self._held = self._peak = sum(size for _, size in self._on_device.values())
         self._flops = self._launches = self._copied = 0
         self._calls: Counter[str] = Counter()
@@ -42,6 +41,14 @@ class Recorder(TorchDispatchMode):
         for storage in (tensor.untyped_storage() for tensor in tensors):
             self._on_host.add(storage)
             self._release(id(storage))
+
+    def resize(self, storage: UntypedStorage, size: int) -> UntypedStorage:
+        """In place of `UntypedStorage.resize_`, by which FSDP and DeepSpeed free a tensor and bring it back."""
+        torch._C.StorageBase.resize_(storage, size)
+        if id(storage) in self._on_device:
+            self._release(id(storage))
+            self._hold(storage)
+        return storage
 
     def note_copy(self, size: int) -> None:
         """Between host and device."""
@@ -56,7 +63,8 @@ class Recorder(TorchDispatchMode):
             "collectives": self._calls.total(),
             "collective_bytes": self._sent.total(),
             "collectives_among": {
-                ranks: {"calls": self._calls[ranks], "bytes": self._sent[ranks]} for ranks in ("tensor", "data", "all")
+                ranks: {"calls": self._calls[ranks], "bytes": self._sent[ranks]}
+                for ranks in ("tensor", "context", "data", "all")
             },
             "host_and_device_bytes": self._copied,
         }
@@ -64,7 +72,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         results = [leaf for leaf in tree_leaves(result) if self._is_on_device(leaf)]
-        if func.namespace == "c10d":
+        if is_collective(func):
             group, size = sent_by(func, args)
             ranks = self._ranks.get(group.group_name, "all")
             self._calls[ranks] += group.size() > 1

@@ -58,14 +58,16 @@ def _dense_step_on_host(update: DenseUpdate, *_: Any) -> None:
 def _even_shards(everyone: list[Any], own: list[MatrixShard], groups: ProcessGroups) -> None:
     """What the ranks would tell Muon that they hold, if each had an equal part of every matrix."""
     for rank in range(len(everyone)):
-        sizes = [shard.placement.local[0] * shard.placement.local[1] // groups.data.size() for shard in own]
-        first = rank // groups.tensor.size()
+        sizes = [shard.placement.local[0] * shard.placement.local[1] // groups.shards.size() for shard in own]
+        first = rank // groups.tensor.size() % groups.shards.size()
         everyone[rank] = [shard._replace(start=first * size, size=size) for shard, size in zip(own, sizes, strict=True)]
 
 
 @contextmanager
 def stand_ins(config: RunConfig, groups: ProcessGroups) -> Iterator[None]:
+    mesh = groups.backbone_mesh(torch.device("cpu"))  # of real tensors
     replaced: list[tuple[object, str, object]] = [
+        (groups, "backbone_mesh", lambda _: mesh),
         (worker, "ThreadPoolExecutor", _NoThread),
         (touched_update, "TouchedAdamW", _NoAdamW),
         (engine, "needs_host_adam", lambda _: False),

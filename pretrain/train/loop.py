@@ -76,7 +76,7 @@ class Loop:
     def __init__(self, job: Job) -> None:
         self._job, self._config, self._train_state = job, job.config, job.train_state
         self._schedule, self._flops_per_token = Schedule(job.config, job.train_state), flops_per_token(job.config)
-        self._groups = ProcessGroups(job.layout.tensor, job.config.model.architecture.num_kv_heads)
+        self._groups = ProcessGroups(job.layout, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
         if job.directory:
             log.info("Attention uses %s.", kernel_that_runs(job.config, job.device, compute_dtype(job.config)))

@@ -63,7 +63,7 @@ def _train(
 ) -> None:
     config = read_config(name, overrides)
     watchdog.heartbeat(max(config.train.stall_minutes, START_UP_MINUTES))
-    layout = layout_for(config, info.ranks)
+    layout_for(config, info.ranks)
     data_overrides = [override for override in overrides if override.startswith("data")]
     run_data = RunData(config, shlex.join(config_arguments(name, data_overrides)))
     require_apart(config)
@@ -73,6 +73,7 @@ def _train(
     toolchain.use_node_local_caches()
     hosts = watchdog.hosts()
     ranks_on_host = hosts.count(hosts[info.rank])
+    layout = layout_for(config, info.ranks, hosts.count(hosts[0]))
     os.environ.update(rank_environment(ranks_on_host) | users_environment())
     # Before the slow imports, so that `pretrain stop` finds the job. A new run's directory waits for the checks.
     directory = _lock_run(config, watchdog, stop) if info.rank == 0 and has_been_launched(config.run_path) else None

@@ -1,8 +1,10 @@
 """The training step, and the same forward pass for validation."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from pretrain.data.batches import Batch
 from pretrain.model.context import Rows, training_contexts
 from pretrain.model.decoder import Decoded
 from pretrain.model.lookback import document_depth
+from pretrain.parallel.context import own_stretch, split_contexts
 from pretrain.parallel.device import Device
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.timer import PhaseTimer
@@ -26,6 +29,7 @@ from pretrain.tables.step_memory import StepMemory
 from pretrain.tables.usage import table_usage, usage_name
 from pretrain.train.build import build
 from pretrain.train.scaled_rope import scaled_rotation
+from pretrain.train.selective import recomputed, saving_recipes
 
 
 class IndexedBatch(NamedTuple):
@@ -85,7 +89,11 @@ class Trainer:
     def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
         """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
         arch = self.model.decoder.arch
-        recent = recent_tokens_of(batch, self._longest_ngram)
+        stretch = own_stretch(self.config.data.seq_len, self.groups.context)
+        # N-grams are formed before the cut. The document starts stay whole, for attention.
+        recent = recent_tokens_of(batch, self._longest_ngram)[:, :, stretch].contiguous()
+        input_ids, targets = (np.ascontiguousarray(ids[..., stretch]) for ids in (batch.input_ids, batch.targets))
+        batch = dataclasses.replace(batch, input_ids=input_ids, targets=targets)
         by_token = select_rows(batch.input_ids, arch.vocab_size)
         indexed = IndexedBatch(batch, by_token, [], [], {})
         for tables in self.model.tables:
@@ -115,7 +123,8 @@ class Trainer:
             if rows.embeddings.requires_grad:
                 rows.embeddings.backward(rows.embedded.gradient)
             table_term = sum((memory.finish() for memory in rows.memories), torch.zeros_like(loss))
-            model.backbone.finish_reducing()
+            model.sharding.finish()
+            model.backbone.take_gradients()
             # 3. One gradient norm clips both the tables and the backbone.
             result = self._totals(loss, auxiliary_loss, table_term, report())
             # 4. Both updates begin.
@@ -123,10 +132,11 @@ class Trainer:
                 tables.update.start(lr, result.grad_norm)
             if not result.skipped:
                 model.backbone.step(lr, result.grad_norm)
-            model.backbone.zero_gradients()
+            model.backbone.drop_gradients()
         return result
 
     def look_up(self, indexed: IndexedBatch) -> StepRows:
+        self.model.sharding.begin()
         embedding_rows, put = indexed.embedding_rows, self.device.put
         memories = [
             StepMemory(tables, plan, put(rows.inverse), len(rows.row_ids), self.timer)
@@ -148,8 +158,7 @@ class Trainer:
                 auxiliary_losses.append((per_token.detach() * shares).sum())
                 if per_token.requires_grad:
                     gradients[per_token] = shares
-            if micro.number == len(batch.targets) - 1:
-                model.backbone.reduce_as_ready()
+            model.sharding.before_backward(is_last=micro.number == len(batch.targets) - 1)
             torch.autograd.backward(list(gradients), list(gradients.values()))
         mean_loss = torch.stack(losses).sum() / batch.global_tokens
         return mean_loss, sum(auxiliary_losses, torch.zeros_like(mean_loss))
@@ -167,18 +176,26 @@ class Trainer:
 
     def decode(self, micro: MicroBatch, rows: StepRows) -> Decoded:
         decoder, embedded = self.model.decoder, rows.embedded.read(micro.number)
-        contexts = training_contexts(
+        train, length = self.config.train, self.config.data.seq_len
+        whole = training_contexts(
             decoder.specs,
-            embedded,
+            embedded[:, :1].expand(-1, length, -1),
             flash=self.model.flash,
             boundaries=micro.boundaries,
             depth=micro.depth,
             scaled_rotation=self._scaled_rotation,
         )
-        recompute = self.config.train.activation_checkpointing and torch.is_grad_enabled()
-        decoded = decoder(embedded, functools.partial(rows.of_layer, micro.number), contexts, recompute)
-        self.model.backbone.wait()  # for the head, which the loss uses next
-        return decoded
+        contexts, rows_of = (
+            split_contexts(whole, length, self.groups.context),
+            functools.partial(rows.of_layer, micro.number),
+        )
+        recompute = train.recomputes_blocks and torch.is_grad_enabled()
+        if is_selective := train.recomputes_selectively and torch.is_grad_enabled():
+            contexts = [context._replace(cheaply=recomputed) for context in contexts]
+        with saving_recipes() if is_selective else nullcontext():
+            return self.model.sharding.forward(
+                lambda: decoder(embedded, rows_of, contexts, recompute, self.model.block_groups)
+            )
 
     def _totals(
         self, own_loss: Tensor, own_auxiliary_loss: Tensor, table_term: Tensor, report: Sequence[int]

@@ -44,11 +44,9 @@ def _score(
         for layer, attention in attentions.items() if memory_layers else ():
             hook = attention.observe_keys.register_forward_hook(lambda _, __, k, layer=layer: add_squares(0, layer, k))
             hooks.enter_context(hook)
-        for batch in run_data.held_out_batches(split, layout, trainer.groups.data.rank()):
-            rows, is_from = (
-                trainer.look_up(trainer.index(batch, trainer.groups.host)),
-                put(np.eye(sources)[batch.sources]),
-            )
+        for whole in run_data.held_out_batches(split, layout, trainer.groups.data.rank()):
+            indexed = trainer.index(whole, trainer.groups.host)
+            batch, rows, is_from = indexed.batch, trainer.look_up(indexed), put(np.eye(sources)[whole.sources])
             for micro in trainer.micro_batches(batch):
                 real = micro.targets >= 0
                 per_token = model.loss.per_token(trainer.decode(micro, rows).hidden, micro.targets)

@@ -50,7 +50,7 @@ def test_a_sample_keeps_the_width_the_layout_and_every_kind_of_table(name):
     whole, part = config.model.architecture, sample.model.architecture
     assert part.num_layers <= 3
     assert {(own.kind, own.width) for own in part.table_sets} == {(own.kind, own.width) for own in whole.table_sets}
-    assert (part.hidden_size, sample.data.seq_len) == (whole.hidden_size, config.data.seq_len)
+    assert (part.hidden_size, sample.data.seq_len) == (whole.hidden_size, min(config.data.seq_len, 8192))
     assert (sample.parallel, sample.train.compile) == (config.parallel, config.train.compile)
     assert layout_for(sample, 8).micro_batch_size == layout_for(config, 8).micro_batch_size
 
@@ -72,6 +72,13 @@ def test_it_passes_this_machine_and_plan_takes_the_speeds(cli, tmp_path):
     assert {"matmul_tflops", "attention_tflops", "memory_bandwidth", "link_bandwidth"} <= measured.keys()
     plan = json.loads(cli("plan", *settings, "--gpu", "cpu", "--gpus", 2, "--hardware", file, "--json").ok().out)
     assert plan["speeds"].items() >= measured.items()
+
+
+@pytest.mark.slow
+def test_it_passes_split_sequences_and_sharded_weights_in_fp8(tmp_path):
+    settings = ["parallel.context=2", "parallel.sharding=full", "train.precision=fp8", "train.compile=false"]
+    options = ["--config", "ma_tiny", *(f"--set={setting}" for setting in settings)]
+    assert "(TP1 × CP2 × DP1, fp8, not compiled) give" in run([*PRETRAIN, "doctor", *options], cwd=tmp_path).ok().out
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.adamw import deviations
 from tests.support.gpu import BF16, MUON, NEEDS_GPU
-from tests.support.launches import SEQUENCE, TOUCHED, TP2, Launches, expected
+from tests.support.launches import CP2, FULL, SELECTIVE, SEQUENCE, TOUCHED, TP2, Launches, expected
 
 pytestmark = NEEDS_GPU
 # One data rank owns nothing of the mix's one number.
@@ -17,6 +17,9 @@ CASES = {
     "sequence": [LERP, TP2, TOUCHED, SEQUENCE],
     "dp2-muon": [LERP, TOUCHED, *MUON],
     "tp2-muon": [LERP, TP2, TOUCHED, *MUON],
+    "full-selective": [LERP, TOUCHED, FULL, SELECTIVE],
+    "cp2-masked": [TOUCHED, CP2, "data.mask_documents=true"],
+    "cp2-as_the_presets": [CP2, FULL, SELECTIVE, TOUCHED, BF16, "data.mask_documents=true", "train.compile=true"],
 }
 
 

@@ -42,9 +42,15 @@ RUNS = {
 }
 
 
-def predicted_speed(model, length, gpus, micro_batch, batch, recomputes):
+def predicted_speed(model, length, gpus, micro_batch, batch, recomputes, precision="bf16"):
     train = {"micro_batch_size": micro_batch, "global_batch_size": batch, "activation_checkpointing": recomputes}
-    changes = {"model": model, "data.seq_len": length, "train": train, "parallel.tensor": 1}
+    changes = {
+        "model": model,
+        "data.seq_len": length,
+        "train": train,
+        "parallel.tensor": 1,
+        "train.precision": precision,
+    }
     config = with_changes(load_config("std_2048_20B"), changes)
     phases = StepModel(config, layout_for(config, gpus), speeds_of("H100", None), 8, on_gpu=True).seconds()
     return config.tokens_per_step / gpus / sum(phases.values())
@@ -54,3 +60,8 @@ def predicted_speed(model, length, gpus, micro_batch, batch, recomputes):
 def test_the_prediction_is_within_a_fifth(name):
     *run, published = RUNS[name]
     assert predicted_speed(*run) == pytest.approx(published, rel=0.2)
+
+
+@pytest.mark.parametrize(("name", "published"), [("OLMo-core 1B", 65_000), ("OLMo-core Llama-8B", 12_500)])
+def test_so_it_is_in_fp8_to_which_nothing_was_fitted(name, published):
+    assert predicted_speed(*RUNS[name][:-1], "fp8") == pytest.approx(published, rel=0.2)

@@ -1,5 +1,6 @@
 """Runs many training cases in one launch of N ranks, since starting the ranks costs more than the cases do."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -46,11 +47,13 @@ class Watcher(Traffic):
     def __init__(self, timer):
         super().__init__(lambda: timer.current)
         self.shapes, self.in_backward = Counter(), Counter()
-        self.outside_layers = self.products = 0
+        self.outside_layers = self.products = self.fp8_products = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        self.products += func._opname == "mm"
+        if func._opname in ("mm", "addmm", "addmm_", "bmm"):
+            self.products += 1
+            self.fp8_products += all(type(x).__name__ == "Float8TrainingTensor" for x in args)
         if func.namespace == "c10d":
             self.in_backward[func._opname] += torch._C._current_graph_task_id() != -1
             self.outside_layers += not called_by_a_tensor_parallel_layer()
@@ -82,11 +85,16 @@ def without_syncs(function):
 
 
 @functools.cache
-def groups_for(tensor, kv_heads):
+def _groups(layout, kv_heads):
     """Every group has threads of its own, which would pile up over the cases."""
     from pretrain.parallel.groups import ProcessGroups
 
-    return ProcessGroups(tensor, kv_heads)
+    return ProcessGroups(layout, kv_heads)
+
+
+def groups_for(layout, config):
+    kv_heads = min(config.model.architecture.num_kv_heads, layout.tensor)
+    return _groups(dataclasses.replace(layout, micro_batch_size=1, accumulation=1), kv_heads)
 
 
 def run_case(case, device, folder):
@@ -107,8 +115,9 @@ def run_case(case, device, folder):
 
     config = small_config(*case["set"])
     use_plugins_of(config)
-    layout, run_data, size = layout_for(config, dist.get_world_size()), RunData(config), config.train.global_batch_size
-    groups = groups_for(layout.tensor, min(config.model.architecture.num_kv_heads, layout.tensor))
+    layout = layout_for(config, dist.get_world_size(), case.get("ranks_per_node"))
+    run_data, size = RunData(config), config.train.global_batch_size
+    groups = groups_for(layout, config)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     trainer = Trainer(config, groups, device)
@@ -135,11 +144,12 @@ def run_case(case, device, folder):
     # A rank that owns no part of some replicated weights takes no part in summing their gradients.
     most = torch.tensor(watcher.outside_layers)
     dist.all_reduce(most, dist.ReduceOp.MAX, group=groups.host)
-    result |= {"outside_layers": most.item(), "products": watcher.products}
+    result |= {"outside_layers": most.item(), "products": watcher.products, "fp8_products": watcher.fp8_products}
     sent = torch.tensor([watcher.sent["rows"]])
     everyone = [torch.zeros_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent, group=groups.host)
     result |= {"table_bytes": torch.cat(everyone).tolist(), "distinct_ids": len(batch.embedding_rows.row_ids)}
+    result["tokens_looked_up"] = batch.embedding_rows.inverse.size
     result["state_on_host"] = [all(p.values.is_cpu for p in e.slices("exp_avg")) for e in trainer.model.optimizers]
     result["has_torchs_linear"] = torch.nn.functional.linear is torch._C._nn.linear
     counters = torch._dynamo.utils.counters

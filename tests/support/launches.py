@@ -7,6 +7,8 @@ from tests.support.cases import run_cases
 
 TP2, WHOLE, ON_DEVICE = "parallel.tensor=2", "parallel.table_exchange=whole", "parallel.offload_tables=false"
 NO_CLIP, SEQUENCE, TOUCHED = "optimizer.clip=0", "parallel.sequence=true", "parallel.table_update=touched"
+FULL, HYBRID, CP2 = "parallel.sharding=full", "parallel.sharding=hybrid", "parallel.context=2"
+SELECTIVE = "train.activation_checkpointing=selective"
 LAYOUTS = {"one_rank": (1, []), "dp2": (2, []), "tp2": (2, [TP2]), "tp2_dp2": (4, [TP2])}
 
 
@@ -38,5 +40,5 @@ class Launches:
 
 def expected(corpus, settings):
     """Plain AdamW's result, which none of the ignored settings may change."""
-    ignored = ("parallel.", "train.compile", "train.precision", "train.micro_batch_size")
+    ignored = ("parallel.", "train.compile", "train.precision", "train.micro_batch_size", "train.activation_")
     return plain_run(f"data.path={corpus}", *(setting for setting in settings if not setting.startswith(ignored)))

@@ -3,16 +3,21 @@
 import dataclasses
 
 import deepspeed
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 from pretrain.optim import muon, whole_matrices
 from pretrain.optim.backbone import BackboneOptimizer
+from pretrain.parallel import context, sharding
+from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
 from pretrain.tables import row_exchange
 from pretrain.tables.zero3 import engine
-from pretrain.train import build, trainer
+from pretrain.train import backbone_units, build, trainer
 
 
 def _without_summing(patch, layers):
@@ -93,14 +98,69 @@ def every_gradient_is_doubled(patch):
 
 
 def gradients_accumulate_in_bf16(patch):
-    """As when micro-batches are summed in the parameter's own `grad`."""
-    accumulate = BackboneOptimizer._accumulate
+    """As under FSDP's default, which sums them in the weights' dtype."""
+    policy = sharding.MixedPrecisionPolicy
+    patch.setattr(
+        sharding, "MixedPrecisionPolicy", lambda dtype, **options: policy(dtype, **options | {"reduce_dtype": dtype})
+    )
 
-    def rounded(self, bucket, total, parameter):
-        parameter.grad.add_(total.bfloat16())
-        accumulate(self, bucket, total.zero_(), parameter)
 
-    patch.setattr(BackboneOptimizer, "_accumulate", rounded)
+def gradients_are_averaged_over_the_ranks(patch):
+    """As under FSDP's default."""
+    patch.setattr(FSDPModule, "set_gradient_divide_factor", lambda self, factor: None)
+
+
+def every_copy_of_a_shard_counts_in_the_norm(patch):
+    patch.setattr(backbone_units.dataclasses, "replace", _keeping("primary"))
+
+
+def _keeping(field, replace=dataclasses.replace):
+    return lambda value, **changes: replace(value, **{key: new for key, new in changes.items() if key != field})
+
+
+def copies_never_add_up_their_gradients(patch):
+    patch.setattr(ProcessGroups, "backbone_mesh", lambda self, device: DeviceMesh.from_group(self.shards, device.type))
+
+
+def every_stretch_starts_at_position_zero(patch):
+    split = trainer.split_contexts
+
+    def with_first_rotation(contexts, length, group):
+        tokens = length // group.size()
+        return [
+            own._replace(rotation=whole.rotation._make(angles[:, :tokens] for angles in whole.rotation))
+            for own, whole in zip(split(contexts, length, group), contexts, strict=True)
+        ]
+
+    patch.setattr(trainer, "split_contexts", with_first_rotation)
+
+
+def the_convolution_stops_at_the_cut(patch):
+    earlier = context.AcrossTheCut.earlier
+
+    def within_the_stretch(self, x, *arguments):
+        return earlier(self._replace(depth=self.depth.minimum(torch.arange(x.shape[1]))), x, *arguments)
+
+    patch.setattr(context.AcrossTheCut, "earlier", within_the_stretch)
+
+
+def ngrams_stop_at_the_cut(patch):
+    recent = trainer.recent_tokens_of
+
+    def with_a_start_at_the_cut(batch, count):
+        starts = np.zeros(batch.input_ids.shape, bool)
+        starts[..., :: starts.shape[-1] // 2] = True
+        return recent(dataclasses.replace(batch, document_starts=starts), count)
+
+    patch.setattr(trainer, "recent_tokens_of", with_a_start_at_the_cut)
+
+
+def swapped_gradients_stay_where_they_are(patch):
+    patch.setattr(context._Swap, "backward", staticmethod(lambda ctx, gradient: (gradient, None)))
+
+
+def fp8_input_gradients_are_not_summed(patch):
+    patch.setattr(MegatronLayers, "_column_product", lambda self, x, weight: self._product(x, weight))
 
 
 def row_gradients_travel_in_bf16(patch):

@@ -10,7 +10,8 @@ from tests.support.commands import PRETRAIN, run
 from tests.support.layer_plugins import EXAMPLES
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 
-# One preset of each kind, uncut, and the settings that change a step most.
+ONE_PASS = "train.global_batch_size=128"
+# One preset of each kind, with all its layers, and the settings that change a step most.
 CASES = {
     "ma on 8": ("ma_2048_20B", 8),
     "ma on 64": ("ma_2048_20B", 64),
@@ -22,6 +23,10 @@ CASES = {
     "attention residuals": ("ma_attnres", 64),
     "sequence parallel, dense update": ("ma_2048_20B", 64, "parallel.sequence=true", "parallel.table_update=dense"),
     "plugin layers": ("ma_1024_gqa_10B", 64, *EXAMPLES, "model.mixer_layers=[0,2,4,6,8,10,12,14,16,18,20,22]"),
+    "8B, fully sharded": ("ma_8B", 64),
+    "8B in FP8, sharded within nodes": ("ma_8B", 64, "train.precision=fp8", "parallel.sharding=hybrid", ONE_PASS),
+    "128K": ("ma_8B_128K", 64, "train.global_batch_size=8"),
+    "70B": ("ma_70B", 64, "train.global_batch_size=16"),
     "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
 }
 
@@ -39,8 +44,10 @@ def test_the_estimate_agrees_with_the_trace(cli, name):
     tensors = plan["memory"]["device_bytes_per_rank"] - plan["memory"]["device"]["libraries"]
     assert tensors == pytest.approx(traced["peak_device_bytes"], rel=0.15)
     assert sum(traffic.values()) - traffic["host_and_device"] == pytest.approx(traced["collective_bytes"], rel=0.1)
-    for part, ranks in (("backbone", "data"), ("tensor_parallel", "tensor")):
+    for part, ranks in (("backbone", "data"), ("tensor_parallel", "tensor"), ("context_parallel", "context")):
         assert traffic[part] == pytest.approx(traced["collectives_among"][ranks]["bytes"], rel=0.02)
+    if "70B" in name:
+        assert traced["start_up_device_bytes"] < 2 * plan["parameters"]["dense"] / 8
     if settings and "sdpa" in settings[-1]:
         return  # its blocks skip some of the keys that MFU counts, in many more kernels
 

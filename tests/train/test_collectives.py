@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.launches import SEQUENCE, TOUCHED, TP2, Launches
+from pretrain.config.layout import BLOCK_UNITS
+from tests.support.launches import FULL, SELECTIVE, SEQUENCE, TOUCHED, TP2, Launches
 
 # Every source of collectives at once: a replicated KV head, shared norms, and many micro-batches.
 WATCHED = [TP2, TOUCHED, "model.num_kv_heads=1", "model.qk_norm=true", "train.steps=1", "train.global_batch_size=10"]
@@ -11,6 +12,8 @@ CASES = {
     "10_layers": ["model.num_layers=10"],
     "16_layers": ["model.num_layers=16"],
     "sequence": ["model.num_layers=10", SEQUENCE],
+    "selective": ["model.num_layers=10", SEQUENCE, SELECTIVE],
+    "full": ["model.num_layers=10", FULL],
 }
 
 
@@ -20,7 +23,7 @@ def results(tmp_path_factory, corpus):
     return Launches(cases, corpus, tmp_path_factory)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["10_layers", "16_layers", "sequence"])
 def test_a_step_makes_at_most_32_outside_the_tensor_parallel_layers(results, name):
     assert 20 < results(name)["outside_layers"] <= 32
 
@@ -29,9 +32,20 @@ def test_their_number_does_not_grow_with_the_layers(results):
     assert results("16_layers")["outside_layers"] == results("10_layers")["outside_layers"]
 
 
+def test_a_fully_sharded_block_is_gathered_in_every_pass_and_never_in_vain(results):
+    layers, micro_batches = 10, 5
+    added = results("full")["outside_layers"] - results("10_layers")["outside_layers"]
+    assert added == layers * 3 * micro_batches - 2 * BLOCK_UNITS
+
+
+def test_selective_recomputation_repeats_no_product_and_no_collective(results):
+    for count in ("products", "calls"):
+        assert results("selective")[count] == results("sequence")[count]
+
+
 def test_gradients_travel_during_the_last_backward_pass(results):
     during = results("10_layers")["in_backward"]
-    assert during["_reduce_scatter_base_"] >= 6
+    assert during["_reduce_scatter_base_"] >= BLOCK_UNITS
     assert during["alltoall_base_"] == 4
 
 

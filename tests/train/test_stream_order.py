@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.launches import ON_DEVICE, SEQUENCE, TOUCHED, TP2, Launches, expected
+from tests.support.launches import CP2, FULL, HYBRID, ON_DEVICE, SELECTIVE, SEQUENCE, TOUCHED, TP2, Launches, expected
 from tests.support.small import VARIANTS
 
 ON_HOST, DENSE, BF16 = "parallel.table_weights=host", "parallel.table_update=dense", "train.precision=bf16"
@@ -22,6 +22,9 @@ LAYOUTS = {
     "tp2": (2, [TP2, TOUCHED, "model.num_kv_heads=1"]),
     "tp2_sequence": (2, [TP2, SEQUENCE, ON_HOST]),
     "tp2_sequence_dp2": (4, [TP2, SEQUENCE, TOUCHED]),
+    "dp2_full_bf16": (2, [FULL, TOUCHED, BF16]),
+    "cp2_full_selective": (2, [CP2, FULL, SELECTIVE, TOUCHED]),
+    "dp4_hybrid": (4, [HYBRID, TOUCHED]),
 }
 # Mistakes are planted in these. They have one micro-batch, which also takes a simpler route than several do.
 ONE_RANK, DP2, SHARDS, TENSOR, TOKENS = "short", "short_dp2", "short_dense", "short_tp2", "short_sequence"
@@ -47,9 +50,12 @@ MISTAKES = {
     "update_starts_before_the_norm_is_read": (ONE_RANK, "unordered pinned.*side stream.*read by tables .visit_rows"),
     "pinned_buffers_are_kept_for_reuse": (ONE_RANK, "unordered pinned.*read by .* main stream.*write by MainThread "),
     "saving_does_not_wait_for_the_table_thread": (ONE_RANK, "unordered pageable.*host_state"),
-    "reduced_buckets_are_not_awaited": (DP2, "unordered device.*NCCL stream ._reduce_scatter.*read by .* main"),
-    "gathered_weights_are_not_awaited": (DP2, "unordered device.*NCCL stream ._allgather.*read by .* main"),
-    "the_head_is_not_awaited": (DP2, "unordered device.*NCCL stream ._allgather.*ChunkedLoss"),
+    "reduced_blocks_are_not_awaited": (DP2, "unordered device.*write by .* side stream.*read by .* main"),
+    "the_reduced_ends_are_not_awaited": (DP2, "unordered device.*side stream .*_WholeStep.reduce.*read by .* main"),
+    "gathered_blocks_are_not_awaited": (DP2, "unordered device.*side stream ._allgather.*read by .* main"),
+    "blocks_are_gathered_during_the_update": (DP2, "unordered device.*_fused_adamw_.*read by .* side"),
+    "the_embedding_is_not_awaited": (DP2, "unordered device.*NCCL stream ._allgather.*read by .* main"),
+    "the_head_is_not_awaited": (DP2, "unordered device.*NCCL stream ._allgather.*read by .* main"),
     "megatrons_input_gradient_is_not_awaited": (TENSOR, "unordered device.*NCCL stream .allreduce"),
     "gathered_chunks_are_not_awaited": (TOKENS, "unordered device.*NCCL stream ._allgather.*gather_and_multiply"),
     "gathered_tokens_are_not_awaited": (TOKENS, "unordered device.*NCCL stream ._allgather"),
@@ -99,7 +105,7 @@ def test_the_checker_sees_every_stream_and_thread(results, name):
     assert wanted <= seen
 
 
-@pytest.mark.parametrize("name", ["dp2", "dp2_dense", "dp2_dense_on_device", "tp2_sequence_dp2"])
+@pytest.mark.parametrize("name", ["dp2", "dp2_dense", "dp2_dense_on_device", "tp2_sequence_dp2", "dp4_hybrid"])
 def test_the_cuda_branch_trains_like_plain_adamw(results, corpus, name):
     assert results(name)["losses"] == pytest.approx(expected(corpus, THREE_STEPS)["losses"], rel=1e-5)
 

@@ -102,7 +102,7 @@ def _checkpoint(path: Path) -> Source:
         arch=config.model.architecture,
         rows=lambda name, rows: reader.rows(f"weights/{name}", rows),
         folded=False,
-        dtype=config.train.precision,
+        dtype=config.train.dtype,
         context=config.data.seq_len,
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},

@@ -18,8 +18,9 @@ class MLP(PartModule):
         self.down_proj = layers.build(weights["down_proj"])
         layers.fuse([self.gate_proj, self.up_proj])
 
-    def forward(self, x: Tensor, rows: Rows | None = None, context: Context | None = None) -> Tensor:
-        return self.down_proj(self.swiglu(self.layers.project(x, [self.gate_proj, self.up_proj])))
+    def forward(self, x: Tensor, rows: Rows, context: Context) -> Tensor:
+        outputs = self.layers.project(x, [self.gate_proj, self.up_proj])
+        return self.down_proj(context.cheaply(lambda: self.swiglu(outputs)))
 
     def swiglu(self, outputs: Iterable[Tensor]) -> Tensor:
         gate, up = outputs

@@ -137,6 +137,9 @@ class Architecture:
     def why_not_tensor_size(self, ranks: int) -> str | None:
         return next(filter(None, (part.why_not_tensor_size(ranks) for part in self.parts)), None)
 
+    def why_not_context_size(self, ranks: int, tensor_ranks: int) -> str | None:
+        return next(filter(None, (part.why_not_context_size(ranks, tensor_ranks) for part in self.parts)), None)
+
     def why_not_cache(self, cache: Cache) -> str | None:
         reason = next(filter(None, (part.why_not_cache(cache) for part in self.parts)), None)
         if reason is None and cache is Cache.RECALL and not any(block.mixer.recalls for block in self.blocks):

@@ -63,5 +63,6 @@ class BlockSpec:
 
     def activation_bytes(self, computing: Computing) -> float:
         """For a token. Eager norms also keep their fp32 activations."""
-        stream = computing.stream * (4 * computing.value_bytes + (0 if computing.is_compiled else 16))
+        norms = 2 * computing.value_bytes + (0 if computing.is_compiled else 16)
+        stream = computing.stream * (2 * computing.value_bytes + (0 if computing.is_selective else norms))
         return stream + sum(part.activation_bytes(computing) for part in self.parts.values())

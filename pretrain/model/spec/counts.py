@@ -1,5 +1,6 @@
 """Parameter counts, by arithmetic."""
 
+import functools
 import math
 from collections import Counter
 from typing import NamedTuple
@@ -15,6 +16,8 @@ class ParameterCount(NamedTuple):
     # Norm weights and learned mixes.
     vectors: int
     tables: int
+    # The matrices of the largest block.
+    largest_block: int
 
     @property
     def matrices(self) -> int:
@@ -36,11 +39,17 @@ def block_matrix_shapes(arch: Architecture) -> list[tuple[int, int]]:
 
 
 def count_parameters(arch: Architecture) -> ParameterCount:
-    matrices, vectors = 0, sum(weight.size for weight in arch.blocks[0].residual.weights)
+    return _counted(arch, arch.loaded_parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _counted(arch: Architecture, _: tuple[object, ...]) -> ParameterCount:
+    matrices, largest, vectors = 0, 0, sum(weight.size for weight in arch.blocks[0].residual.weights)
     for block, count in Counter(arch.blocks).items():
         trained = [weight for weight in block.weights if not weight.role.is_buffer]
-        matrices += count * sum(weight.size for weight in trained if weight.is_matrix)
+        in_block = sum(weight.size for weight in trained if weight.is_matrix)
+        matrices, largest = matrices + count * in_block, max(largest, in_block)
         vectors += count * sum(weight.size for weight in trained if not weight.is_matrix)
     head = arch.vocab_size * arch.hidden_size
     tables = sum(tables.parameters for tables in arch.table_sets)
-    return ParameterCount(0 if arch.tie_embeddings else head, head, matrices, vectors, tables)
+    return ParameterCount(0 if arch.tie_embeddings else head, head, matrices, vectors, tables, largest)

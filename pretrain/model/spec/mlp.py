@@ -19,11 +19,15 @@ class MLPSpec(Part):
 
     def activation_bytes(self, computing: Computing) -> float:
         """Eager code also keeps the SiLU's result."""
-        kept = 3 if computing.is_compiled else 4
+        kept = 2 if computing.is_selective else 3 if computing.is_compiled else 4
         return kept * self.intermediate_size / computing.tensor_ranks * computing.value_bytes
 
     def elementwise_values(self, is_backward: bool) -> int:
         return (5 if is_backward else 3) * self.intermediate_size
+
+    @property
+    def recomputed_values(self) -> int:
+        return self.elementwise_values(is_backward=False)
 
     @property
     def is_llamas(self) -> bool:

@@ -61,6 +61,8 @@ class Computing(NamedTuple):
     is_compiled: bool
     # Whether the whole block is one compiled graph.
     is_fused: bool
+    # Whether what a part computes through `Context.cheaply` is computed again, and not kept.
+    is_selective: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class Part:
         return 0
 
     @property
+    def recomputed_values(self) -> int:
+        """Those of the forward pass that go through `Context.cheaply`."""
+        return 0
+
+    @property
     def reach(self) -> int:
         """How many tokens back it reads, other than by attention."""
         return 0
@@ -115,6 +122,10 @@ class Part:
     def why_not_tensor_size(self, ranks: int) -> str | None:
         """To follow `parallel.tensor N`."""
         return None if ranks == 1 else f"cannot split {self.label}"
+
+    def why_not_context_size(self, ranks: int, tensor_ranks: int) -> str | None:
+        """To follow `parallel.context N`. A part that reads other tokens only through its context needs nothing."""
+        return None
 
     def why_not_cache(self, cache: Cache) -> str | None:
         return f"{self.label} reads the tokens before each new one" if self.reach and cache is Cache.PAGED else None
@@ -167,6 +178,11 @@ class Mixer(Part):
     def recalls(self) -> bool:
         """Whether its values follow from keys and token IDs, so that MA-Recall need not cache them."""
         return False
+
+    def why_not_context_size(self, ranks: int, tensor_ranks: int) -> str | None:
+        if self.attends and self.num_heads // tensor_ranks % ranks:
+            return f"does not divide the {self.num_heads // tensor_ranks} heads that each tensor-parallel rank has"
+        return None
 
     def why_not_heads(self, ranks: int) -> str | None:
         if self.num_heads % ranks:

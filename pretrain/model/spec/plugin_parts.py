@@ -91,6 +91,11 @@ class PluginMixer(PluginPart, Mixer):
     def attends(self) -> bool:
         return _costs_of(self).attends
 
+    def why_not_context_size(self, ranks: int, tensor_ranks: int) -> str | None:
+        if ranks > 1 and self.plugin and not self.plugin.cached:
+            return f"cannot split {self.label}, which needs the whole sequence (cached=False)"
+        return super().why_not_context_size(ranks, tensor_ranks)
+
     def why_not_cache(self, cache: Cache) -> str | None:
         if self.plugin and not self.plugin.cached:
             return f"{self.label} needs the whole sequence in every step (cached=False)"

@@ -5,10 +5,12 @@ import socket
 import torch
 
 from pretrain.common.errors import UserError
+from pretrain.config.fp8 import require_fp8_device, require_torchao
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.parallel.device import Device
-from pretrain.plan.memory import Machine, memory_advice
+from pretrain.plan.advice import memory_advice
+from pretrain.plan.memory import Machine
 from pretrain.runtime.resources import has_gpu_driver, host_memory_bytes
 from pretrain.train.attention_kernel import uses_flash
 
@@ -25,6 +27,8 @@ def require_usable_gpus() -> None:
 def check_machine(config: RunConfig, layout: Layout, device: Device, ranks_on_host: int) -> None:
     require_usable_gpus()
     uses_flash(config, device.generation)
+    require_fp8_device(config, device.generation)
+    require_torchao(config)
     machine = Machine(device.memory_bytes, host_memory_bytes(), ranks_on_host)
     if config.train.check_memory and (problem := memory_advice(config, layout, machine)):
         raise UserError(f"{problem}\nThese figures are estimates. To try anyway, add --set train.check_memory=false")

@@ -6,6 +6,8 @@ import traceback
 import weakref
 from typing import NamedTuple
 
+import torch
+
 from tests.support.streams.order import Lane, latest, this_thread
 
 DEVICE, PINNED, PAGEABLE = "device", "pinned", "pageable"
@@ -78,6 +80,14 @@ class Memory:
                     if count > clock.get(earlier.lane, 0) and use.conflicts_with(earlier):
                         self.hazards.add(f"unordered {block.place} memory: {earlier} ({other}), {use} ({what})")
                 block.uses[use] = clock[lane], what
+
+    def resize(self, storage, size):
+        """FSDP frees a gathered weight so, and later gives it new memory from the current stream."""
+        with self._lock:
+            if block := self._blocks.get(storage._cdata):
+                self._free(storage._cdata)
+                self._blocks[storage._cdata] = Block(storage, block.place)
+        return torch._C.StorageBase.resize_(storage, size)
 
     def _free(self, key):
         """The allocator gives device memory to its stream's next tensor, once the recorded streams have got this far.

@@ -88,6 +88,8 @@ def _run_on_cpu(func, args, kwargs):
 
 
 def _written(func, args, kwargs):
+    if func._opname == "all_gather_copy_in":  # FSDP's schema does not say so
+        return [args[1]]
     if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
         return []
     values = by_name(func, args, kwargs)

@@ -71,6 +71,7 @@ def _pretend_streams(patch):
     }
     for name, replacement in replacements.items():
         patch.setattr(torch.cuda, name, replacement)
+    patch.setattr(torch.accelerator, "current_stream", replacements["current_stream"])
 
 
 def _pretend_places(patch, memory):
@@ -81,6 +82,7 @@ def _pretend_places(patch, memory):
     patch.setattr(Tensor, "is_cpu", property(lambda x: x.device == CPU))
     patch.setattr(Tensor, "is_pinned", lambda x: memory.place(x) == PINNED)
     patch.setattr(Tensor, "record_stream", lambda x, stream: memory.block(x).streams.add(stream))
+    patch.setattr(torch.UntypedStorage, "resize_", lambda storage, size: memory.resize(storage, size))
 
 
 def _pretend_moves(patch, memory):

@@ -25,8 +25,8 @@ from tests.support.streams.training_mistakes import MISTAKES
 def check_case(case):
     """Returns every rank's hazards, and what this rank did. `case` has "set", and may have "stream_mistake"."""
     config = small_config(*case["set"])
-    layout = layout_for(config, dist.get_world_size())
-    groups = groups_for(layout.tensor, min(config.model.architecture.num_kv_heads, layout.tensor))
+    layout = layout_for(config, dist.get_world_size(), ranks_per_node=2)
+    groups = groups_for(layout, config)
     with pretend_gpu() as memory, pytest.MonkeyPatch.context() as patch:
         watch_table_kernel(patch, memory)
         _place_deepspeeds_shards(patch)

@@ -1,5 +1,6 @@
 """The mistakes that a training case can name."""
 
+from pretrain.parallel.sharding import Sharding, _WholeStep
 from pretrain.tables.touched_update import TouchedUpdate
 from pretrain.tables.zero3.dense_update import DenseUpdate
 from pretrain.train.build import ShardedModel
@@ -24,6 +25,21 @@ def update_starts_before_the_norm_is_read(patch):
     patch.setattr(TouchedUpdate, "add_gradient", add_and_start)
 
 
+def the_reduced_ends_are_not_awaited(patch):
+    reduce = _WholeStep.reduce
+    patch.setattr(_WholeStep, "reduce", lambda self, wait: reduce(self, wait=False))
+
+
+def reduced_blocks_are_not_awaited(patch):
+    before_backward = Sharding.before_backward
+
+    def as_if_more_followed(self, is_last):
+        before_backward(self, is_last)
+        self._root.set_is_last_backward(False)
+
+    patch.setattr(Sharding, "before_backward", as_if_more_followed)
+
+
 MISTAKES = {
     "rows_are_not_awaited": without_wait("RowExchange.fetch"),
     "rows_are_not_recorded": without_record("RowExchange.fetch", "SideStream.hand_to_main"),
@@ -35,9 +51,12 @@ MISTAKES = {
     "norms_are_not_awaited": without_wait("RowExchange.finish"),
     "norms_are_not_recorded": without_record("RowExchange.finish"),
     "the_norm_is_read_without_waiting": without(Thread, "wait_for", "Trainer.step"),
-    "reduced_buckets_are_not_awaited": without_work_wait("BackboneOptimizer.finish_reducing"),
-    "gathered_weights_are_not_awaited": without_work_wait("Decoder.forward"),
-    "the_head_is_not_awaited": without_work_wait("Trainer.decode", "BackboneOptimizer.wait"),
+    "reduced_blocks_are_not_awaited": reduced_blocks_are_not_awaited,
+    "the_reduced_ends_are_not_awaited": the_reduced_ends_are_not_awaited,
+    "gathered_blocks_are_not_awaited": without_wait("foreach_all_gather_copy_out", "Decoder.forward"),
+    "blocks_are_gathered_during_the_update": without_wait("FSDPState._root_pre_forward"),
+    "the_embedding_is_not_awaited": without_work_wait("Sharding.begin"),
+    "the_head_is_not_awaited": without_work_wait("Sharding.forward", "_WholeStep.gather"),
     "megatrons_input_gradient_is_not_awaited": without_work_wait(
         "LinearWithGradAccumulationAndAsyncCommunication.backward"
     ),

@@ -1,0 +1,98 @@
+"""`parallel.context`: each rank of a group holds one stretch of every sequence.
+
+Around attention the ranks trade tokens for heads, as in DeepSpeed-Ulysses (arXiv 2309.14509). The kernel then sees
+whole sequences, so masks and windows are exact and every rank has the same work.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from pretrain.model.context import AttentionBackend, Context
+
+
+class _Swap(torch.autograd.Function):
+    """Of [ranks, ...], sends each rank its part, and returns what each has sent."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _swapped(parts, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _swapped(gradient, ctx.group), None
+
+
+def _swapped(parts: Tensor, group: ProcessGroup) -> Tensor:
+    sent = parts.contiguous()
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    return received
+
+
+class SplitAttention(NamedTuple):
+    whole: AttentionBackend
+    group: ProcessGroup
+    ranks: int
+    recall: None = None
+
+    def own_heads(self, x: Tensor) -> Tensor:
+        return x
+
+    def extend(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        return first, second
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Ranks whose query heads share a KV head each get a copy of it.
+        copies = self.ranks // math.gcd(k.shape[2], self.ranks)
+        if copies > 1:
+            k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
+        by_rank = [x.unflatten(2, (self.ranks, -1)).movedim(2, 0) for x in (q, k, v)]
+        # [batch, all tokens, own heads, head_dim]
+        joined = _Swap.apply(torch.cat(by_rank, dim=3), self.group).transpose(0, 1).flatten(1, 2)
+        mixed = self.whole.attend(*joined.split([x.shape[3] for x in by_rank], dim=2))
+        returned = _Swap.apply(mixed.unflatten(1, (self.ranks, -1)).transpose(0, 1), self.group)
+        return returned.movedim(0, 2).flatten(2, 3)
+
+
+class AcrossTheCut(NamedTuple):
+    """A `Lookback` that gets the tokens before its stretch from the rank that has them."""
+
+    depth: Tensor
+    group: ProcessGroup
+    ranks: int
+    rank: int
+
+    def earlier(self, x: Tensor, distances: Sequence[int], owner: str) -> list[Tensor]:
+        farthest, tokens = max(distances), x.shape[1]
+        ends = _Swap.apply(x[:, -farthest:].expand(self.ranks, -1, -1, -1), self.group)
+        # The first rank gets the last one's end, which its depth hides.
+        joined = torch.cat([ends[self.rank - 1], x], dim=1)
+        return [joined.narrow(1, farthest - back, tokens).where(self.depth[..., None] >= back, 0) for back in distances]
+
+
+def own_stretch(length: int, group: ProcessGroup) -> slice:
+    tokens = length // group.size()
+    return slice(group.rank() * tokens, (group.rank() + 1) * tokens)
+
+
+def split_contexts(contexts: Sequence[Context], length: int, group: ProcessGroup) -> Sequence[Context]:
+    """From those of whole sequences."""
+    if group.size() == 1:
+        return contexts
+    stretch = own_stretch(length, group)
+    lookback = AcrossTheCut(contexts[0].lookback.depth[:, stretch], group, group.size(), group.rank())
+    return [
+        context._replace(
+            rotation=context.rotation._make(angles[:, stretch] for angles in context.rotation),
+            attention=SplitAttention(context.attention, group, group.size()),
+            lookback=lookback,
+        )
+        for context in contexts
+    ]
