@@ -44,7 +44,8 @@ def is_collective(operator: Any) -> bool:
 def sent_by(collective: Any, args: Any) -> tuple[dist.ProcessGroup, int]:
     """The group of a c10d operator's call, and the bytes that this rank sends."""
     if collective.namespace == COMPILED_COLLECTIVES:
-        group = dist.distributed_c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
+        named = args[-1]
+        group = dist.distributed_c10d._resolve_process_group(named) if isinstance(args[-1], str) else named
         return group, round(args[0].nbytes * (1 - 1 / group.size()))
     place = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
     name, group = collective._opname, dist.ProcessGroup.unbox(args[place])

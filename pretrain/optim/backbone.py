@@ -56,7 +56,7 @@ class BackboneOptimizer(ShardedOptimizer):
         # By parameter, the trained master weights of which this rank owns anything, and their ranges in its shard.
         self._owned: dict[DTensor, list[tuple[Tensor, slice]]] = {}
         for operand in operands:
-            flat, owned = operand.parameter.detach().to_local().view(-1), self._owned.setdefault(operand.parameter, [])
+            flat, owned = operand.parameter.to_local().detach().view(-1), self._owned.setdefault(operand.parameter, [])
             for weight, span, start in operand.owned_parts():
                 self._masters[weight.name], self._starts[weight.name] = flat[span], start
                 if span.start < span.stop and not weight.frozen:

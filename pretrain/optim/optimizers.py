@@ -59,7 +59,7 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr * group["lr_scale"]
 
 
-def require_each_weight_once(model: nn.Module, optimized: Iterable[nn.Parameter]) -> None:
+def require_each_weight_once(model: nn.Module, optimized: Iterable[torch.Tensor]) -> None:
     """A weight in no group would never train, and a weight in two would be stepped twice."""
     counts = Counter(map(id, optimized))
     for name, parameter in model.named_parameters():

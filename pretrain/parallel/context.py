@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pretrain.model.context import AttentionBackend, Context
+from pretrain.model.rope import Rotation
 
 
 class _Swap(torch.autograd.Function):
@@ -90,7 +91,7 @@ def split_contexts(contexts: Sequence[Context], length: int, group: ProcessGroup
     lookback = AcrossTheCut(contexts[0].lookback.depth[:, stretch], group, group.size(), group.rank())
     return [
         context._replace(
-            rotation=context.rotation._make(angles[:, stretch] for angles in context.rotation),
+            rotation=Rotation(context.rotation.cos[:, stretch], context.rotation.sin[:, stretch]),
             attention=SplitAttention(context.attention, group, group.size()),
             lookback=lookback,
         )

@@ -7,12 +7,12 @@ gathered for the whole step.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from pretrain.parallel.cpu_overlap import BackgroundReduceScatter
 
@@ -84,13 +84,13 @@ class Sharding:
         """With `keeps_weights`, a block is gathered and reduced once a step, and not in every pass."""
         self._mesh, self._device, self._keeps_weights = mesh, device, keeps_weights
         self._policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        self._blocks: list[FSDPModule] = []
+        self._blocks: list[Any] = []
         self._head: _WholeStep | None = None
         self._in_background = BackgroundReduceScatter() if keeps_weights and device.type == "cpu" else None
 
     def add_blocks(self, blocks: Sequence[nn.Module], matrices: Collection[Slot]) -> Callable[..., Any]:
         """Returns what they must be called through."""
-        unit: Any = self._shard(_Caller(blocks), matrices, reshard_after_forward=not self._keeps_weights)
+        unit = self._shard(_Caller(blocks), matrices, reshard_after_forward=not self._keeps_weights)
         # The first unit names itself. By default it would fetch the last one, which ended the previous micro-batch.
         unit.set_modules_to_backward_prefetch(self._blocks[-1:] or [unit])
         self._blocks.append(unit)
@@ -98,13 +98,12 @@ class Sharding:
 
     def add_rest(self, first: Collection[Slot], head: Collection[Slot]) -> None:
         """Call it last. `head` is empty if the embedding gives the logits."""
-        blocks = cast(list[nn.Module], self._blocks)
-        self._root: Any = self._shard(_Caller(blocks), (), reshard_after_forward=False)
+        self._root = self._shard(_Caller(self._blocks), (), reshard_after_forward=False)
         self._first = self._whole_step(first)
         if head:
-            self._head = self._whole_step(head)
+            self._head = unit = self._whole_step(head)
             # It travels while the last unit computes, so that no block's weights queue behind it.
-            blocks[-1].register_forward_pre_hook(lambda *_: self._head and self._head.start_gathering())
+            self._blocks[-1].register_forward_pre_hook(lambda *_: unit.start_gathering())
         # FSDP finishes its set-up in the first forward pass, and may move a shard then.
         with torch.no_grad():
             self._root(tuple)
@@ -158,13 +157,13 @@ class Sharding:
 
     def _whole_step(self, slots: Collection[Slot]) -> _WholeStep:
         owners = list(dict.fromkeys(module for module, _ in slots))
-        unit: Any = self._shard(_Caller(owners), slots, reshard_after_forward=False)
+        unit = self._shard(_Caller(owners), slots, reshard_after_forward=False)
         with torch.no_grad():
             unit(tuple)
         unit.reshard()
         return _WholeStep(unit, slots, self._device)
 
-    def _shard(self, module: nn.Module, slots: Collection[Slot], reshard_after_forward: bool) -> FSDPModule:
+    def _shard(self, module: nn.Module, slots: Collection[Slot], reshard_after_forward: bool) -> Any:
         others = set(module.parameters()) - {getattr(*slot) for slot in slots}
         unit = fully_shard(
             module,

@@ -44,7 +44,7 @@ class Recorder(TorchDispatchMode):
 
     def resize(self, storage: UntypedStorage, size: int) -> UntypedStorage:
         """In place of `UntypedStorage.resize_`, by which FSDP and DeepSpeed free a tensor and bring it back."""
-        torch._C.StorageBase.resize_(storage, size)
+        torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
         if id(storage) in self._on_device:
             self._release(id(storage))
             self._hold(storage)
