@@ -58,7 +58,8 @@ def read_own_config(path: Path) -> dict[str, Any]:
         raise
     except (UserError, FileNotFoundError):
         # A file that still ends as it was written has been edited, and its author needs the error.
-        is_cut = not (path.exists() and path.read_bytes().rstrip().endswith(b"}"))
+        last_line = path.read_bytes().rstrip().rpartition(b"\n")[2] if path.exists() else b""
+        is_cut = last_line.startswith(b" ") or not last_line.endswith(b"}")
         if not is_cut or (saved := _config_of_newest_checkpoint(path.parent)) is None:
             raise
         log.warning("%s is missing or cut off, so the config of the newest checkpoint is used.", path)

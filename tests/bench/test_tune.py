@@ -20,7 +20,7 @@ def made_up_times(monkeypatch):
         size, parallel = config.train.micro_batch_size, config.parallel
         if size >= 4:
             raise WorkerFailed("ma", "torch.OutOfMemoryError: CUDA out of memory.", killed=False)
-        seconds = 10 - size - parallel.tensor - parallel.sequence + config.train.activation_checkpointing
+        seconds = 10 - size - parallel.tensor - parallel.sequence + bool(config.train.activation_checkpointing)
         return {"seconds": {"median": seconds - 0.001 * (not parallel.offload_tables)}}
 
     monkeypatch.setattr(tune, "time_steps", time_steps)

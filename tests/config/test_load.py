@@ -3,7 +3,7 @@ import re
 import pytest
 
 from pretrain.common.errors import UserError
-from pretrain.config.layout import layout_for
+from pretrain.config.layout import Layout, layout_for
 from pretrain.config.load import load_config
 
 
@@ -33,7 +33,7 @@ def test_the_command_line_wins_and_one_budget_replaces_the_other():
         ("train.steps=1.5", "train.steps should be a valid integer"),
         ("train.steps=true", "train.steps should be a valid integer"),
         ("optimizer.lr=NaN", "finite"),
-        ("train.precision=fp16", "'bf16' or 'fp32'"),
+        ("train.precision=fp16", "'bf16', 'fp32' or 'fp8'"),
         ("model.num_kv_heads=3", "Choose one of 1, 2, 4"),
         ("model.memory_mix=blend", "not one of add, lerp, scale"),
         ("model.memory_layers=[4]", "from 0 to 3"),
@@ -65,12 +65,7 @@ def test_a_bad_file(tmp_path, text, message):
 
 
 def test_layouts():
-    assert vars(layout_for(load_config("ma_1024_mha_10B"), 3)) == {
-        "tensor": 1,
-        "data": 3,
-        "micro_batch_size": 8,
-        "accumulation": 11,
-    }
+    assert layout_for(load_config("ma_1024_mha_10B"), 3) == Layout(1, data=3, micro_batch_size=8, accumulation=11)
     with pytest.raises(UserError, match="Set it to 1, 2 or 4"):
         layout_for(load_config("ma_tiny", ["parallel.tensor=3"]), 3)
     with pytest.raises(UserError, match=r"Start a multiple of 2 ranks, or set parallel\.tensor to 1"):

@@ -44,9 +44,9 @@ def test_selective_recomputation_repeats_no_product_and_no_collective(results):
 
 
 def test_gradients_travel_during_the_last_backward_pass(results):
-    during = results("10_layers")["in_backward"]
-    assert during["_reduce_scatter_base_"] >= BLOCK_UNITS
-    assert during["alltoall_base_"] == 4
+    """On a CPU the backbone's go by all-to-alls too. Its embedding and head take one each."""
+    table_groups = 4
+    assert results("10_layers")["in_backward"]["alltoall_base_"] == BLOCK_UNITS + 2 + table_groups
 
 
 def test_a_block_takes_four_products_and_the_backward_pass_twice_as_many(results):

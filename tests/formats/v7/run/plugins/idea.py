@@ -1,4 +1,4 @@
-"""One part of each kind that a plugin can add. docs/how-to/plugins.md explains them."""
+"""One part of each kind that a plugin can add. docs/plugins.md explains them."""
 
 
 def register(parts):
