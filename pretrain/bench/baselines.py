@@ -1,4 +1,4 @@
-"""What a user would train without this project: transformers' Llama under stock DeepSpeed."""
+"""What a user would train without this project: transformers' model under stock DeepSpeed."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import deepspeed
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch import Tensor, nn
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
-from pretrain.bench.llama import llama_config
+from pretrain.bench.llama import llama_config, qwen3_moe_config
 from pretrain.config.layout import Layout
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
@@ -49,7 +49,8 @@ class StockLlama:
     def __init__(self, config: RunConfig, layout: Layout, device: Device, *, memory: bool, compiled: bool) -> None:
         self._device, arch, settings = device, config.model.architecture, config.optimizer
         with device.torch:
-            model = LlamaForCausalLM(llama_config(arch, config.data.seq_len))
+            config_of = qwen3_moe_config if arch.num_experts else llama_config
+            model = AutoModelForCausalLM.from_config(config_of(arch, config.data.seq_len))
             if memory:
                 add_memory(model, arch)
         options: dict[str, Any] = {"lr": settings.lr, "betas": (settings.beta1, settings.beta2), "eps": settings.eps}

@@ -109,9 +109,8 @@ def filled_cache(model: Any, batch: int, tokens: int, static: bool = False) -> A
     for layer in range(config.num_hidden_layers):
         cache.update(keys, keys[..., :0] if recall else keys, layer)
     if recall:
-        cache.append_tokens(
-            _random_ids(model, batch, tokens)[..., None], torch.arange(tokens, device=model.device)[None]
-        )
+        ids, positions = _random_ids(model, batch, tokens)[..., None], torch.arange(tokens, device=model.device)[None]
+        cache.append_tokens(ids, positions, config.window_size)
     return cache
 
 

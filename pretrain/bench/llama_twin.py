@@ -8,9 +8,9 @@ from pretrain.model.spec.mlp import MLPSpec
 
 def require_llama_twin(arch: Architecture) -> None:
     """The benchmarks swap the model's attention, so nothing else may differ in kind."""
-    if not all(isinstance(part, AttentionSpec | MLPSpec) and not part.reach for part in arch.parts):
+    if arch.layer_types or not all(isinstance(part, AttentionSpec | MLPSpec) and not part.reach for part in arch.parts):
         raise UserError(
             "This benchmark compares plain MA and Standard with a Llama, so its config can have no n-grams, Engram, "
-            "per-layer embeddings, latent attention or plugin layers. To time such a model's training, use "
-            "`pretrain tune`."
+            "per-layer embeddings, latent attention, layer types, experts or plugin layers. To time such a model's "
+            "training, use `pretrain tune`."
         )

@@ -42,7 +42,9 @@ class Worker:
         """The line "peak" has no trainer, and only times kernels."""
         ours, changes = (
             line in OUR_LINES,
-            OUR_LINES.get(line, [] if line == "peak" else ["parallel.tensor=1", "parallel.context=1"]),
+            OUR_LINES.get(
+                line, [] if line == "peak" else ["parallel.tensor=1", "parallel.context=1", "parallel.expert=1"]
+            ),
         )
         self._config, self._device, self._steps = with_overrides(config, changes), device, 0
         self._layout = layout_for(self._config, dist.get_world_size())

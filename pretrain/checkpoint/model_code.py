@@ -29,10 +29,11 @@ TOKENS, VOCABULARY, OUTPUTS = (3, 1, 4, 1, 5, 0), 7, 8
 LENGTHS, DOCUMENT_STARTS = (24, 520), (0, 7, 9, 20)
 # Sizes, and numbers that may be edited. Every other field keeps its value, since it may choose which code runs.
 TINY: dict[str, Any] = {
-    **{"num_layers": 2, "num_heads": 2, "num_kv_heads": 1, "intermediate_size": 8, "vocab_size": VOCABULARY},
+    **{"num_heads": 2, "intermediate_size": 8, "vocab_size": VOCABULARY},
     **{"ngram_rows": 5, "engram_heads": 2, "engram_head_dim": 4, "engram_rows": 5, "latent_size": 6},
     **{"latent_rope_size": 4, "window": None, "rope_theta": 10_000.0, "norm_eps": 1e-6, "memory_norm_eps": 1e-5},
     **{"memory_layers": None, "ngram_layers": None, "attnres_block_size": 1, "tie_embeddings": False},
+    **{"sliding_rope_theta": None, "experts_per_token": 2, "expert_size": 8, "router_scale": 1.5},
 }
 
 
@@ -51,13 +52,13 @@ def model_code(arch: Architecture) -> list[float]:
 def context_code(arch: Architecture) -> list[float]:
     """The same with documents, a window, grouped heads and layers that differ, at every position of two lengths."""
     tiny = dataclasses.replace(
-        _tiny(arch),
+        _tiny(arch, kv_heads=1 if arch.attention == "latent" else 2),
         hidden_size=4 * arch.head_dim,
         num_layers=3,
         num_heads=4,
-        num_kv_heads=1 if arch.attention == "latent" else 2,
         window=arch.window and 5,
         rope_theta=300.0,
+        sliding_rope_theta=arch.sliding_rope_theta and 40.0,
         memory_layers=arch.memory_layers and (0, 2),
         ngram_layers=arch.ngram_layers and (2,),
         attnres_block_size=min(arch.attnres_block_size, 3),
@@ -65,10 +66,20 @@ def context_code(arch: Architecture) -> list[float]:
     return list(_long_outputs(tiny, arch.loaded_parts))
 
 
-def _tiny(arch: Architecture) -> Architecture:
+def _tiny(arch: Architecture, kv_heads: int = 1) -> Architecture:
+    kinds = tuple(sorted(set(arch.layer_types or ())))
     return dataclasses.replace(
         arch,
         **TINY,
+        num_experts=arch.num_experts and 4,
+        num_layers=max(len(kinds), 2),
+        num_kv_heads=kv_heads,
+        layer_types=kinds or None,
+        linear_key_heads=1,
+        linear_value_heads=kv_heads if arch.ngram_shared else 2,
+        linear_head_dim=None if arch.ngram_shared else arch.linear_head_dim,
+        shared_experts=min(arch.shared_experts, 1),
+        dense_layers=min(arch.dense_layers, 1),
         hidden_size=2 * arch.head_dim,
         engram_layers=arch.engram_layers and (1,),
         per_layer_size=arch.per_layer_size and 4,

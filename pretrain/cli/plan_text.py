@@ -42,6 +42,7 @@ def plan_text(plan: dict[str, Any]) -> str:
         ("Cluster", f"{cluster['gpus']} × {cluster['kind']}, {cluster['gpus_per_node']} per node"),
         ("Layout", str(Layout(**plan["layout"]))),
         ("Parameters", f"{count['total']:,} ({count['dense']:,} dense, {count['tables']:,} in tables)"),
+        *([("", f"{count['active']:,} of the dense ones are active")] if count["active"] < count["dense"] else []),
         ("Steps", f"{plan['steps']:,}, for {plan['tokens']:,} tokens"),
     ]
     for path, passes in plan["passes"].items():
@@ -75,6 +76,7 @@ def _traced_table(plan: dict[str, Any]) -> Table:
         ("collectives", traced["collectives"], None, 1, 0),
         ("sent, GiB", traced["collective_bytes"], sent, 2**30, 2),
         ("kernel launches", traced["launches"], prediction.get("launches"), 1, 0),
+        ("waits of the host", traced["host_waits"], None, 1, 0),
         ("Python, ms", traced["host_seconds"], prediction.get("host_seconds"), 1e-3, 0),
         ("loader, ms", traced["loader_seconds"], prediction.get("loader_seconds"), 1e-3, 0),
     ]

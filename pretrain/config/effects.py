@@ -7,9 +7,10 @@ from pretrain.config.schema import RunConfig
 
 TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
 # Fixed within a run, but they shape no weight, so a branch may change them.
-ROPE_SETTINGS = ("model.rope_theta", "model.rope_scaling")
+ROPE_SETTINGS = ("model.rope_theta", "model.sliding_rope_theta", "model.rope_scaling")
 SCHEDULE_KEYS = ("optimizer.decay_fraction", "optimizer.final_lr_ratio")
 IDLE_UNDER_SCHEDULE = {"wsd": (), "cosine": ("optimizer.decay_fraction",)}
+BALANCE_KEYS = {"loss": "optimizer.balance_loss", "bias": "optimizer.balance_rate"}
 TABLE_SWITCHES = ("model.attention", "model.engram_layers", "model.per_layer_size")
 
 
@@ -48,8 +49,10 @@ def idle_keys(config: RunConfig, varied: Container[str] = ()) -> list[str]:
     is_muon = config.optimizer.name == "muon"
     choices = {
         TABLE_SWITCHES: (not config.model.architecture.has_tables, TABLE_KEYS),
+        ("model.num_experts",): (not config.model.num_experts, (*BALANCE_KEYS.values(), "optimizer.router_z_loss")),
+        ("model.balance",): (True, [key for kind, key in BALANCE_KEYS.items() if kind != config.model.balance]),
         ("optimizer.name",): (True, ("optimizer.matrix_lr_scale" if is_muon else "optimizer.muon_lr",)),
         ("optimizer.schedule",): (True, IDLE_UNDER_SCHEDULE.get(config.optimizer.schedule, SCHEDULE_KEYS)),
     }
     idle = (keys for switches, (unused, keys) in choices.items() if unused and not any(s in varied for s in switches))
-    return [key for keys in idle for key in keys]
+    return list(dict.fromkeys(key for keys in idle for key in keys))

@@ -29,7 +29,7 @@ def why_not_fp8(arch: Architecture, tensor_ranks: int, tokens: int) -> str | Non
         return f"a rank has {tokens} tokens in a micro-batch"
     for part in dict.fromkeys(arch.parts):
         for name, weight in part.weights.items():
-            if weight.form in (Form.NORM, Form.OTHER):
+            if weight.form in (Form.NORM, Form.SPLIT, Form.OTHER):
                 continue
             outputs, inputs = weight.shape
             splits = {Form.COLUMN: tensor_ranks, Form.KV_HEADS: min(tensor_ranks, weight.heads)}

@@ -7,6 +7,7 @@ from pretrain.common.errors import UserError
 from pretrain.config.fp8 import ALIGNMENT, why_not_fp8
 from pretrain.config.schema import RunConfig
 from pretrain.model.spec.architecture import Architecture
+from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.tables import TableSet
 
 # The tables travel in this many groups of consecutive layers. More would shorten the waits at both ends of a step, at
@@ -32,6 +33,8 @@ class Layout:
     # How many of those share each sequence, and how many copies of the backbone's shards they hold between them.
     context: int = 1
     copies: int = 1
+    # How many of the shards' ranks share each layer's experts.
+    expert: int = 1
 
     @property
     def ranks(self) -> int:
@@ -46,9 +49,14 @@ class Layout:
         return self.data // self.copies
 
     @property
+    def expert_ranks(self) -> int:
+        """Tensor ranks hold different experts too."""
+        return self.tensor * self.expert
+
+    @property
     def split(self) -> str:
         context = f" × CP{self.context}" if self.context > 1 else ""
-        return f"TP{self.tensor}{context} × DP{self.batch_shares}"
+        return f"TP{self.tensor}{context} × DP{self.batch_shares}" + (f", EP{self.expert}" if self.expert > 1 else "")
 
     def __str__(self) -> str:
         return f"{self.split}, micro-batch size {self.micro_batch_size}, gradient accumulation {self.accumulation}"
@@ -65,6 +73,13 @@ def block_units(config: RunConfig) -> list[range]:
     return [range(layers * unit // units, layers * (unit + 1) // units) for unit in range(units)]
 
 
+def is_one_graph(config: RunConfig, block: BlockSpec) -> bool:
+    """Whether it can be compiled whole, and not only by its parts. AttnRes would give each block a graph of its own."""
+    if config.parallel.tensor > 1 or config.model.residual != "sum" or block.mixer.keeps_state:
+        return False
+    return not block.feed_forward.experts or (config.parallel.expert == 1 and config.train.dtype == "bf16")
+
+
 def shard_shifts(tables: int, ranks: int) -> list[int]:
     """Gives each table's first shard to a different rank. It holds the frequent low IDs, which every rank asks for.
 
@@ -76,6 +91,11 @@ def shard_shifts(tables: int, ranks: int) -> list[int]:
 
 def tensor_sizes(arch: Architecture) -> list[int]:
     return [size for size in range(1, arch.num_heads + 1) if arch.why_not_tensor_size(size) is None]
+
+
+def expert_sizes(arch: Architecture, tensor: int, shards: int) -> list[int]:
+    most = math.gcd((arch.num_experts or tensor) // tensor, shards)
+    return [size for size in range(1, most + 1) if most % size == 0]
 
 
 def layout_for(config: RunConfig, ranks: int, ranks_per_node: int | None = None) -> Layout:
@@ -102,8 +122,14 @@ def layout_for(config: RunConfig, ranks: int, ranks_per_node: int | None = None)
     share = math.ceil(config.train.global_batch_size / (data // context))
     accumulation = math.ceil(share / config.train.micro_batch_size)
     copies = _nodes(ranks, min(ranks_per_node or ranks, ranks), tensor) if config.parallel.sharding == "hybrid" else 1
+    expert, fitting = config.parallel.expert, expert_sizes(arch, tensor, data // copies)
+    if expert not in fitting:
+        raise UserError(
+            f"parallel.expert {expert} must divide the {data // copies} ranks that share the weights, and the "
+            f"{(arch.num_experts or 0) // tensor} experts that each tensor rank has. Set it to {_listed(fitting)}."
+        )
     # Of the sizes that need equally many micro-batches, the smallest wastes the least on padding sequences.
-    layout = Layout(tensor, data, math.ceil(share / accumulation), accumulation, context, copies)
+    layout = Layout(tensor, data, math.ceil(share / accumulation), accumulation, context, copies, expert)
     if config.train.precision == "fp8":
         tokens = micro_batch_tokens(config, layout) // (tensor if config.parallel.sequence else 1)
         if reason := why_not_fp8(arch, tensor, tokens):

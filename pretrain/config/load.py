@@ -4,6 +4,7 @@ import difflib
 import functools
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -196,7 +197,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     try:
         value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text), parse_int=bounded_int)
     except json.JSONDecodeError:
-        value = _number_or_text(text)
+        value = _list_of_names(text) or _number_or_text(text)
     except JSON_ERRORS:
         raise UserError(
             f"--set {key[:80]} has a value that is nested too deeply, or a number that is too long."
@@ -208,6 +209,12 @@ def _parse_override(override: str) -> dict[str, Any]:
     if is_too_deep(value):
         raise UserError(f"--set {key[:80]} is nested more than {MAX_NESTING} levels deep.")
     return dict(value)
+
+
+def _list_of_names(text: str) -> list[str] | None:
+    """A shell turns ["a","b"] into [a,b]."""
+    is_list = re.fullmatch(r"\[ *[a-z]\w*( *, *[a-z]\w*)* *\]", text)
+    return re.findall(r"\w+", text) if is_list else None
 
 
 def _number_or_text(text: str) -> float | str:

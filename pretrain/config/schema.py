@@ -1,5 +1,7 @@
 """Every setting of a run. The defaults are the paper presets' assumptions, and the docstrings go into the manual."""
 
+import functools
+import itertools
 import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -9,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from pretrain.common.files import user_path
 from pretrain.model.mixes import MIXES
-from pretrain.model.spec.architecture import LAYER_KEYS, Architecture
+from pretrain.model.spec.architecture import FULL, LAYER_KEYS, LINEAR, SLIDING, Architecture
 from pretrain.model.spec.plugins import FEED_FORWARD, MIXER, OPTIMIZER, SCHEDULE, TABLE_INDEX, VALUE_RULE
 from pretrain.model.spec.table_index import BUILT_IN_INDEX
 
@@ -18,7 +20,7 @@ RUN_FORMAT_VERSION = 1
 TOUCHED_UPDATE_MAX_EPS = 1e-12
 MEMORY_OPTIONS = (
     *("value_source", "memory_target", "memory_norm", "memory_mix", "memory_layers"),
-    *("memory_gate", "ngram_orders"),
+    *("memory_gate", "ngram_orders", "linear_memory"),
 )
 # The options of each part of the model, after the key that turns the part on.
 PART_OPTIONS = {
@@ -26,11 +28,21 @@ PART_OPTIONS = {
     "engram_layers": ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows"),
     "mixer": ("mixer_layers",),
     "feed_forward": ("feed_forward_layers",),
+    "num_experts": (
+        *("experts_per_token", "expert_size", "shared_experts", "dense_layers"),
+        *("router", "router_renormalise", "router_scale", "balance"),
+    ),
 }
 TABLE_OPTIONS = (
     *("attention", "memory_norm_eps", *MEMORY_OPTIONS, *PART_OPTIONS["ngram_orders"]),
     *("engram_layers", *PART_OPTIONS["engram_layers"], "per_layer_size"),
 )
+LAYER_TYPE_OPTIONS = {
+    SLIDING: ("window", "sliding_rope_theta"),
+    LINEAR: ("linear_key_heads", "linear_value_heads", "linear_head_dim", "linear_memory"),
+}
+# Grouped products need each row to start at a multiple of 16 bytes.
+EXPERT_ALIGNMENT = 8
 LATENT_OPTIONS = ("latent_size", "latent_rope_size")
 # For each kind of RoPE scaling, the keys that it needs and those that it may have.
 ROPE_KEYS = {
@@ -83,6 +95,8 @@ NotNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Even = Annotated[Count, Field(multiple_of=2)]
 LayerList = Annotated[list[CountOrZero], Field(min_length=1)]
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+Heads = Annotated[Count, Field(le=4096)]
 Order = Annotated[Count, Field(ge=2, le=8)]
 # The hash has 32 bits, so with more rows some would be chosen noticeably more often than others.
 HashedRows = Annotated[Count, Field(le=2**28)]
@@ -127,7 +141,7 @@ class ModelConfig(Section):
     hidden_size: Count
     num_layers: Annotated[Count, Field(le=1024)]
     """At most 1,024."""
-    num_heads: Annotated[Count, Field(le=4096)]
+    num_heads: Heads
     """At most 4,096."""
     num_kv_heads: Count | None = None
     """By default `num_heads`. Fewer give grouped-query attention."""
@@ -142,9 +156,13 @@ class ModelConfig(Section):
     """RMSNorm on each head's queries and keys."""
     gate: bool = False
     """Multiplies attention's output by `sigmoid(X·Wg)`."""
+    layer_types: Annotated[list[LayerType], Field(min_length=1)] | None = None
+    """Repeats over the layers. By default all are full, or with `window` sliding."""
     window: Annotated[Count, Field(ge=2)] | None = None
-    """A sliding window, counting the query's own token."""
+    """Of the sliding layers, counting the query's own token."""
     rope_theta: Positive = 10_000.0
+    sliding_rope_theta: Positive | None = None
+    """The sliding layers' own base, which `rope_scaling` leaves alone."""
     rope_scaling: RopeScaling | None = None
     """Stretches RoPE for a longer context."""
     norm_eps: Positive = 1e-6
@@ -186,6 +204,30 @@ class ModelConfig(Section):
     """MLA's latent."""
     latent_rope_size: Even = 64
     """MLA's rotary key."""
+    linear_key_heads: Heads | None = None
+    """Of the linear layers' queries and keys. By default `num_kv_heads`."""
+    linear_value_heads: Heads | None = None
+    """A multiple of those. By default `num_heads`."""
+    linear_head_dim: Annotated[Even, Field(le=256)] | None = None
+    """By default `head_dim`."""
+    linear_memory: bool = True
+    """False gives tables only to the attention layers."""
+    num_experts: Annotated[Count, Field(ge=2, le=4096)] | None = None
+    """Experts in place of the MLP. At most 4,096."""
+    experts_per_token: Count | None = None
+    expert_size: Annotated[Count, Field(multiple_of=EXPERT_ALIGNMENT)] | None = None
+    """Each one's `intermediate_size`. A multiple of 8."""
+    shared_experts: CountOrZero = 0
+    """Further ones, which every token takes."""
+    dense_layers: CountOrZero = 0
+    """So many layers at the start keep the MLP."""
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    router_renormalise: bool = True
+    """Divides the chosen experts' scores by their sum."""
+    router_scale: Positive = 1.0
+    """Then multiplies them."""
+    balance: Literal["loss", "bias"] = "loss"
+    """What evens out the experts' loads."""
     residual: Literal["sum", "attnres"] = "sum"
     attnres_block_size: Count = 1
     """Sublayers in each AttnRes block. A layer has two."""
@@ -197,6 +239,25 @@ class ModelConfig(Section):
     """A plugin's feed-forward, in place of the MLP."""
     feed_forward_layers: LayerList | None = None
     """By default all."""
+
+    @model_validator(mode="after")
+    def _experts_make_sense(self) -> Self:
+        if not self.num_experts:
+            return self
+        if not (self.experts_per_token and self.expert_size):
+            raise ValueError("num_experts needs experts_per_token and expert_size")
+        if self.experts_per_token > self.num_experts:
+            raise ValueError(f"experts_per_token must be at most num_experts, {self.num_experts}")
+        if self.experts_per_token == 1 and self.router_renormalise:
+            raise ValueError(
+                "with experts_per_token 1, renormalising makes every score 1, so the router would learn nothing. Set "
+                "router_renormalise to false"
+            )
+        if self.dense_layers >= self.num_layers:
+            raise ValueError(f"dense_layers {self.dense_layers} leaves none of the {self.num_layers} layers to experts")
+        if self.hidden_size % EXPERT_ALIGNMENT:
+            raise ValueError(f"experts need a hidden_size that is a multiple of {EXPERT_ALIGNMENT}")
+        return self
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -242,13 +303,15 @@ class ModelConfig(Section):
                 raise ValueError(f"{key} must list each order once, but is {orders}")
         arch = self.architecture
         if replaced := sorted(set(self.memory_layers or ()) - set(arch.table_layers)):
-            raise ValueError(f"memory_layers has layer {replaced[0]}, whose attention the plugin's mixer replaces")
+            is_linear = replaced[0] in arch.state_layers
+            cause = "but linear_memory is false" if is_linear else "whose attention the plugin's mixer replaces"
+            raise ValueError(f"memory_layers has layer {replaced[0]}, {cause}")
         if without_table := sorted(set(self.ngram_layers or ()) - set(arch.table_layers)):
             raise ValueError(f"ngram_layers has layer {without_table[0]}, which is not among memory_layers")
         if (self.engram_layers or self.per_layer_size) and self.residual != "sum":
             raise ValueError("engram_layers and per_layer_size work only with residual 'sum'")
         if self.window and self.window <= arch.reach:
-            raise ValueError(f"window must be above {arch.reach}, which is how many tokens back the n-gram layers read")
+            raise ValueError(f"window must be above {arch.reach}, which is how far back n-grams or convolutions read")
         for tables in arch.table_sets:
             if tables.index.num_rows > MAX_TABLE_ROWS:
                 raise ValueError(f"{tables.kind} would have {tables.index.num_rows:,} rows, above {MAX_TABLE_ROWS:,}")
@@ -264,16 +327,58 @@ class ModelConfig(Section):
             raise ValueError("attention 'latent' has one latent for all heads, so set num_kv_heads to null")
         return self
 
+    @model_validator(mode="after")
+    def _layer_types_make_sense(self) -> Self:
+        arch = self.architecture
+        if len(self.layer_types or ()) > self.num_layers:
+            raise ValueError(f"layer_types has more entries than the {self.num_layers} layers")
+        kinds = set(arch.layer_types or [arch.layer_type(0)])
+        if SLIDING in kinds and not self.window:
+            raise ValueError(f"{SLIDING} needs window")
+        for kind, options in LAYER_TYPE_OPTIONS.items():
+            if kind not in kinds and (changed := self._changed(options)):
+                raise ValueError(f"{changed[0]} has no effect without {kind} in layer_types")
+        is_scaled = (block.mixer.rope.scales and not block.mixer.keeps_state for block in arch.blocks)
+        if self.rope_scaling and not any(is_scaled):
+            raise ValueError("rope_scaling has no effect, since it passes over linear layers and sliding_rope_theta")
+        for mixer in (arch.blocks[layer].mixer for layer in arch.state_layers):
+            if mixer.num_heads % mixer.num_kv_heads:
+                raise ValueError(
+                    f"linear_key_heads {mixer.num_kv_heads} must divide linear_value_heads {mixer.num_heads}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _linear_memory_makes_sense(self) -> Self:
+        arch = self.architecture
+        if self.attention == "memory" and not arch.table_layers and arch.state_layers:
+            raise ValueError("attention 'memory' needs a layer with a table, but linear_memory is false")
+        if not set(arch.state_layers) & set(arch.table_layers):
+            return self
+        unsupported = {
+            "memory_target": self.memory_target != "value",
+            "memory_gate": self.memory_gate == "hidden",
+            "value_source": self.value_source == "rotated_key",
+        }
+        for key in filter(unsupported.get, unsupported):
+            raise ValueError(f"{key} {getattr(self, key)!r} does not work in linear layers. Set linear_memory to false")
+        if sum(tables.shared for tables in arch.table_sets) > 1:
+            raise ValueError("ngram_shared needs values of one shape. Choose ngram_layers of one type")
+        return self
+
     def _changed(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if getattr(self, key) != ModelConfig.model_fields[key].default]
 
-    @property
+    @functools.cached_property
     def architecture(self) -> Architecture:
         kv_heads = 1 if self.attention == "latent" else self.num_kv_heads or self.num_heads
         resolved: dict[str, Any] = {"num_kv_heads": kv_heads, "head_dim": self.head_dim or 0}
         if self.attention != "memory":  # it is unused there, and a Llama's config has no key for it
             resolved["memory_norm_eps"] = ModelConfig.model_fields["memory_norm_eps"].default
         resolved["rope_theta"] = (self.rope_scaling and self.rope_scaling.rope_theta) or self.rope_theta
+        # One spelling for each model, so that equal ones compare equal.
+        kinds = list(itertools.islice(itertools.cycle(self.layer_types or ()), self.num_layers))
+        resolved["layer_types"] = None if set(kinds) <= {SLIDING if self.window else FULL} else kinds
         return Architecture(**self.model_dump(exclude={"rope_scaling"}) | resolved)
 
     @property
@@ -406,6 +511,12 @@ class OptimizerConfig(Section):
     """The largest global gradient norm. 0 turns clipping off."""
     z_loss: NotNegative = 0.0
     """Adds this multiple of `(log Σ exp logits)²`. Reported losses leave it out."""
+    balance_loss: NotNegative = 0.001
+    """The weight of each layer's balance loss, under `model.balance: loss`."""
+    balance_rate: NotNegative = 0.001
+    """How far a step moves each expert's bias, under `model.balance: bias`."""
+    router_z_loss: NotNegative = 0.0
+    """As `z_loss`, on each router's logits."""
     matrix_lr_scale: NotNegative = 1.0
     """Multiplies `lr` for the blocks' matrices, unless they take Muon."""
     embedding_lr_scale: NotNegative = 1.0
@@ -430,6 +541,8 @@ class ParallelConfig(Section):
     """Tensor ranks also split the tokens between the products. `tensor` must divide `data.seq_len`."""
     context: Count = 1
     """The ranks that share each sequence. It must divide `data.seq_len`, and each tensor rank's heads."""
+    expert: Count = 1
+    """The data-parallel ranks that share each layer's experts. Times `tensor`, it must divide their number."""
     sharding: Literal["optimizer", "hybrid", "full"] = "optimizer"
     """Of the backbone: only its optimizer state, or its weights and gradients too, within a node or over all."""
     offload_tables: bool = True
@@ -443,7 +556,7 @@ class ParallelConfig(Section):
 
     @property
     def fewest_ranks(self) -> int:
-        return self.tensor * self.context
+        return self.tensor * math.lcm(self.context, self.expert)
 
 
 class CheckpointConfig(Section):
@@ -520,6 +633,15 @@ class RunConfig(Section):
                 raise ValueError(f"train.{key} needs a model with tables")
         if self.train.graft and not (self.train.init_from or self.train.branch_from):
             raise ValueError("train.graft needs train.init_from, the model to add the tables to")
+        return self
+
+    @model_validator(mode="after")
+    def _experts_can_work(self) -> Self:
+        has_experts = bool(self.model.architecture.expert_layers)
+        if self.parallel.expert > 1 and not has_experts:
+            raise ValueError("parallel.expert needs a model with experts")
+        if self.train.precision == "fp8" and has_experts:
+            raise ValueError("train.precision 'fp8' has no grouped products for experts. Set it to bf16")
         return self
 
     @property

@@ -54,7 +54,7 @@ def compare_with_plain_path(config: RunConfig, ranks: int) -> str:
         found = _train(sample, ranks, folder / "own")
         plain = _train(with_changes(sample, PLAIN_PATH), 1, folder / "plain")
         errors = _moment_errors(found.state, plain.state)
-    remarks = re.findall("Attention uses .*", found.log)
+    remarks = re.findall("(?:Linear a|A)ttention uses .*", found.log)
     if config.train.dtype == "bf16" and (magnifying := _parts_that_magnify_rounding(sample)):
         errors = {name: error for name, error in errors.items() if not name.startswith(magnifying)}
         remarks.append("The own weights of Engram and of plugins' layers are compared only in fp32.")

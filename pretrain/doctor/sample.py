@@ -1,5 +1,6 @@
 """A few layers of a config, which train in seconds on the same kernels and collectives."""
 
+import math
 from typing import Any
 
 from pretrain.config.layout import layout_for
@@ -12,6 +13,7 @@ from pretrain.model.spec.block import BlockSpec
 STEPS = 2
 # Of the vocabulary and of hashed tables. More would only make the checkpoints larger.
 MOST_ROWS = 8192
+FEWEST_EXPERTS = 4
 # The plain path keeps whole sequences on one rank, in fp32.
 LONGEST_ON_GPU, LONGEST_ON_CPU = 8192, 128
 
@@ -25,7 +27,10 @@ def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
         model["ngram_rows"] = min(config.model.ngram_rows, MOST_ROWS)
     if config.model.engram_layers:
         model["engram_rows"] = min(config.model.engram_rows, MOST_ROWS)
-    split = config.parallel.fewest_ranks
+    if config.model.num_experts:
+        # Every token takes every expert, since a choice between them would turn on the last bit.
+        model["num_experts"] = model["experts_per_token"] = math.lcm(layout.expert_ranks, FEWEST_EXPERTS)
+    split = layout.tensor * layout.context
     length = min(length, LONGEST_ON_GPU // split * split if on_gpu else LONGEST_ON_CPU * split)
     if not on_gpu:
         micro_batch_size = min(micro_batch_size, 2)
@@ -48,6 +53,9 @@ def _first_layer_of_each_kind(config: RunConfig) -> dict[str, Any]:
     firsts = {_kind_of(arch.blocks[layer]): layer for layer in reversed(range(arch.num_layers))}
     kept = sorted({*firsts.values(), min(1, arch.num_layers - 1)})
     changes: dict[str, Any] = {"num_layers": len(kept)}
+    if config.model.layer_types:
+        changes["layer_types"] = list(map(arch.layer_type, kept))
+    changes["dense_layers"] = sum(layer < arch.dense_layers for layer in kept)
     for key in LAYER_KEYS:
         if listed := getattr(config.model, key):
             changes[key] = [kept.index(layer) for layer in listed if layer in kept]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pretrain.model.decoder import Decoder
-from pretrain.model.mixers.attention import across_query_groups
+from pretrain.model.mixers.memory_reader import across_query_groups
 from pretrain.model.spec.tables import TableSet
 
 

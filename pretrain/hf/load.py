@@ -9,8 +9,9 @@ from torch.nn.attention import sdpa_kernel
 from pretrain.common.errors import UserError
 from pretrain.common.provenance import Origin
 from pretrain.data import hub
+from pretrain.hf.folder.foreign import AUTHORS_TYPE
 from pretrain.hf.folder.origin import verified_origin
-from pretrain.hf.folder.reader import AUTHORS_TYPE, DTYPES, ModelFolder, model_settings, tensor_files
+from pretrain.hf.folder.reader import DTYPES, ModelFolder, model_settings, tensor_files
 from pretrain.hf.model.keys import MODEL_TYPE
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pretrain.model.delta_rule import Writes, delta_rule
 from pretrain.model.kernels import AttentionMask, attend, causal_mask
 from pretrain.model.lookback import Lookback, WithinBatch
 from pretrain.model.rope import Rotation, rotation_at
@@ -48,6 +49,27 @@ class WholeSequences(NamedTuple):
         return attend(q, k, v, self.mask)
 
 
+class Recurrence(Protocol):
+    """One linear layer's view of the earlier tokens. It handles documents, padding and the cache."""
+
+    def earlier(self, x: Tensor, count: int) -> list[Tensor]:
+        """`x` [batch, tokens, width] at one to `count` tokens back, or 0 before a document."""
+
+    def scan(self, writes: Writes) -> Tensor: ...
+
+
+class WithinDocuments(NamedTuple):
+    """The recurrence of training, which has no cache."""
+
+    lookback: Lookback
+
+    def earlier(self, x: Tensor, count: int) -> list[Tensor]:
+        return self.lookback.earlier(x, range(1, count + 1), "")
+
+    def scan(self, writes: Writes) -> Tensor:
+        return delta_rule(writes, self.lookback.depth == 0)[0]
+
+
 def _at_once(compute: Callable[[], Tensor]) -> Tensor:
     return compute()
 
@@ -56,6 +78,8 @@ class Context(NamedTuple):
     rotation: Rotation
     attention: AttentionBackend
     lookback: Lookback
+    # Only for a mixer that keeps a state.
+    recurrence: Recurrence | None = None
     # Computes a product's input that costs less to compute again than to keep.
     cheaply: Callable[[Callable[[], Tensor]], Tensor] = _at_once
 
@@ -73,10 +97,15 @@ def training_contexts(
     positions = torch.arange(embedded.shape[1], device=embedded.device)[None]
     lookback, mixers = WithinBatch(positions if depth is None else depth), [block.mixer for block in blocks]
     rotations = {
-        rope: scaled_rotation or rotation_at(positions, rope, embedded.dtype) for rope in {spec.rope for spec in mixers}
+        rope: scaled_rotation if scaled_rotation and rope.scales else rotation_at(positions, rope, embedded.dtype)
+        for rope in {spec.rope for spec in mixers}
     }
     backends = {
         window: WholeSequences(causal_mask(embedded, flash=flash, window=window, boundaries=boundaries))
         for window in {spec.window for spec in mixers}
     }
-    return [Context(rotations[mixer.rope], backends[mixer.window], lookback) for mixer in mixers]
+    recurrence = WithinDocuments(lookback)
+    return [
+        Context(rotations[mixer.rope], backends[mixer.window], lookback, recurrence if mixer.keeps_state else None)
+        for mixer in mixers
+    ]

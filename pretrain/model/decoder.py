@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.model.block import Block, BlockOutput, total_of
+from pretrain.model.block import Block, BlockOutput, in_turn
 from pretrain.model.context import Context, Rows, training_contexts
 from pretrain.model.layers import Layers
 from pretrain.model.lookback import recent_tokens
+from pretrain.model.part import Routing
 from pretrain.model.residual import Stream, residual_for
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.roles import INPUT_EMBEDDING, LM_HEAD
@@ -23,6 +24,8 @@ class Decoded(NamedTuple):
     hidden: Tensor
     # [batch, tokens], or None if no part has one.
     auxiliary_loss: Tensor | None
+    # One for each layer with experts.
+    routings: tuple[Routing, ...]
 
 
 class BlockGroup(NamedTuple):
@@ -70,19 +73,15 @@ class Decoder(nn.Module):
             return self.blocks[layer](stream, rows_of(layer), contexts[layer])
 
         def run_group(layers: range, *stream: Tensor) -> BlockOutput:
-            losses = []
-            for layer in layers:
-                stream, loss = (
-                    checkpoint(run, layer, *stream, use_reentrant=False) if recompute else run(layer, *stream)
-                )
-                losses.append(loss)
-            return BlockOutput(stream, total_of(losses))
+            run_one = functools.partial(checkpoint, run, use_reentrant=False) if recompute else run
+            return in_turn(stream, (functools.partial(run_one, layer) for layer in layers))
 
-        stream, losses = self.first_stream(self._sharding.scatter_tokens(embedded)), []
-        for group in groups or [BlockGroup(range(len(self.layers)))]:
-            stream, loss = group.call(functools.partial(run_group, group.layers), *stream)
-            losses.append(loss)
-        return Decoded(self._sharding.gather_tokens(self.norm(self.final_res(stream))), total_of(losses))
+        calls = (
+            functools.partial(group.call, functools.partial(run_group, group.layers))
+            for group in groups or [BlockGroup(range(len(self.layers)))]
+        )
+        stream, loss, routings = in_turn(self.first_stream(self._sharding.scatter_tokens(embedded)), calls)
+        return Decoded(self._sharding.gather_tokens(self.norm(self.final_res(stream))), loss, routings)
 
     def with_resident_tables(self, token_ids: Tensor, recompute: bool = False, **masking: Any) -> Decoded:
         """With rows from the model's own tables. `masking` is passed to `training_contexts`."""

@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
 
+from pretrain.model.dispatch import Dispatch, sort_by_expert
 from pretrain.model.norm import RMSNorm
 from pretrain.model.spec.part import Form, Weight
 from pretrain.model.spec.roles import TABLE, ZERO_TABLE
 from pretrain.model.spec.tables import TableSet
-from pretrain.model.weights import declare
+from pretrain.model.weights import OneWeight, declare
 
 
 class Layers:
     """Plain torch layers, each holding a whole tensor."""
 
     def build(self, weight: Weight) -> nn.Module:
-        """The module that holds a projection or a norm."""
+        """The module that holds a weight of any form but OTHER."""
         if weight.form is Form.NORM:
             return RMSNorm(weight)
+        if weight.form is Form.SPLIT:
+            self.split(module := OneWeight(weight), "weight")
+            return module
         outputs, inputs = weight.shape
         if weight.form is Form.KV_HEADS:
             return declare(self.kv_heads(inputs, weight.heads, outputs // weight.heads), weight.role)
@@ -56,6 +60,21 @@ class Layers:
     def tied_embedding(self, vocab_size: int, width: int) -> nn.Module:
         """An embedding whose matrix also gives the logits."""
         return self.embedding(vocab_size, width)
+
+    def split(self, module: nn.Module, attribute: str) -> None:
+        """Marks a weight whose first axis may be split between ranks."""
+
+    def dispatch(self, chosen: Tensor, experts: int) -> Dispatch:
+        """The way to the experts that are `chosen` [tokens, k], wherever those are."""
+        return sort_by_expert(chosen, experts)
+
+    def begin_terms(self, x: Tensor) -> Tensor:
+        """Marks where a tensor leaves the residual stream for work of which each rank may do one term."""
+        return x
+
+    def sum_terms(self, term: Tensor) -> Tensor:
+        """Marks where that work ends."""
+        return term
 
     def fuse(self, projections: Sequence[nn.Module]) -> None:
         """Declares that these column projections read the same input, so that one product may serve them all."""

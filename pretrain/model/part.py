@@ -17,10 +17,17 @@ class Place(NamedTuple):
     folded: bool = False
 
 
+class Routing(NamedTuple):
+    """What a router made of the tokens, as [batch, tokens, experts] and [batch, tokens, k]."""
+
+    logits: Tensor
+    chosen: Tensor
+
+
 class PartModule(nn.Module):
     """It is built from `(spec, layers, place)`, and `forward(x, rows, context)` returns what it adds to the stream.
 
-    A part with an auxiliary loss returns that too, as [batch, tokens].
+    A part with an auxiliary loss returns that too, as [batch, tokens]. One with experts returns its `Routing`.
     """
 
     def row_norm(self, kind: str) -> nn.Module | None:

@@ -14,9 +14,19 @@ Module = TypeVar("Module", bound=nn.Module)
 def declare(module: Module, role: Role, attribute: str = "weight") -> Module:
     """The module keeps the role, because loading and sharding replace the tensor."""
     vars(module).setdefault("roles", {})[attribute] = role
-    if role.initial_value is not None and (weight := getattr(module, attribute, None)) is not None:
-        nn.init.constant_(weight, role.initial_value)
+    if (weight := getattr(module, attribute, None)) is not None:
+        fill_with_constants(weight, role)
     return module
+
+
+@torch.no_grad()
+def fill_with_constants(weight: Tensor, role: Role) -> bool:
+    """Returns whether the role has any to start from."""
+    if role.initial_row is not None:
+        weight.copy_(weight.new_tensor(role.initial_row))
+    elif role.initial_value is not None:
+        weight.fill_(role.initial_value)
+    return role.initial_row is not None or role.initial_value is not None
 
 
 class OneWeight(nn.Module):
@@ -26,8 +36,9 @@ class OneWeight(nn.Module):
         declare(self, weight.role)
 
 
-def role_of(module: nn.Module, attribute: str = "weight") -> Role | None:
-    return vars(module).get("roles", {}).get(attribute)
+def roles_of(module: nn.Module) -> dict[str, Role]:
+    """By the attribute."""
+    return vars(module).get("roles", {})
 
 
 class DeclaredWeight(NamedTuple):
@@ -49,7 +60,7 @@ def declared_weights(model: nn.Module) -> list[DeclaredWeight]:
     weights = []
     for prefix, module in model.named_modules():
         for name, _ in (*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False)):
-            if (role := role_of(module, name.rpartition(".")[2])) is None:
+            if (role := roles_of(module).get(name.rpartition(".")[2])) is None:
                 raise TypeError(f"{name} has no role. List it in its part's spec, or `declare` one.")
             weights.append(DeclaredWeight(name, module, role))
     return weights

@@ -28,14 +28,15 @@ class MatrixShard(NamedTuple):
     @property
     def grid(self) -> tuple[int, int, int, int]:
         """The numbers of blocks down and across, and one block's rows and columns."""
-        (*stack, rows, columns), (height, width) = self.placement.whole, self.placement.local[-2:]
-        # A stack of matrices is never split, and travels as one tall block.
-        return rows // height, columns // width, math.prod(stack) * height, width
+        whole, local = self.placement.whole, self.placement.local
+        # A stack of matrices is split only by its first axis, and travels as one tall matrix.
+        height, width = math.prod(local[:-1]), local[-1]
+        return math.prod(whole[:-1]) // height, whole[-1] // width, height, width
 
     def within(self, blocks: Tensor) -> Tensor:
         """This range of a matrix that is laid out as `grid`."""
-        (top, left), (height, width) = self.placement.offset[-2:], self.placement.local[-2:]
-        return blocks[top // height, left // width].view(-1)[self.start : self.start + self.size]
+        offset, local = self.placement.offset, self.placement.local
+        return blocks[offset[0] // local[0], offset[-1] // local[-1]].view(-1)[self.start : self.start + self.size]
 
 
 def choose_owners(shapes: Sequence[Sequence[int]], ranks: int) -> list[int]:

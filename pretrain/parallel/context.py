@@ -1,6 +1,6 @@
 """`parallel.context`: each rank of a group holds one stretch of every sequence.
 
-Around attention the ranks trade tokens for heads, as in DeepSpeed-Ulysses (arXiv 2309.14509). The kernel then sees
+Around a mixer the ranks trade tokens for heads, as in DeepSpeed-Ulysses (arXiv 2309.14509). The kernel then sees
 whole sequences, so masks and windows are exact and every rank has the same work.
 """
 
@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from pretrain.model.context import AttentionBackend, Context
+from pretrain.model.context import AttentionBackend, Context, Recurrence, WithinDocuments
+from pretrain.model.delta_rule import Writes
+from pretrain.model.lookback import Lookback
 from pretrain.model.rope import Rotation
 
 
@@ -50,16 +52,36 @@ class SplitAttention(NamedTuple):
         return first, second
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        # Ranks whose query heads share a KV head each get a copy of it.
-        copies = self.ranks // math.gcd(k.shape[2], self.ranks)
-        if copies > 1:
-            k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
-        by_rank = [x.unflatten(2, (self.ranks, -1)).movedim(2, 0) for x in (q, k, v)]
-        # [batch, all tokens, own heads, head_dim]
-        joined = _Swap.apply(torch.cat(by_rank, dim=3), self.group).transpose(0, 1).flatten(1, 2)
-        mixed = self.whole.attend(*joined.split([x.shape[3] for x in by_rank], dim=2))
-        returned = _Swap.apply(mixed.unflatten(1, (self.ranks, -1)).transpose(0, 1), self.group)
-        return returned.movedim(0, 2).flatten(2, 3)
+        return _to_tokens(self.whole.attend(*_to_heads(q, [k, v], self.group, self.ranks)), self.group, self.ranks)
+
+
+class SplitRecurrence(NamedTuple):
+    whole: Recurrence
+    lookback: Lookback
+    group: ProcessGroup
+    ranks: int
+
+    def earlier(self, x: Tensor, count: int) -> list[Tensor]:
+        return WithinDocuments(self.lookback).earlier(x, count)
+
+    def scan(self, writes: Writes) -> Tensor:
+        v, q, k = _to_heads(writes.v, [writes.q, writes.k], self.group, self.ranks)
+        # Apart from those, since they are wider numbers.
+        (gates,) = _to_heads(torch.stack([writes.decay, writes.beta], dim=-1), [], self.group, self.ranks)
+        return _to_tokens(self.whole.scan(Writes(q, k, v, *gates.unbind(-1))), self.group, self.ranks)
+
+
+def _to_heads(x: Tensor, grouped: list[Tensor], group: ProcessGroup, ranks: int) -> Sequence[Tensor]:
+    """`x` and then `grouped`, as [batch, all tokens, own heads, width]. Ranks that share a grouped head each get it."""
+    if grouped and (copies := ranks // math.gcd(grouped[0].shape[2], ranks)) > 1:
+        grouped = [shared.repeat_interleave(copies, dim=2) for shared in grouped]
+    by_rank = [own.unflatten(2, (ranks, -1)).movedim(2, 0) for own in (x, *grouped)]
+    joined = _Swap.apply(torch.cat(by_rank, dim=3), group).transpose(0, 1).flatten(1, 2)
+    return joined.split([own.shape[3] for own in by_rank], dim=2)
+
+
+def _to_tokens(x: Tensor, group: ProcessGroup, ranks: int) -> Tensor:
+    return _Swap.apply(x.unflatten(1, (ranks, -1)).transpose(0, 1), group).movedim(0, 2).flatten(2, 3)
 
 
 class AcrossTheCut(NamedTuple):
@@ -94,6 +116,7 @@ def split_contexts(contexts: Sequence[Context], length: int, group: ProcessGroup
             rotation=Rotation(context.rotation.cos[:, stretch], context.rotation.sin[:, stretch]),
             attention=SplitAttention(context.attention, group, group.size()),
             lookback=lookback,
+            recurrence=context.recurrence and SplitRecurrence(context.recurrence, lookback, group, group.size()),
         )
         for context in contexts
     ]

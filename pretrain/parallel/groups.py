@@ -36,6 +36,12 @@ class ProcessGroups:
         self.shards = self.data if layout.copies == 1 else _own_group(by_copy.flatten(0, 1).tolist())
         self.copies = _own_group(by_copy.mT.flatten(0, 1).tolist()) if layout.copies > 1 else None
         self._backbone_ranks = by_copy[self.tensor.rank()].tolist()
+        # Neighbours among the shards' ranks hold different experts, and the others shard the same ones.
+        self.experts, self.expert_shards = None, self.shards
+        if layout.expert > 1:
+            by_expert = by_copy.reshape(-1, layout.shards // layout.expert, layout.expert)
+            self.experts = _own_group(by_expert.flatten(0, 1).tolist())
+            self.expert_shards = _own_group(by_expert.mT.flatten(0, 1).tolist())
         # With fewer KV heads than tensor ranks, the ranks that hold copies of one head.
         self.kv_replicas = _own_group(_neighbours(max(tensor_size // kv_heads, 1)))
         # One for each thread, because the loop, the loader and the background save must not interleave collectives.
@@ -43,10 +49,17 @@ class ProcessGroups:
         self.host, self.loading, self.saving = (_own_group(_neighbours(world), for_host) for _ in range(3))
 
     def backbone_mesh(self, device: torch.device) -> DeviceMesh:
+        return self._mesh(self.shards, self._backbone_ranks, device)
+
+    def expert_mesh(self, device: torch.device) -> DeviceMesh:
+        """Of the ranks that have this one's experts."""
+        own = slice(self.experts.rank(), None, self.experts.size()) if self.experts else slice(None)
+        return self._mesh(self.expert_shards, [ranks[own] for ranks in self._backbone_ranks], device)
+
+    def _mesh(self, shards: ProcessGroup, ranks: list[list[int]], device: torch.device) -> DeviceMesh:
         if self.copies is None:
-            return DeviceMesh.from_group(self.shards, device.type)
-        groups, names = [self.copies, self.shards], ("copies", "shards")
-        return DeviceMesh.from_group(groups, device.type, self._backbone_ranks, mesh_dim_names=names)
+            return DeviceMesh.from_group(shards, device.type)
+        return DeviceMesh.from_group([self.copies, shards], device.type, ranks, mesh_dim_names=("copies", "shards"))
 
     def get_model_parallel_group(self) -> ProcessGroup:
         return self.tensor

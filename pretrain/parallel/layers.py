@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pretrain.model.dispatch import Dispatch
 from pretrain.model.layers import Layers
+from pretrain.model.weights import roles_of
+from pretrain.parallel.experts import SpreadDispatch, Take
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.sequence import SequenceParallel
 
@@ -79,14 +82,15 @@ class MegatronLayers(Layers):
     """With one tensor rank the projections are plain ones, so that a whole block compiles as one graph."""
 
     def __init__(
-        self, groups: ProcessGroups, dtype: torch.dtype, sequence: bool, product: Product | None = None
+        self, groups: ProcessGroups, dtype: torch.dtype, sequence: bool, take: Take, product: Product | None = None
     ) -> None:
         """`product` takes the place of every product in the blocks, and its collectives then overlap with nothing."""
         self._groups, self._is_plain, self._product = groups, product is None, product or nn.functional.linear
         self._sequence = SequenceParallel(groups.tensor) if sequence and groups.tensor.size() > 1 else None
+        self._take = take
         self.fused: list[Fused] = []
         self._size, self._rank = groups.tensor.size(), groups.tensor.rank()
-        self._placements: dict[nn.Module, Placement] = {}
+        self._placements: dict[tuple[nn.Module, str], Placement] = {}
         config = ModelParallelConfig(
             tensor_model_parallel_size=self._size,
             params_dtype=dtype,
@@ -116,7 +120,7 @@ class MegatronLayers(Layers):
         layer = Row(inputs, outputs, bias=False, input_is_parallel=True, skip_bias_add=False, **self._options)
         layer.product = self._row_product
         local = inputs // self._size
-        self._placements[layer] = Placement((outputs, inputs), (outputs, local), (0, self._rank * local))
+        self._placements[layer, "weight"] = Placement((outputs, inputs), (outputs, local), (0, self._rank * local))
         return layer
 
     def whole(self, inputs: int, outputs: int) -> nn.Module:
@@ -134,8 +138,37 @@ class MegatronLayers(Layers):
     def _embedding(self, vocab_size: int, width: int, row_multiple: int) -> nn.Module:
         local = math.ceil(vocab_size / (self._size * row_multiple)) * row_multiple
         layer = tensor_parallel.VocabParallelEmbedding(local * self._size, width, **self._options)
-        self._placements[layer] = Placement((vocab_size, width), (local, width), (self._rank * local, 0))
+        self._placements[layer, "weight"] = Placement((vocab_size, width), (local, width), (self._rank * local, 0))
         return layer
+
+    @property
+    def spreads_experts(self) -> bool:
+        return self._size > 1 or self._groups.experts is not None
+
+    def split(self, module: nn.Module, attribute: str) -> None:
+        ranks, rank, whole = self._size, self._rank, tuple(getattr(module, attribute).shape)
+        if roles_of(module)[attribute].is_expert and (group := self._groups.experts):
+            ranks, rank = ranks * group.size(), rank * group.size() + group.rank()
+        local = (whole[0] // ranks, *whole[1:])
+        setattr(module, attribute, nn.Parameter(torch.empty(local)))
+        self._placements[module, attribute] = Placement(whole, local, (rank * local[0], *[0] * len(local[1:])))
+
+    def dispatch(self, chosen: Tensor, experts: int) -> Dispatch:
+        if self.spreads_experts:
+            return SpreadDispatch(chosen, experts, self._groups, self._take)
+        return super().dispatch(chosen, experts)
+
+    def begin_terms(self, x: Tensor) -> Tensor:
+        if self._sequence:
+            return self._sequence.gather_for_columns(x)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(x, self._groups.tensor) if self._size > 1 else x
+
+    def sum_terms(self, term: Tensor) -> Tensor:
+        if self._sequence:
+            return self._sequence.sum_of_rows(term)
+        if self._size == 1:
+            return term
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(term, self._groups.tensor)
 
     def fuse(self, projections: Sequence[nn.Module]) -> None:
         self.fused.append(Fused(projections))
@@ -158,10 +191,8 @@ class MegatronLayers(Layers):
             return self._product(x, weight)
         if self._sequence and self._is_plain:
             return self._sequence.column_product(x, weight)
-        if self._sequence:
-            return self._product(self._sequence.gather_for_columns(x), weight)
         if not self._is_plain:
-            return self._product(tensor_parallel.copy_to_tensor_model_parallel_region(x, self._groups.tensor), weight)
+            return self._product(self.begin_terms(x), weight)
         # The backward pass all-reduces the input's gradient while it computes the weight's.
         return tensor_parallel.linear_with_grad_accumulation_and_async_allreduce(
             x,
@@ -176,21 +207,19 @@ class MegatronLayers(Layers):
     def _row_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._sequence and self._is_plain:
             return self._sequence.row_product(x, weight)
-        if self._sequence:
-            return self._sequence.sum_of_rows(self._product(x, weight))
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(self._product(x, weight), self._groups.tensor)
+        return self.sum_terms(self._product(x, weight))
 
     def own_kv_heads(self, rows: Tensor) -> Tensor:
         """This rank's heads of `rows` [..., kv_heads, head_dim]. The backward pass joins the ranks' gradients."""
-        copies = self._groups.kv_replicas.size()
+        copies = max(self._size // rows.shape[-2], 1)
         if self._size > 1:
             rows = tensor_parallel.copy_to_tensor_model_parallel_region(rows, self._groups.tensor)
         return rows.chunk(self._size // copies, dim=-2)[self._rank // copies]
 
     def placement(self, layer: nn.Module, attribute: str = "weight") -> Placement:
         """Layers that were not split are whole on every tensor rank."""
-        if layer in self._placements:
-            return self._placements[layer]
+        if (layer, attribute) in self._placements:
+            return self._placements[layer, attribute]
         shape = tuple(getattr(layer, attribute).shape)
         return Placement(shape, shape, (0,) * len(shape), primary=self._rank == 0)
 
@@ -200,5 +229,5 @@ class MegatronLayers(Layers):
             layer = super().column(inputs, local)
         else:
             layer = tensor_parallel.ColumnParallelLinear(inputs, local * self._size, bias=False, **self._options)
-        self._placements[layer] = Placement(whole, (local, inputs), (slot * local, 0), primary)
+        self._placements[layer, "weight"] = Placement(whole, (local, inputs), (slot * local, 0), primary)
         return layer

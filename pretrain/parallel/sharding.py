@@ -5,6 +5,7 @@ outside the blocks: the embedding once a step, the tables' norms once a row, and
 gathered for the whole step.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from pretrain.parallel.cpu_overlap import BackgroundReduceScatter
+from pretrain.parallel.groups import ProcessGroups
 
 Result = TypeVar("Result")
 # A parameter, by its module and its name there. FSDP replaces the tensor.
@@ -80,21 +82,36 @@ class _WholeStep:
 class Sharding:
     """A step calls `begin`, then `forward` and `before_backward` for each micro-batch, and then `finish`."""
 
-    def __init__(self, mesh: DeviceMesh, dtype: torch.dtype, device: torch.device, keeps_weights: bool) -> None:
+    def __init__(self, groups: ProcessGroups, dtype: torch.dtype, device: torch.device, keeps_weights: bool) -> None:
         """With `keeps_weights`, a block is gathered and reduced once a step, and not in every pass."""
-        self._mesh, self._device, self._keeps_weights = mesh, device, keeps_weights
+        self._mesh, self._expert_mesh = groups.backbone_mesh(device), groups.expert_mesh(device)
+        self._device, self._keeps_weights = device, keeps_weights
         self._policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         self._blocks: list[Any] = []
+        # The units of the blocks that were added last.
+        self._latest: list[Any] = []
         self._head: _WholeStep | None = None
         self._in_background = BackgroundReduceScatter() if keeps_weights and device.type == "cpu" else None
 
-    def add_blocks(self, blocks: Sequence[nn.Module], matrices: Collection[Slot]) -> Callable[..., Any]:
-        """Returns what they must be called through."""
-        unit = self._shard(_Caller(blocks), matrices, reshard_after_forward=not self._keeps_weights)
-        # The first unit names itself. By default it would fetch the last one, which ended the previous micro-batch.
-        unit.set_modules_to_backward_prefetch(self._blocks[-1:] or [unit])
-        self._blocks.append(unit)
-        return unit
+    def add_blocks(
+        self, blocks: Sequence[nn.Module], matrices: Collection[Slot], experts: Collection[Slot] = ()
+    ) -> Callable[..., Any]:
+        """Returns what they must be called through. `experts` are matrices that only some ranks have."""
+        frees = not self._keeps_weights
+        units = [self._shard(_Caller(blocks), matrices, frees)]
+        if experts:
+            units.append(self._shard(_Caller(blocks), experts, frees, self._expert_mesh))
+        for unit in units:
+            # The first unit names itself. By default it would fetch the last one, which ended the previous micro-batch.
+            unit.set_modules_to_backward_prefetch(self._latest or [unit])
+        if experts and self._latest:
+            # FSDP counts on the host running ahead, which routing to other ranks keeps it from.
+            self._latest[-1].set_modules_to_forward_prefetch(units)
+        self._blocks += units
+        self._latest = units
+        if not experts:
+            return units[0]
+        return lambda function, *stream: units[0](functools.partial(units[1], function), *stream)
 
     def add_rest(self, first: Collection[Slot], head: Collection[Slot]) -> None:
         """Call it last. `head` is empty if the embedding gives the logits."""
@@ -163,16 +180,19 @@ class Sharding:
         unit.reshard()
         return _WholeStep(unit, slots, self._device)
 
-    def _shard(self, module: nn.Module, slots: Collection[Slot], reshard_after_forward: bool) -> Any:
+    def _shard(
+        self, module: nn.Module, slots: Collection[Slot], reshard_after_forward: bool, mesh: DeviceMesh | None = None
+    ) -> Any:
+        mesh = mesh or self._mesh
         others = set(module.parameters()) - {getattr(*slot) for slot in slots}
         unit = fully_shard(
             module,
-            mesh=self._mesh,
+            mesh=mesh,
             mp_policy=self._policy,
             reshard_after_forward=reshard_after_forward,
             ignored_params=others,
         )
-        if self._mesh.size() > 1:  # the loss is already divided by the tokens of all ranks
+        if mesh.size() > 1:  # the loss is already divided by the tokens of all ranks
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         if self._in_background:

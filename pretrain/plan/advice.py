@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
-from pretrain.config.layout import Layout
+from pretrain.config.layout import Layout, expert_sizes
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
 from pretrain.plan.layouts import differences, fits, offload_change, splits
@@ -54,6 +54,9 @@ def _candidates(config: RunConfig, layout: Layout, machine: Machine) -> Iterator
     yield {"parallel.table_exchange": "rows"}
     if config.updates_touched_rows:
         yield {"parallel.table_weights": "host"}
+    for size in expert_sizes(config.model.architecture, layout.tensor, layout.shards):
+        if size > layout.expert:
+            yield {"parallel.expert": size}
     yield {"train.activation_checkpointing": "selective"}
     yield {"parallel.sharding": "full"}
     yield {"train.activation_checkpointing": True}

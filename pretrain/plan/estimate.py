@@ -8,7 +8,7 @@ from pretrain.config.fp8 import require_fp8_device
 from pretrain.config.layout import layout_for
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData, open_corpus
-from pretrain.model.spec.counts import count_parameters
+from pretrain.model.spec.counts import active_parameters, count_parameters
 from pretrain.plan import layouts, memory
 from pretrain.plan.advice import memory_advice
 from pretrain.plan.flops import flops_per_token, muon_parameters
@@ -37,12 +37,13 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
         memory.estimate_memory(config, layout, gpu is not None),
         memory_advice(config, layout, machine),
     )
-    prediction = _prediction(config, cluster, speeds) if speeds else None
+    active = active_parameters(config.model.architecture)
+    prediction = predict(config, cluster, speeds) if speeds else None
     return {
         "format_version": 1,
         "cluster": cluster._asdict() | {"nodes": math.ceil(cluster.gpus / cluster.gpus_per_node)},
         "layout": vars(layout),
-        "parameters": {"total": count.total, "dense": count.dense, "tables": count.tables},
+        "parameters": {"total": count.total, "dense": count.dense, "tables": count.tables, "active": active},
         "steps": config.total_steps,
         "tokens": tokens,
         "passes": _passes(config, tokens),
@@ -68,7 +69,7 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
     }
 
 
-def _prediction(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
+def predict(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str, Any]:
     gpu, layout = GPUS.get(cluster.kind), layout_for(config, cluster.gpus, cluster.gpus_per_node)
     model = StepModel(config, layout, speeds, cluster.gpus_per_node, gpu is not None)
     phases, host = model.seconds(), model.host_seconds()
@@ -90,7 +91,7 @@ def _prediction(config: RunConfig, cluster: Cluster, speeds: Speeds) -> dict[str
 def _fastest(config: RunConfig, cluster: Cluster, speeds: Speeds, machine: memory.Machine) -> dict[str, Any] | None:
     """The prediction for the fastest layout that fits. Of equally fast ones, it takes the nearest to the config."""
     predictions = [
-        _prediction(changed, cluster, speeds) | {"changes": layouts.differences(config, changes)}
+        predict(changed, cluster, speeds) | {"changes": layouts.differences(config, changes)}
         for changes, changed in layouts.fitting(config, cluster.gpus, machine)
     ]
     return min(predictions, key=lambda found: (found["seconds"], len(found["changes"])), default=None)

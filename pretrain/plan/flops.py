@@ -1,5 +1,6 @@
 """The arithmetic of training, for MFU and for comparing runs by compute."""
 
+import functools
 from collections import Counter
 from typing import NamedTuple
 
@@ -24,19 +25,25 @@ def size_of(config: RunConfig) -> Size:
 
 def block_flops(arch: Architecture) -> int:
     """Of a token's forward pass through the blocks' matrices."""
+    return _block_flops(arch, arch.loaded_parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _block_flops(arch: Architecture, _: tuple[object, ...]) -> int:
     return sum(count * part.product_flops for part, count in Counter(arch.parts).items())
 
 
 def flops_per_token(config: RunConfig) -> int:
     """Three times the forward pass, with no discount for the causal mask, as MFU is usually published.
 
-    Tables and the input embedding are looked up, not multiplied, so they count nothing. Nor does recomputation.
+    Tables and the input embedding are looked up, not multiplied, so they count nothing. Nor do recomputation
+    and the experts that a token does not take.
     """
     arch, length = config.model.architecture, config.data.seq_len
     forward = block_flops(arch) + 2 * arch.vocab_size * arch.hidden_size
     for mixer in (block.mixer for block in arch.blocks if block.mixer.attends):
         forward += 2 * mixer.num_heads * (mixer.score_size + mixer.head_dim) * min(length, mixer.window or length)
-    return 3 * forward
+    return 3 * (forward + sum(block.mixer.state_flops for block in arch.blocks))
 
 
 def muon_parameters(config: RunConfig) -> int:

@@ -9,12 +9,14 @@ from pretrain.config.layout import WAVE_STARTS, Layout, block_units, micro_batch
 from pretrain.config.schema import RunConfig
 from pretrain.plan.backbone import backbone_of
 from pretrain.plan.table_reads import distinct_rows, rank_tokens
-from pretrain.plan.traffic import context_swaps, tensor_parallel_sums
+from pretrain.plan.traffic import context_swaps, expert_exchanges, tensor_parallel_sums
 
 # Launches for a layer's forward and backward pass.
 COMPILED_LAYER, EAGER_LAYER = 42, 130
 # For a layer's casts to FP8, and for its all-to-alls' copies.
 FP8_LAYER, CONTEXT_LAYER = 26, 8
+# What a compiled layer takes more with linear attention, with experts, and with experts on other ranks.
+LINEAR_LAYER, EXPERT_LAYER, SPREAD_LAYER = 20, 80, 40
 # For each time that FSDP gathers or reduces a unit.
 FSDP_COLLECTIVE = 4
 # For each chunk of the loss, and for the rest of a step.
@@ -26,6 +28,8 @@ ATTNRES_SOURCE = 36
 # In launches of compiled code, which checks its guards first: what Python takes for an eager one, and for an
 # all-reduce with the graphs that it cuts apart.
 EAGER_LAUNCH, TENSOR_PARALLEL_SUM = 0.5, 10
+# The same for an all-to-all of experts' rows.
+EXPERT_EXCHANGE = 3
 # In the same launches: FSDP's Python around a unit's two passes, or around one of its collectives.
 FSDP_HOOKS = 12
 # In reads of a hashed table, which are hashed and sorted: what the loader takes for a token, or a token table's row.
@@ -36,6 +40,8 @@ def launches(config: RunConfig, layout: Layout) -> int:
     arch, train = config.model.architecture, config.train
     layer: float = COMPILED_LAYER if train.compile else EAGER_LAYER
     layer += FP8_LAYER * (train.precision == "fp8") + CONTEXT_LAYER * (layout.context > 1)
+    routing = EXPERT_LAYER + SPREAD_LAYER * (layout.expert_ranks > 1)
+    layer += (LINEAR_LAYER * len(arch.state_layers) + routing * len(arch.expert_layers)) / arch.num_layers
     layer *= 1.3 if train.recomputes_blocks else 1
     sublayers = 2 * arch.num_layers
     sources = sublayers**2 / (2 * arch.attnres_block_size) if arch.residual == "attnres" else 0
@@ -58,6 +64,7 @@ def python_work(config: RunConfig, layout: Layout) -> float:
     mostly_eager = not config.train.compile or config.model.residual == "attnres"
     work = launches(config, layout) * (EAGER_LAUNCH if mostly_eager else 1)
     work += TENSOR_PARALLEL_SUM * (tensor_parallel_sums(config, layout) + context_swaps(config, layout))
+    work += EXPERT_EXCHANGE * expert_exchanges(config, layout)
     return work + FSDP_HOOKS * (len(block_units(config)) * layout.accumulation + _fsdp_collectives(config, layout))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrain.common.errors import UserError
-from pretrain.config.layout import Layout, layout_for, tensor_sizes
+from pretrain.config.layout import Layout, expert_sizes, layout_for, tensor_sizes
 from pretrain.config.load import with_changes
 from pretrain.config.schema import RunConfig
 from pretrain.plan.memory import Machine, overflow
@@ -26,6 +26,9 @@ def choices(config: RunConfig, ranks: int, ranks_per_node: int) -> list[list[Cha
     if ranks > 1:
         kinds = ("optimizer", "hybrid", "full") if ranks > ranks_per_node else ("optimizer", "full")
         settings.append([{"parallel.sharding": kind} for kind in kinds])
+    if config.model.architecture.expert_layers:
+        sizes_of_experts = {*expert_sizes(config.model.architecture, 1, ranks_per_node), config.parallel.expert}
+        settings.append([{"parallel.expert": size} for size in sorted(sizes_of_experts)])
     if config.model.architecture.has_tables:
         other = offload_change(config)
         current = config.parallel.model_dump()

@@ -18,7 +18,9 @@ def mask_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> int:
     if not attends_in_blocks(config, on_gpu):
         return 0
     length, size = config.data.seq_len, config.train.bytes_per_value
-    keys = min((config.model.window or length) + MASKED_QUERIES, length)
+    windows = config.model.architecture.windows
+    masked = [window or length for window in windows if window or config.data.mask_documents]
+    keys = min(max(masked) + MASKED_QUERIES, length) if masked else 0
     entries = min(length, MASKED_QUERIES) * keys * (layout.micro_batch_size if config.data.mask_documents else 1)
     is_kept = length <= MASKED_QUERIES and not config.train.recomputes_blocks
     return entries * (2 + size * (config.model.num_layers if is_kept else 1))

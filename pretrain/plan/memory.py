@@ -1,10 +1,11 @@
 """How much memory a run needs, calculated from its config. docs/results.md compares it with measured peaks."""
 
+import functools
 import math
 from typing import NamedTuple
 
 from pretrain.checkpoint.blocks import BLOCK
-from pretrain.config.layout import Layout, micro_batch_tokens
+from pretrain.config.layout import Layout, is_one_graph, micro_batch_tokens
 from pretrain.config.schema import RunConfig
 from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.counts import count_parameters
@@ -41,7 +42,7 @@ class MemoryEstimate(NamedTuple):
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
     count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
     backbone, whole = backbone_of(config, layout), config.parallel.table_exchange == "whole"
-    dense_share, table_share = backbone.total / layout.shards, count.tables / layout.ranks
+    dense_share, table_share = backbone.owned, count.tables / layout.ranks
     rows, muon_share = step_rows(config, layout), muon_parameters(config) / layout.tensor / layout.shards
     sets, stays_on_host = config.model.architecture.table_sets, config.keeps_tables_on_host
     # The rows and their fp32 gradient. Rows that are normalised one by one are also kept as they arrived.
@@ -97,7 +98,7 @@ def _weights_and_gradients(config: RunConfig, layout: Layout) -> float:
     # The head's gradient is copied to be reduced. A unit's gradient is too, while the last one's copy still travels.
     ends = backbone.ends * (size + 4) + 4 * backbone.head
     if config.parallel.sharding != "optimizer":
-        return ends + backbone.unit * (4 * size + 8) + 4 * backbone.total / layout.shards
+        return ends + backbone.unit * (4 * size + 8) + 4 * backbone.owned
     # Here that happens only in the last backward pass, which also frees the weights.
     return ends + backbone.unit * size + backbone.blocks * (size + 4 * (layout.accumulation > 1 or layout.shards == 1))
 
@@ -105,11 +106,15 @@ def _weights_and_gradients(config: RunConfig, layout: Layout) -> float:
 def _activations(config: RunConfig, layout: Layout, size: int) -> float:
     arch, train, tokens = config.model.architecture, config.train, micro_batch_tokens(config, layout)
     stream = arch.hidden_size / (layout.tensor if config.parallel.sequence else 1)
-    is_fused = train.compile and layout.tensor == 1
     # A compiled FP8 product does not keep its input in bf16 either.
     is_selective = train.recomputes_selectively or (train.precision == "fp8" and train.compile)
-    computing = Computing(size, layout.tensor, stream, train.compile, is_fused, is_selective)
-    blocks = [block.activation_bytes(computing) + _fp8_inputs(config, layout, block) for block in arch.blocks]
+
+    def of_block(block: BlockSpec) -> float:
+        is_fused = train.compile and is_one_graph(config, block)
+        computing = Computing(size, layout.tensor, stream, train.compile, is_fused, is_selective)
+        return block.activation_bytes(computing) + _fp8_inputs(config, layout, block)
+
+    blocks = list(map(functools.cache(of_block), arch.blocks))
     kept = len(blocks) * stream * size if train.recomputes_blocks else sum(blocks)
     if block_size := arch.blocks[0].residual.attnres_block_size:
         kept += 2 * len(blocks) / block_size * stream * size

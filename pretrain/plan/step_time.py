@@ -15,7 +15,14 @@ from pretrain.plan.hardware import Speeds
 from pretrain.plan.host_work import launches, loader_work, python_work
 from pretrain.plan.masks import attends_in_blocks
 from pretrain.plan.table_reads import busiest_owner, distinct_rows, rank_tokens, values_per_token
-from pretrain.plan.traffic import backbone_bytes, context_swaps, tensor_parallel_sums, traffic_bytes
+from pretrain.plan.traffic import (
+    backbone_bytes,
+    context_swaps,
+    expert_exchanges,
+    routing_waits,
+    tensor_parallel_sums,
+    traffic_bytes,
+)
 
 NANO, MICRO, GIGA, TERA = 1e-9, 1e-6, 1e9, 1e12
 # AdamW reads a weight, two moments and a gradient, and writes the first three.
@@ -30,6 +37,8 @@ COLLECTIVE_START = 8.4 * MICRO
 FP8_SPEED = 2
 # A value is read for its tensor's scale, read again, and written as it is and transposed.
 FP8_CAST_BYTES = 6
+# After the host has waited, the device idles for this many launches, until the exchange gives it long work again.
+LAUNCHES_AFTER_A_WAIT = 15
 
 
 class StepModel:
@@ -51,6 +60,8 @@ class StepModel:
             "FP8 casts": self._casts() if self._config.train.precision == "fp8" else 0.0,
             "tensor-parallel wait": self._tensor_parallel(products),
             "context-parallel wait": self._context_parallel(),
+            "expert-parallel wait": self._expert_parallel(),
+            "routing wait": self._routing() if self._on_gpu else 0.0,
         }
         forward = sum(phases.values()) / self._layout.accumulation / (3 + self._recomputes)
         phases |= {
@@ -89,7 +100,9 @@ class StepModel:
             if in_blocks:  # a block of queries sees all that any of them does, and several are each computed twice
                 keys = min(keys + MASKED_QUERIES * (1 if window < length else 0.5), length)
             forward += 4 * mixer.num_heads * mixer.score_size * keys
-        flops = forward * passes * self._tokens / self._layout.tensor
+        # In chunks the delta rule takes about twice its FLOPs, and the backward pass repeats the forward one.
+        states = 2 * (4 + self._recomputes) * sum(block.mixer.state_flops for block in self._arch.blocks)
+        flops = (forward * passes + states) * self._tokens / self._layout.tensor
         return flops / (self._speeds.attention_tflops * TERA)
 
     def _elementwise(self) -> float:
@@ -141,6 +154,18 @@ class StepModel:
         copies = 4 * sent / (self._speeds.memory_bandwidth * GIGA)
         return sent / bandwidth + copies + context_swaps(self._config, layout) * latency
 
+    def _expert_parallel(self) -> float:
+        """With even loads. Nothing hides its all-to-alls, nor the copies that sort the rows on arrival."""
+        layout, sent = self._layout, self._traffic["expert_parallel"]
+        bandwidth = self._bandwidth(layout.expert_ranks > self._ranks_per_node, self._ranks_per_node)
+        latency = self._latency(layout.expert, max(self._ranks_per_node // layout.tensor, 1))
+        copies = 2 * sent / (self._speeds.memory_bandwidth * GIGA)
+        return sent / bandwidth + copies + expert_exchanges(self._config, layout) * latency
+
+    def _routing(self) -> float:
+        waits = routing_waits(self._config, self._layout)
+        return waits * LAUNCHES_AFTER_A_WAIT * self._speeds.launch_microseconds * MICRO
+
     def _tensor_parallel(self, products: float) -> float:
         tensor = self._layout.tensor
         total = self._traffic["tensor_parallel"] / self._bandwidth(spans_nodes=tensor > self._ranks_per_node)
@@ -165,7 +190,12 @@ class StepModel:
         def seconds(values: float, size: int, collectives: int = 1) -> float:
             return values * size * per_byte + collectives * latency
 
-        gather, reduce = seconds(backbone.blocks, self._size, units), seconds(backbone.blocks, 4, units)
+        # Each share of the experts has a ring of its own, with fewer ranks.
+        per_expert_byte = (1 - layout.expert / layout.shards) / self._bandwidth(spans_nodes, layout.expert_ranks)
+        gather, reduce = (
+            seconds(backbone.blocks - backbone.experts, size, units) + backbone.experts * size * per_expert_byte
+            for size in (self._size, 4)
+        )
         first, head = (seconds(values, self._size + 4, 2) for values in (backbone.first, backbone.head))
         # The copies of the shards add up their gradients in the last backward pass.
         copies = backbone_bytes(self._config, layout)[1] / self._bandwidth(True, self._ranks_per_node)
@@ -184,7 +214,7 @@ class StepModel:
 
     def _backbone_update(self) -> float:
         """Besides Adam, the gradient's norm and clipping."""
-        moved = self._backbone.total / self._layout.shards * (ADAM_BYTES + 12)
+        moved = self._backbone.owned * (ADAM_BYTES + 12)
         return moved / (self._speeds.memory_bandwidth * GIGA)
 
     def _orthogonalization(self) -> float:

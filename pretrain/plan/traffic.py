@@ -14,19 +14,43 @@ def tensor_parallel_sums(config: RunConfig, layout: Layout) -> int:
     """A step's all-reduces. Sequence parallelism gathers each sublayer's input once more, which is half of one."""
     gathers_again = config.parallel.sequence and config.train.precision != "fp8"
     per_layer = (6 if config.train.recomputes_blocks else 4) + gathers_again
-    return layout.accumulation * (config.model.num_layers * per_layer + 1) if layout.tensor > 1 else 0
+    # Shared experts are a third sublayer.
+    layers = (
+        config.model.num_layers + len(config.model.architecture.expert_layers) * bool(config.model.shared_experts) / 2
+    )
+    return layout.accumulation * round(layers * per_layer + 1) if layout.tensor > 1 else 0
+
+
+def routing_waits(config: RunConfig, layout: Layout) -> int:
+    """How often in a step the host waits to learn how many rows go to which rank."""
+    passes = layout.accumulation * (1 + config.train.recomputes_blocks)
+    return passes * len(config.model.architecture.expert_layers) * (layout.expert_ranks > 1)
+
+
+def expert_exchanges(config: RunConfig, layout: Layout) -> int:
+    """A step's all-to-alls: of the counts, and in each pass of the rows, their shares and the results."""
+    passes = layout.accumulation * len(config.model.architecture.expert_layers) * (2 + config.train.recomputes_blocks)
+    return (3 * passes + routing_waits(config, layout)) * (layout.expert > 1)
+
+
+def _routed_bytes(config: RunConfig) -> int:
+    """For a token and a pass."""
+    arch = config.model.architecture
+    for_a_choice = 2 * arch.hidden_size * config.train.bytes_per_value + 4
+    return len(arch.expert_layers) * (arch.experts_per_token or 0) * for_a_choice
 
 
 def context_swaps(config: RunConfig, layout: Layout) -> int:
-    """A step's all-to-alls: before and after attention, in each pass."""
-    attending = sum(block.mixer.attends for block in config.model.architecture.blocks)
-    return layout.accumulation * attending * 2 * (2 + config.train.recomputes_blocks) * (layout.context > 1)
+    """A step's all-to-alls: before and after a mixer in each pass, and a linear one's gates and convolution."""
+    swaps = sum(2 * block.mixer.attends + 4 * block.mixer.keeps_state for block in config.model.architecture.blocks)
+    return layout.accumulation * swaps * (2 + config.train.recomputes_blocks) * (layout.context > 1)
 
 
 def _swapped_values(config: RunConfig, layout: Layout) -> float:
     """For a token and a pass: queries, keys, values and the result."""
     total = 0.0
-    for mixer in (block.mixer for block in config.model.architecture.blocks if block.mixer.attends):
+    mixers = (block.mixer for block in config.model.architecture.blocks)
+    for mixer in (mixer for mixer in mixers if mixer.attends or mixer.keeps_state):
         kv_heads = math.lcm(max(mixer.num_kv_heads // layout.tensor, 1), layout.context)
         total += (mixer.num_heads / layout.tensor + kv_heads) * (mixer.score_size + mixer.head_dim)
     return total
@@ -35,8 +59,10 @@ def _swapped_values(config: RunConfig, layout: Layout) -> float:
 def backbone_bytes(config: RunConfig, layout: Layout) -> tuple[float, float]:
     """Sent among the ranks that hold its shards, and among those that hold copies of one."""
     backbone, size = backbone_of(config, layout), config.train.bytes_per_value
-    moved = backbone.ends * (size + 4) + backbone.blocks * (backbone.gathers * size + backbone.reductions * 4)
-    return (1 - 1 / layout.shards) * moved, 2 * (1 - 1 / layout.copies) * 4 * backbone.total / layout.shards
+    blocks = backbone.blocks * (1 - 1 / layout.shards) - backbone.experts * (layout.expert - 1) / layout.shards
+    sent = backbone.ends * (size + 4) * (1 - 1 / layout.shards)
+    sent += blocks * (backbone.gathers * size + backbone.reductions * 4)
+    return sent, 2 * (1 - 1 / layout.copies) * 4 * backbone.owned
 
 
 def traffic_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> dict[str, int]:
@@ -61,10 +87,12 @@ def traffic_bytes(config: RunConfig, layout: Layout, on_gpu: bool) -> dict[str, 
     to_device = size * (touched if config.updates_touched_rows else share)
     summed = micro_batch_tokens(config, layout) * arch.hidden_size * size
     swapped = rank_tokens(config, layout) * _swapped_values(config, layout) * (2 + config.train.recomputes_blocks)
+    routed = rank_tokens(config, layout) * _routed_bytes(config) * (2 + config.train.recomputes_blocks) / layout.tensor
     traffic = {
         "backbone": sum(backbone_bytes(config, layout)),
         "tensor_parallel": 2 * over_tensor * tensor_parallel_sums(config, layout) * summed,
         "context_parallel": (1 - 1 / layout.context) * swapped * size,
+        "expert_parallel": (1 - 1 / layout.expert) * routed,
         "tables": tables,
         "muon": 2 * over_all * muon_parameters(config) / layout.ranks * size,
         "host_and_device": (to_host + to_device) * (on_gpu and config.parallel.offload_tables),

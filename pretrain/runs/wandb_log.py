@@ -129,7 +129,7 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, list):
-            flat |= {f"{key}/layer_{layer:02d}": item for layer, item in enumerate(value)}
+            flat |= {f"{key}/layer_{layer:02d}": item for layer, item in enumerate(value) if item is not None}
         elif isinstance(value, dict):
             flat |= _flattened({f"{key}/{name}": item for name, item in value.items()})
         elif value is not None:

@@ -37,6 +37,10 @@ class FakeDevice(IdleDevice):
         super().__init__(generation)
         self._recorder = recorder
 
+    def take(self, tensor: Tensor) -> np.ndarray:
+        self._recorder.note_wait()
+        return super().take(tensor)
+
     def put(self, array: np.ndarray) -> Tensor:
         return self.start_putting(self.host_buffer(array.shape, getattr(torch, array.dtype.name)))
 

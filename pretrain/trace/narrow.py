@@ -10,10 +10,12 @@ from pretrain.config.schema import RunConfig
 
 # The least that FP8 takes.
 WIDTH = 16
+UNREACHED_WINDOW = 2**30
 
 
 def narrowed(config: RunConfig, layout: Layout) -> RunConfig:
     arch, rows, heads = config.model.architecture, WIDTH * layout.ranks, layout.tensor * layout.context
+    window = arch.reach + 2 if (arch.window or math.inf) < config.data.seq_len else None
     model: dict[str, Any] = {
         "hidden_size": WIDTH * layout.tensor,
         "intermediate_size": WIDTH * layout.tensor,
@@ -22,7 +24,7 @@ def narrowed(config: RunConfig, layout: Layout) -> RunConfig:
         "head_dim": WIDTH,
         "vocab_size": rows,
         "rope_scaling": None,
-        "window": arch.reach + 2 if (arch.window or math.inf) < config.data.seq_len else None,
+        "window": window or (arch.window and UNREACHED_WINDOW),
     }
     if arch.ngram_orders:
         model["ngram_rows"] = rows
@@ -32,8 +34,13 @@ def narrowed(config: RunConfig, layout: Layout) -> RunConfig:
         model["per_layer_size"] = WIDTH
     if arch.attention == "latent":
         model |= {"latent_size": WIDTH, "latent_rope_size": WIDTH}
+    if arch.state_layers:
+        key_heads = model["num_kv_heads"] if arch.ngram_shared else heads
+        model |= {"linear_key_heads": key_heads, "linear_value_heads": key_heads, "linear_head_dim": WIDTH}
+    if arch.num_experts:
+        model |= {"num_experts": 2 * layout.expert_ranks, "experts_per_token": 2, "expert_size": WIDTH * layout.tensor}
     loss_chunks = math.ceil(micro_batch_tokens(config, layout) / config.train.loss_chunk_tokens)
-    chunk_tokens = layout.tensor * (1 + (model["window"] or arch.reach * (layout.context > 1)))
+    chunk_tokens = layout.tensor * (1 + (window or arch.reach * (layout.context > 1)))
     if config.train.precision == "fp8":
         chunk_tokens *= ALIGNMENT
     train = {

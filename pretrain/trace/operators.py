@@ -32,7 +32,7 @@ def _backward(forward: Callable[..., int]) -> Callable[..., int]:
 
 
 FLOPS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("mm", "bmm", "_scaled_mm"), _product),
+    **dict.fromkeys(("mm", "bmm", "_scaled_mm", "_grouped_mm"), _product),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), _added_product),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _backward(_attention),

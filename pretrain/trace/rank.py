@@ -75,7 +75,7 @@ def main(folder: Path, ranks: int, ranks_per_node: int, generation: int | None) 
     config = load_config(folder / "config.json")
     join(FakeStore(), 0, ranks, IdleDevice(generation))
     groups = ProcessGroups(layout_for(config, ranks, ranks_per_node), config.model.architecture.num_kv_heads)
-    with stand_ins(config, groups), torch.compiler.set_stance(force_backend=fusing_backend):
+    with stand_ins(config, groups, generation), torch.compiler.set_stance(force_backend=fusing_backend):
         figures = follow_step(config, groups, generation, folder / "full")
         torch.compiler.reset()
         figures["host_seconds"] = time_python(config, groups, generation, folder / "narrow")

@@ -20,8 +20,10 @@ class Recorder(TorchDispatchMode):
     def __init__(self, fake_tensors: FakeTensorMode, groups: ProcessGroups) -> None:
         super().__init__()
         self._fake_tensors = fake_tensors
-        self._ranks = {group.group_name: "data" for group in (groups.data, groups.shards, groups.copies) if group}
+        among_data = (groups.data, groups.shards, groups.copies, groups.expert_shards)
+        self._ranks = {group.group_name: "data" for group in among_data if group}
         self._ranks |= {groups.tensor.group_name: "tensor", groups.context.group_name: "context"}
+        self._ranks |= {groups.experts.group_name: "experts"} if groups.experts else {}
         self._on_device: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
         self._on_host: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.restart()
@@ -33,7 +35,7 @@ class Recorder(TorchDispatchMode):
 
     def restart(self) -> None:
         self._held = self._peak = sum(size for _, size in self._on_device.values())
-        self._flops = self._launches = self._copied = 0
+        self._flops = self._launches = self._copied = self._waits = 0
         self._calls: Counter[str] = Counter()
         self._sent: Counter[str] = Counter()
 
@@ -55,16 +57,21 @@ class Recorder(TorchDispatchMode):
         self._launches += 1
         self._copied += size
 
+    def note_wait(self) -> None:
+        """Of the host for the device."""
+        self._waits += 1
+
     def figures(self) -> dict[str, Any]:
         return {
             "peak_device_bytes": self._peak,
             "flops": self._flops,
             "launches": self._launches,
+            "host_waits": self._waits,
             "collectives": self._calls.total(),
             "collective_bytes": self._sent.total(),
             "collectives_among": {
                 ranks: {"calls": self._calls[ranks], "bytes": self._sent[ranks]}
-                for ranks in ("tensor", "context", "data", "all")
+                for ranks in ("tensor", "context", "experts", "data", "all")
             },
             "host_and_device_bytes": self._copied,
         }

@@ -1,5 +1,6 @@
 """All that the trace replaces in the trainer: what needs values, a compiler, a GPU or the other ranks."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -14,12 +15,15 @@ from torch.nn.attention import varlen
 
 from pretrain.config.attention_kernel import chooses_flash
 from pretrain.config.schema import RunConfig
-from pretrain.model import kernels
+from pretrain.model import delta_rule, kernels
+from pretrain.model.feed_forward import experts
 from pretrain.optim.whole_matrices import MatrixShard
+from pretrain.parallel import experts as spread
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.tables import touched_update, worker
 from pretrain.tables.zero3 import engine
 from pretrain.tables.zero3.dense_update import DenseUpdate
+from pretrain.trace.delta_kernel import delta_kernel
 from pretrain.train import attention_kernel
 
 
@@ -58,16 +62,39 @@ def _dense_step_on_host(update: DenseUpdate, *_: Any) -> None:
 def _even_shards(everyone: list[Any], own: list[MatrixShard], groups: ProcessGroups) -> None:
     """What the ranks would tell Muon that they hold, if each had an equal part of every matrix."""
     for rank in range(len(everyone)):
-        sizes = [shard.placement.local[0] * shard.placement.local[1] // groups.shards.size() for shard in own]
-        first = rank // groups.tensor.size() % groups.shards.size()
-        everyone[rank] = [shard._replace(start=first * size, size=size) for shard, size in zip(own, sizes, strict=True)]
+        everyone[rank] = [_even_shard(shard, rank // groups.tensor.size(), groups) for shard in own]
+
+
+def _even_shard(shard: MatrixShard, data_rank: int, groups: ProcessGroups) -> MatrixShard:
+    local, whole = shard.placement.local, shard.placement.whole
+    ranks = (groups.expert_shards if len(whole) > 2 and local != whole else groups.shards).size()
+    size = math.prod(local) // ranks
+    return shard._replace(start=data_rank % ranks * size, size=size)
+
+
+def _even_row_counts(
+    counts: Tensor, arriving: Tensor, tensor_rank: int, choices: int, take: spread.Take
+) -> spread.RowCounts:
+    take(counts)
+    tensor_ranks, ranks, _ = counts.shape
+    each = choices // (tensor_ranks * ranks)
+    arriving.zero_()[:, 0].fill_(each)
+    return spread.RowCounts(0, [each] * ranks, [each] * ranks)
+
+
+def _widened_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Fake tensors know the grouped product only in bf16."""
+    return torch.nn.functional.grouped_mm(rows.bfloat16(), matrices.bfloat16().mT, offs=ends).to(rows.dtype)
 
 
 @contextmanager
-def stand_ins(config: RunConfig, groups: ProcessGroups) -> Iterator[None]:
-    mesh = groups.backbone_mesh(torch.device("cpu"))  # of real tensors
+def stand_ins(config: RunConfig, groups: ProcessGroups, generation: int | None) -> Iterator[None]:
+    cpu = torch.device("cpu")
+    mesh, expert_mesh = groups.backbone_mesh(cpu), groups.expert_mesh(cpu)  # of real tensors
     replaced: list[tuple[object, str, object]] = [
         (groups, "backbone_mesh", lambda _: mesh),
+        (groups, "expert_mesh", lambda _: expert_mesh),
+        (spread, "row_counts", _even_row_counts),
         (worker, "ThreadPoolExecutor", _NoThread),
         (touched_update, "TouchedAdamW", _NoAdamW),
         (engine, "needs_host_adam", lambda _: False),
@@ -76,6 +103,10 @@ def stand_ins(config: RunConfig, groups: ProcessGroups) -> Iterator[None]:
         (attention_kernel, "chooses_flash", _chooses_flash),
         (dist, "all_gather_object", lambda everyone, own: _even_shards(everyone, own, groups)),
     ]
+    if config.train.dtype != "bf16":
+        replaced.append((experts, "grouped_product", _widened_product))
+    elif generation is not None:
+        replaced.append((delta_rule, "fla_kernel", lambda *_: delta_kernel))
     if config.parallel.offload_tables:
         replaced.append((DenseUpdate, "_step", _dense_step_on_host))
     varlen._varlen_attn.register_kernel("cpu", lambda q, *_: (torch.zeros_like(q), *_statistics(q)))

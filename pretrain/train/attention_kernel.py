@@ -1,5 +1,6 @@
 """Which attention kernel a run uses."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pretrain.config.attention_kernel import HOPPER, chooses_flash, why_no_flash
 from pretrain.config.schema import RunConfig
 from pretrain.model import kernels
+from pretrain.model.delta_rule import fla_kernel
 from pretrain.parallel.device import Device
 
 PREFERRED_ABOVE_CUDNN = 91500
@@ -56,3 +58,12 @@ def kernel_that_runs(config: RunConfig, device: Device, dtype: torch.dtype) -> s
             f". torch prefers cuDNN's faster one only above cuDNN 9.15, and has {cudnn // 10000}.{cudnn // 100 % 100}"
         )
     return f"SDPA, whose kernel is {name}"
+
+
+def kernel_remarks(config: RunConfig, device: Device, dtype: torch.dtype) -> Iterator[str]:
+    arch = config.model.architecture
+    if arch.windows:
+        yield f"Attention uses {kernel_that_runs(config, device, dtype)}."
+    if arch.state_layers:
+        plain = "plain torch, which is slow. Install fla-core, and train in bf16" if device.is_cuda else "plain torch"
+        yield f"Linear attention uses {'flash-linear-attention' if fla_kernel(device.torch, dtype) else plain}."

@@ -43,6 +43,8 @@ def shard_backbone(
             shapes = [weight.placement.local for weight in weights[slot]]
             # Zeros, because padding must stay finite.
             values = torch.zeros(sum(shape[0] for shape in shapes), *shapes[0][1:], device=device)
+            if weights[slot][0].role.is_expert:  # FSDP shards by rows, and there may be more ranks than experts
+                values = values.flatten(0, 1)
             setattr(*slot, nn.Parameter(values, requires_grad=not all(weight.frozen for weight in weights[slot])))
         return slots
 
@@ -54,7 +56,9 @@ def shard_backbone(
         blocks = [model.model.blocks[layer] for layer in unit]
         inside = {module for block in blocks for module in block.modules()}
         own = allocated([(module, name) for module, name in matrices if module in inside])
-        block_groups.append(BlockGroup(unit, sharding.add_blocks(blocks, own)))
+        spread = [slot for slot in own if layers.spreads_experts and weights[slot][0].role.is_expert]
+        call = sharding.add_blocks(blocks, [slot for slot in own if slot not in spread], spread)
+        block_groups.append(BlockGroup(unit, call))
     first, head = in_groups(OptimizerGroup.VECTOR, OptimizerGroup.INPUT_EMBEDDING), in_groups(OptimizerGroup.LM_HEAD)
     sharding.add_rest(allocated(first), allocated(head))
     return [Operand(getattr(*slot), members) for slot, members in weights.items()], block_groups

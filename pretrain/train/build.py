@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pretrain.config.fp8 import require_fp8_device, require_torchao
-from pretrain.config.layout import block_units
+from pretrain.config.layout import block_units, is_one_graph
 from pretrain.config.schema import RunConfig
 from pretrain.model.decoder import BlockGroup, Decoder, LanguageModel
 from pretrain.model.spec.roles import SumOver
@@ -52,7 +52,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     arch, dtype = config.model.architecture, compute_dtype(config)
     flash = uses_flash(config, device.generation)
     device.prepare_for(dtype)
-    layers = MegatronLayers(groups, dtype, config.parallel.sequence, _product(config, device))
+    layers = MegatronLayers(groups, dtype, config.parallel.sequence, device.take, _product(config, device))
     with torch.device("meta"):
         model = LanguageModel(arch, layers)
 
@@ -63,9 +63,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
         if table.role.is_table
     }
     head = layers.placement(model.head)
-    sharding = Sharding(
-        groups.backbone_mesh(device.torch), dtype, device.torch, config.parallel.sharding == "optimizer"
-    )
+    sharding = Sharding(groups, dtype, device.torch, config.parallel.sharding == "optimizer")
     frozen = backbone_names(arch) if config.train.freeze_backbone else set()
     dense = [weight for weight in declared if not weight.role.is_table]
     operands, block_groups = shard_backbone(
@@ -91,7 +89,7 @@ def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedMo
     in_tables = [weight.parameter for table_set in tables for weight in table_set.state.weights]
     require_each_weight_once(model, [*(operand.parameter for operand in operands), *in_tables])
     if config.train.compile:
-        _compile(model.model, whole_blocks=groups.tensor.size() == 1 and arch.residual == "sum")
+        _compile(model.model, config)
 
     loss = ChunkedLoss(
         model.head,
@@ -132,11 +130,10 @@ def _shard_over_data_ranks(module: nn.Module, groups: ProcessGroups, dtype: torc
     deepspeed.zero.Init(module=module, data_parallel_group=groups.data, dtype=dtype, mem_efficient_linear=False)
 
 
-def _compile(decoder: Decoder, whole_blocks: bool) -> None:
-    """Collectives break a graph, and AttnRes gives each block its own, so with those only the parts are compiled."""
+def _compile(decoder: Decoder, config: RunConfig) -> None:
     decoder.norm.compile(dynamic=False)
-    for block in decoder.blocks:
-        if whole_blocks:
+    for block, spec in zip(decoder.blocks, decoder.specs, strict=True):
+        if is_one_graph(config, spec):
             block.compile(dynamic=False)
             continue
         block.attn_norm.compile(dynamic=False)

@@ -34,7 +34,7 @@ from pretrain.runtime.signals import STOP_COMMAND, StopRequest
 from pretrain.runtime.watchdog import Watchdog
 from pretrain.train import state
 from pretrain.train.async_save import AsyncSaver
-from pretrain.train.attention_kernel import kernel_that_runs
+from pretrain.train.attention_kernel import kernel_remarks
 from pretrain.train.start.init_from import initial_model
 from pretrain.train.trainer import IndexedBatch, StepResult, Trainer
 from pretrain.train.validation import validate
@@ -79,7 +79,8 @@ class Loop:
         self._groups = ProcessGroups(job.layout, job.config.model.architecture.num_kv_heads)
         self._trainer = Trainer(job.config, self._groups, job.device)
         if job.directory:
-            log.info("Attention uses %s.", kernel_that_runs(job.config, job.device, compute_dtype(job.config)))
+            for remark in kernel_remarks(job.config, job.device, compute_dtype(job.config)):
+                log.info("%s", remark)
             job.directory.update_status(size=size_of(job.config)._asdict())
         if job.start.checkpoint:
             self._load(Path(job.start.checkpoint))
@@ -203,6 +204,8 @@ class Loop:
         }
         if result.auxiliary_loss:
             record["auxiliary_loss"] = result.auxiliary_loss
+        if result.loads:
+            record |= result.loads._asdict()
         if self._schedule.validates(now.step):
             # After a stop signal there may be time only for the save, so the next launch validates this step.
             self._validation_put_off = bool(0 < summary.signal_number < STOP_COMMAND and config.checkpoint.keep)

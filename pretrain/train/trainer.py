@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 
 from pretrain.config.schema import RunConfig
 from pretrain.data.batches import Batch
+from pretrain.model.block import total_of
 from pretrain.model.context import Rows, training_contexts
 from pretrain.model.decoder import Decoded
 from pretrain.model.lookback import document_depth
@@ -27,6 +28,7 @@ from pretrain.tables.row_buffer import RowBuffer
 from pretrain.tables.selection import RowSelection, hashed_rows, recent_tokens_of, select_rows
 from pretrain.tables.step_memory import StepMemory
 from pretrain.tables.usage import table_usage, usage_name
+from pretrain.train.balance import Balance, Loads
 from pretrain.train.build import build
 from pretrain.train.scaled_rope import scaled_rotation
 from pretrain.train.selective import recomputed, saving_recipes
@@ -71,6 +73,8 @@ class StepResult(NamedTuple):
     auxiliary_loss: float
     # The maximum over the ranks of each number in their reports.
     maxima: list[int]
+    # None without experts.
+    loads: Loads | None
 
     @property
     def skipped(self) -> bool:
@@ -85,6 +89,8 @@ class Trainer:
         self._looks_back = any(part.looks_back for part in config.model.architecture.parts)
         self._longest_ngram = config.model.architecture.longest_ngram
         self._scaled_rotation = scaled_rotation(config, device.torch)
+        has_experts = config.model.architecture.expert_layers
+        self._balance = Balance(config, self.model, groups, device.torch) if has_experts else None
 
     def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
         """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
@@ -132,6 +138,8 @@ class Trainer:
                 tables.update.start(lr, result.grad_norm)
             if not result.skipped:
                 model.backbone.step(lr, result.grad_norm)
+                if self._balance and not self.config.train.freeze_backbone:
+                    self._balance.update()
             model.backbone.drop_gradients()
         return result
 
@@ -148,8 +156,12 @@ class Trainer:
     def _accumulate(self, batch: Batch, rows: StepRows) -> tuple[Tensor, Tensor]:
         """Returns this rank's terms of the mean loss and of the mean auxiliary loss."""
         model, losses, auxiliary_losses = self.model, [], []
+        if self._balance:
+            self._balance.begin()
         for micro in self.micro_batches(batch):
-            hidden, per_token = self.decode(micro, rows)
+            hidden, per_token, routings = self.decode(micro, rows)
+            if self._balance:
+                per_token = total_of([per_token, self._balance.add(routings, micro.targets >= 0)])
             loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, 1 / batch.global_tokens)
             losses.append(loss)
             gradients = {hidden: gradient}
@@ -200,13 +212,15 @@ class Trainer:
     def _totals(
         self, own_loss: Tensor, own_auxiliary_loss: Tensor, table_term: Tensor, report: Sequence[int]
     ) -> StepResult:
-        """The loss, the joint gradient norm and the reports, in one collective. Only here does the host wait."""
+        """The loss, the joint gradient norm and the reports, in one collective. The host waits for it."""
         ranks = self.groups.tensor.size()
         terms = [own_loss / ranks, own_auxiliary_loss / ranks, self.model.backbone.squared_gradient_norm(), table_term]
-        own = torch.cat([torch.stack(terms), self.device.put(np.array(report, np.float64))])[None]
+        of_loads = [self._balance.finish()] if self._balance else []
+        own = torch.cat([torch.stack(terms), self.device.put(np.array(report, np.float64)), *of_loads])[None]
         gathered = own.new_empty(dist.get_world_size(), own.shape[1])
         dist.all_gather_into_tensor(gathered, own)
-        sums, reports = np.split(self.device.take(gathered), [len(terms)], axis=1)
+        sums, reports, figures = np.split(self.device.take(gathered), [len(terms), len(terms) + len(report)], axis=1)
         loss, auxiliary_loss, backbone, tables = sums.sum(axis=0).tolist()
         maxima = reports.max(axis=0).astype(np.int64).tolist()
-        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), auxiliary_loss, maxima)
+        loads = self._balance.loads(figures[0]) if self._balance else None
+        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), auxiliary_loss, maxima, loads)

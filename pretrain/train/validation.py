@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pretrain.config.layout import Layout
 from pretrain.data.run_data import RunData
-from pretrain.model.mixers.attention import Attention
+from pretrain.model.mixers.memory_reader import MemoryReader
 from pretrain.train.trainer import Trainer
 
 
@@ -35,10 +35,10 @@ def _score(
     text_bytes = zeros(1)
 
     def add_squares(kind: int, layer: int, values: Tensor) -> None:
-        squares[kind, layer] += (values.flatten(2).float().square().mean(-1) * real).sum()
+        squares[kind, layer] += (values.float().square().sum(-1).mean(-1) * real).sum()
 
     memory_layers = model.decoder.arch.table_layers
-    attentions = {n: block.attn for n, block in enumerate(model.decoder.blocks) if isinstance(block.attn, Attention)}
+    attentions = {n: block.attn for n, block in enumerate(model.decoder.blocks) if isinstance(block.attn, MemoryReader)}
     # Eager, since compiling a second set of graphs would cost more than validation does.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
         for layer, attention in attentions.items() if memory_layers else ():
@@ -70,6 +70,6 @@ def _score(
         path: (losses[members[path]].sum() / tokens[members[path]].sum()).item() for path in members
     }
     if memory_layers:
-        keys, memories = (squares.view(2, -1) / tokens.sum() * model.decoder.arch.head_dim).sqrt().tolist()
+        keys, memories = (squares.view(2, -1) / tokens.sum()).sqrt().tolist()
         metrics |= {"key_norm": keys, "memory_norm": memories}
     return metrics

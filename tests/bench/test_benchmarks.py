@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 from pretrain.bench.baselines import add_memory
 from pretrain.bench.llama import llama_config
 from pretrain.bench.worker_group import time_steps
-from pretrain.hf.folder.reader import llama_name
+from pretrain.hf.folder.foreign import llama_name
 from pretrain.model.spec.counts import count_parameters
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run

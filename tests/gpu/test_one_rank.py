@@ -6,6 +6,7 @@ from tests.support.adamw import deviations, plain_run
 from tests.support.gpu import BF16, MUON, NEEDS_GPU
 from tests.support.launches import TOUCHED, Launches
 from tests.support.parity import EVERY, LATENT
+from tests.support.small import EXPERTS, HYBRID_LAYERS
 
 pytestmark = NEEDS_GPU
 CASES = {
@@ -20,6 +21,8 @@ CASES = {
     "fp32-on_device-slow_main_stream": ["parallel.offload_tables=false"],
     "fp32-on_device-slow_side_stream": ["parallel.offload_tables=false"],
     "fp32-muon": [TOUCHED, *MUON],
+    "fp32-linear-experts": [*HYBRID_LAYERS, *EXPERTS],
+    "bf16-experts-compiled": [BF16, *EXPERTS, "model.experts_per_token=4", "train.compile=true"],
     "bf16": [BF16, TOUCHED],
     "bf16-compiled": [BF16, TOUCHED, "train.compile=true"],
     "bf16-masked": [BF16, "data.mask_documents=true", "model.window=5"],

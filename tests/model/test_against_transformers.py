@@ -4,7 +4,7 @@ import torch
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, Gemma4TextConfig, Gemma4TextModel, Qwen4ExpTextConfig
 from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer
 
-from pretrain.hf.folder.reader import llama_name
+from pretrain.hf.folder.foreign import llama_name
 from pretrain.model.context import Context
 from pretrain.model.lookback import WithinBatch
 from pretrain.model.spec.tables import EMBEDDING, ENGRAM, PER_LAYER

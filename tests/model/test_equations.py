@@ -5,7 +5,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from pretrain.bench.llama import llama_config
-from pretrain.hf.folder.reader import llama_name
+from pretrain.hf.folder.foreign import llama_name
 from tests.support import reference
 from tests.support.equations import IDS, built, logits
 from tests.support.small import VARIANTS, random_weights, seeded_weights, small_config
@@ -29,9 +29,10 @@ def test_logits_and_gradients_follow_the_equations(variant, recompute):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_token_sees_a_later_one(variant):
-    model, _ = built(VARIANTS[variant])
+    model, arch = built(VARIANTS[variant])
     before, after = logits(model, IDS), logits(model, torch.cat([IDS[:, :7], IDS[:, 7:] + 1], dim=1))
-    assert torch.equal(before[:, :7], after[:, :7])
+    # A product may round a row by how many rows its expert has.
+    torch.testing.assert_close(before[:, :7], after[:, :7], rtol=0, atol=1e-13 if arch.num_experts else 0)
     assert not torch.allclose(before[:, 7], after[:, 7])
 
 
@@ -40,7 +41,7 @@ def test_the_variants_all_differ():
     assert len(set(outputs)) == len(VARIANTS)
 
 
-@pytest.mark.parametrize("variant", ["ma", "ngrams", "engram"])
+@pytest.mark.parametrize("variant", ["ma", "ngrams", "engram", "every_layer_type_ngrams_engram"])
 def test_a_masked_document_is_read_as_if_alone(variant):
     model, _ = built(VARIANTS[variant])
     boundaries = torch.tensor([0, 5, 12, 24], dtype=torch.int32)

@@ -155,7 +155,7 @@ def test_an_option_that_the_sweep_would_override_is_refused(cli, tmp_path):
         cli("sweep", "cpu_tuned", "--out", tmp_path / "out", "--set", option).refused(message)
 
 
-@pytest.mark.parametrize("name", ["cpu_tuned", "ladder_h800", "cpu_ngrams", "ngrams_h800"])
+@pytest.mark.parametrize("name", ["cpu_tuned", "ladder_h800", "cpu_ngrams", "ngrams_h800", "architectures_h800"])
 def test_the_shipped_grids_are_equally_large_and_have_a_cost(cli, tmp_path, name):
     spec, path = load_spec(name)
     rungs = rungs_of(spec, path.parent, tmp_path)

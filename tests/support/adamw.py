@@ -20,13 +20,31 @@ def batch_loss(weights, config, loader, position, size):
     inputs, targets = torch.from_numpy(batch.input_ids[0]), torch.from_numpy(batch.targets[0])
     documents = [None] * size if batch.document_starts is None else batch.document_starts[0].cumsum(1).tolist()
     arch = config.model.architecture
-    auxiliary = []
+    auxiliary, routed = [], {}
     logits = torch.cat(
-        [reference.logits(weights, arch, ids, own, auxiliary) for ids, own in zip(inputs, documents, strict=True)]
+        [
+            reference.logits(weights, arch, ids, own, auxiliary, routed)
+            for ids, own in zip(inputs, documents, strict=True)
+        ]
     )
     z_loss = config.optimizer.z_loss * logits.logsumexp(1).square().mean()
-    unreported = z_loss + sum(losses.sum() for losses in auxiliary) / len(logits)
-    return torch.nn.functional.cross_entropy(logits, targets.flatten()), unreported
+    unreported, loads = z_loss + sum(losses.sum() for losses in auxiliary) / len(logits), {}
+    for router, sequences in routed.items():
+        router_logits, scores, is_chosen = map(torch.cat, zip(*sequences, strict=True))
+        loads[router] = is_chosen.sum(0).double()
+        unreported = unreported + config.optimizer.router_z_loss * router_logits.logsumexp(1).square().mean()
+        if arch.balance == "loss":
+            mean_shares = (scores / scores.sum(1, keepdim=True)).mean(0)
+            unreported = unreported + config.optimizer.balance_loss * weights[f"{router}.load"] @ mean_shares
+    return torch.nn.functional.cross_entropy(logits, targets.flatten()), unreported, loads
+
+
+def rebalance(weights, loads, config):
+    for router, load in loads.items():
+        if config.model.balance == "bias":
+            weights[f"{router}.choice_bias"] += config.optimizer.balance_rate * torch.sign(load.mean() - load)
+        else:
+            weights[f"{router}.load"] = load / load.mean()
 
 
 def rate(config, step):
@@ -44,7 +62,9 @@ def plain_optimizers(weights, settings):
     """It goes by the weights' names, where training goes by their roles."""
     groups, matrices = [], []
     for name, values in weights.items():
-        is_matrix = values.dim() == 2 and not name.endswith("taps")
+        if not values.requires_grad:
+            continue
+        is_matrix = values.dim() == 2 and not name.endswith(("taps", "_conv.weight"))
         group = {"params": [values], "weight_decay": settings.weight_decay * is_matrix, "scale": 1.0}
         if name.split(".")[-2] in ("m_proj", "m_ngrams", "table"):
             group["scale"] = settings.table_lr_scale
@@ -81,11 +101,14 @@ def plain_run(*overrides):
     use_plugins_of(config)
     settings, run_data, size = config.optimizer, RunData(config), config.train.global_batch_size
     start = seeded_weights(config.model.architecture, config.seed)
-    weights = {name: values.double().requires_grad_() for name, values in unstacked(start).items()}
+    weights = {
+        name: values.double().requires_grad_(not name.endswith((".load", ".choice_bias")))
+        for name, values in unstacked(start).items()
+    }
     optimizers = plain_optimizers(weights, settings)
-    losses, norms = [], []
+    losses, norms, busiest = [], [], []
     for step in range(1, config.train.steps + 1):
-        loss, unreported = batch_loss(stacked(weights), config, run_data.train, (step - 1) * size, size)
+        loss, unreported, loads = batch_loss(stacked(weights), config, run_data.train, (step - 1) * size, size)
         (loss + unreported).backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip or math.inf).item())
@@ -96,12 +119,15 @@ def plain_run(*overrides):
             with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
                 optimizer.step()
             optimizer.zero_grad()
+        rebalance(weights, loads, config)
+        busiest.append([(load.max() / load.mean()).item() for load in loads.values()])
     state = {f"weights/{name}": values.detach() for name, values in weights.items()}
     kinds = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum_buffer": "exp_avg"}
     for optimizer, (name, values) in itertools.product(optimizers, weights.items()):
         state |= {f"{kinds[key]}/{name}": kept for key, kept in optimizer.state[values].items() if key in kinds}
     validation = batch_loss(stacked(weights), config, run_data.validation, 0, run_data.validation_sequences)[0].item()
-    return {"losses": losses, "norms": norms, "val_loss": validation, "state": stacked(state), "start": start}
+    figures = {"losses": losses, "norms": norms, "val_loss": validation, "busiest": busiest}
+    return figures | {"state": stacked(state), "start": start}
 
 
 def deviations(result, expected):

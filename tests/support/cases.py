@@ -139,6 +139,7 @@ def run_case(case, device, folder):
         if step % 3 == 0 or step == schedule.stop_step:
             validation = validate(trainer, run_data, layout, lambda: None)
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
+    result["loads"] = [s.loads and s.loads._asdict() for s in steps]
     result["table_norms"] = [s.table_grad_norm for s in steps]
     result |= {name: dict(getattr(watcher, name)) for name in ("calls", "shapes", "in_backward")}
     # A rank that owns no part of some replicated weights takes no part in summing their gradients.

@@ -1,6 +1,7 @@
 """Known ways to get Megatron under DeepSpeed wrong, to prove that the parity tests would notice each."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import deepspeed
 import numpy as np
@@ -9,15 +10,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from pretrain.model.context import WithinDocuments
+from pretrain.model.delta_rule import delta_rule
 from pretrain.optim import muon, whole_matrices
 from pretrain.optim.backbone import BackboneOptimizer
-from pretrain.parallel import context, sharding
+from pretrain.parallel import context, experts, sharding
 from pretrain.parallel.groups import ProcessGroups
 from pretrain.parallel.layers import MegatronLayers
 from pretrain.parallel.loss import ChunkedLoss
 from pretrain.tables import row_exchange
 from pretrain.tables.zero3 import engine
-from pretrain.train import backbone_units, build, trainer
+from pretrain.train import backbone_units, balance, build, trainer
 
 
 def _without_summing(patch, layers):
@@ -201,3 +204,31 @@ def ngrams_cross_documents(patch):
 def auxiliary_losses_are_dropped(patch):
     decode = trainer.Trainer.decode
     patch.setattr(trainer.Trainer, "decode", lambda *arguments: decode(*arguments)._replace(auxiliary_loss=None))
+
+
+def each_rank_balances_its_own_tokens(patch):
+    patch.setattr(balance, "dist", SimpleNamespace(all_reduce=lambda *_, **__: None))
+
+
+def padding_counts_as_load(patch):
+    add = balance.Balance.add
+    patch.setattr(balance.Balance, "add", lambda self, routings, real: add(self, routings, torch.ones_like(real)))
+
+
+def the_router_sees_only_its_ranks_experts(patch):
+    _without_summing(patch, ["router"])
+
+
+def experts_gradients_stay_where_they_are_computed(patch):
+    def backward(ctx, gradient):
+        return gradient.new_zeros(sum(ctx.way_back[1]), gradient.shape[1]), None, None, None
+
+    patch.setattr(experts._Exchange, "backward", staticmethod(backward))
+
+
+def the_state_crosses_documents(patch):
+    patch.setattr(
+        WithinDocuments,
+        "scan",
+        lambda self, writes: delta_rule(writes, torch.zeros_like(self.lookback.depth).bool())[0],
+    )

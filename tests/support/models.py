@@ -14,7 +14,7 @@ from pretrain.common.provenance import MODEL_CODE
 from pretrain.config.plugin_files import read_plugins, write_copies
 from pretrain.config.plugins import use_plugins_of
 from pretrain.hf.export.writer import export
-from pretrain.hf.folder.reader import llama_name
+from pretrain.hf.folder.foreign import llama_name
 from tests.support.small import random_weights, small_config
 
 

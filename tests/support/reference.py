@@ -1,5 +1,6 @@
 """A deliberately naive second copy of the model, written from the equations: one sequence and one head at a time."""
 
+import dataclasses
 import math
 
 import torch
@@ -114,6 +115,71 @@ def latent_attention(w, arch, x, allowed):
     return torch.cat(heads, dim=1) @ w("o_proj").T
 
 
+def linear_attention(w, arch, x, rows, documents):
+    """One token at a time. `rows` is None in a layer without a table."""
+    heads, width = arch.linear_value_heads or arch.num_heads, arch.linear_head_dim or arch.head_dim
+    group, source = (
+        heads // (arch.linear_key_heads or arch.num_kv_heads),
+        "projection" if rows is None else arch.value_source,
+    )
+
+    def convolved(name):
+        projected, taps = x @ w(f"{name}_proj").T, w(f"{name}_conv").T
+        c = torch.stack(
+            [
+                sum(taps[i - j] * projected[j] for j in range(max(i - 3, 0), i + 1) if documents[j] == documents[i])
+                for i in range(len(x))
+            ]
+        )
+        return (c * torch.sigmoid(c)).view(len(x), -1, width)
+
+    q, k = (convolved(name)[:, [head // group for head in range(heads)]] for name in "qk")
+    v = convolved("v") if source == "projection" else k * (source == "key")
+    if rows is not None:
+        memory = rms(rows.view(v.shape), w("m_norm"), arch.memory_norm_eps) if arch.memory_norm else rows.view(v.shape)
+        if arch.memory_gate == "key":
+            memory = 2 * torch.sigmoid(k @ w("m_gate"))[..., None] * memory
+        v = mixed(arch, w, v, memory)
+    q, k = (own / torch.sqrt((own * own).sum(-1, keepdim=True) + 1e-6) for own in (q, k))
+    kept = (1 + torch.exp(x @ w("decay_proj").T + w("decay_bias"))) ** -torch.exp(w("decay_log_scale"))
+    out = delta_rule(q, k, v, kept, torch.sigmoid(x @ w("beta_proj").T), documents)
+    gate = x @ w("gate").T
+    return (rms(out, w("o_norm"), arch.norm_eps).flatten(1) * gate * torch.sigmoid(gate)) @ w("o_proj").T
+
+
+def delta_rule(q, k, v, kept, beta, documents):
+    """All are [tokens, heads, ...], and the state is [heads, values, keys]."""
+    results = []
+    for i in range(len(q)):
+        if i == 0 or documents[i] != documents[i - 1]:
+            state = v.new_zeros(*v.shape[1:], k.shape[2])
+        state = kept[i, :, None, None] * state
+        error = v[i, :, :, None] - state @ k[i, :, :, None]
+        state = state + beta[i, :, None, None] * error @ k[i, :, None, :]
+        results.append((state @ q[i, :, :, None])[..., 0] / math.sqrt(k.shape[2]))
+    return torch.stack(results)
+
+
+def swiglu(x, gate, up, down):
+    return (x @ gate.T * torch.sigmoid(x @ gate.T) * (x @ up.T)) @ down.T
+
+
+def experts(w, arch, x, routed):
+    """Every expert takes every token. `routed` gets the router's logits, its scores and which experts were chosen."""
+    logits = x @ w("router.weight").T
+    scores = torch.sigmoid(logits) if arch.router == "sigmoid" else torch.softmax(logits, dim=1)
+    ranked = scores + (w("router.choice_bias") if arch.balance == "bias" else 0)
+    is_chosen = (ranked[:, None, :] > ranked[:, :, None]).sum(2) < arch.experts_per_token
+    routed.append((logits, scores, is_chosen))
+    shares = scores * is_chosen
+    shares = arch.router_scale * (shares / shares.sum(1, keepdim=True) if arch.router_renormalise else shares)
+    stacks = zip(shares.T, w("experts.gate_up_proj"), w("experts.down_proj"), strict=True)
+    out = sum(share[:, None] * swiglu(x, *gate_up.chunk(2), down) for share, gate_up, down in stacks)
+    if arch.shared_experts:
+        out = out + swiglu(x, *(w(f"shared.{name}_proj.weight") for name in ("gate", "up", "down")))
+    return out
+
+
 def attention(w, arch, x, rows, allowed, target):
     """`target` is where the memory enters, and None in a layer without a table."""
     if arch.attention == "latent":
@@ -177,10 +243,9 @@ def read(weights, name, arch, embedding, outputs):
     return (shares[..., None] * sources).sum(0)
 
 
-def logits(weights, arch, ids, documents=None, auxiliary_losses=None):
+def logits(weights, arch, ids, documents=None, auxiliary_losses=None, routed=None):
     """`documents` numbers each token's document, where they must not see each other."""
     documents = documents or [0] * len(ids)
-    allowed = allowed_pairs(len(ids), arch.window, documents)
     embedding, outputs = weights["model.embeddings.weight"][ids], []
     for layer in range(arch.num_layers):
 
@@ -193,9 +258,11 @@ def logits(weights, arch, ids, documents=None, auxiliary_losses=None):
         def of_plugin(place, layer=layer):
             return lambda name: weights[f"model.layers.{layer}.{place}.part.{name}"]
 
+        kind = arch.layer_types[layer] if arch.layer_types else "sliding_attention" if arch.window else "full_attention"
+        slides, is_linear = kind == "sliding_attention", kind == "linear_attention"
         has_mixer = arch.mixer and (arch.mixer_layers is None or layer in arch.mixer_layers)
         has_table = arch.attention == "memory" and (arch.memory_layers is None or layer in arch.memory_layers)
-        has_table = has_table and not has_mixer
+        has_table = has_table and not has_mixer and (arch.linear_memory or not is_linear)
         target = arch.memory_target if has_table else None
         added, rows = 0, attn("m_proj")[ids] if has_table else None
         if has_table and arch.ngram_orders and (arch.ngram_layers is None or layer in arch.ngram_layers):
@@ -211,14 +278,21 @@ def logits(weights, arch, ids, documents=None, auxiliary_losses=None):
         x = rms(h, w("attn_norm"), arch.norm_eps)
         if has_mixer:
             outputs.append(short_conv(of_plugin("attn"), x, documents))
+        elif is_linear:
+            outputs.append(linear_attention(attn, arch, x, rows, documents))
         else:
-            outputs.append(added + attention(attn, arch, x, rows, allowed, target))
+            allowed = allowed_pairs(len(ids), arch.window if slides else None, documents)
+            own = dataclasses.replace(arch, rope_theta=(slides and arch.sliding_rope_theta) or arch.rope_theta)
+            outputs.append(added + attention(attn, own, x, rows, allowed, target))
         x = rms(read(weights, f"layers.{layer}.mlp_res", arch, embedding, outputs), w("mlp_norm"), arch.norm_eps)
         if arch.feed_forward:
             outputs.append(soft_experts(of_plugin("mlp"), x, [] if auxiliary_losses is None else auxiliary_losses))
+        elif arch.num_experts and layer >= arch.dense_layers:
+            path = f"model.layers.{layer}.mlp."
+            own_routed = [] if routed is None else routed.setdefault(f"{path}router", [])
+            outputs.append(experts(lambda name, path=path: weights[path + name], arch, x, own_routed))
         else:
-            gate = x @ w("mlp.gate_proj").T
-            outputs.append((gate * torch.sigmoid(gate) * (x @ w("mlp.up_proj").T)) @ w("mlp.down_proj").T)
+            outputs.append(swiglu(x, w("mlp.gate_proj"), w("mlp.up_proj"), w("mlp.down_proj")))
         if arch.per_layer_size:
             outputs.append(
                 per_layer(lambda name: w(f"per_layer.{name}"), arch, embedding, embedding + sum(outputs), ids)

@@ -35,6 +35,21 @@ SETTINGS = {
 
 NGRAMS = ["model.ngram_orders=[2,3]", "model.ngram_rows=53"]
 ENGRAM = ["model.engram_layers=[0,1]", "model.engram_heads=2", "model.engram_head_dim=6", "model.engram_rows=29"]
+EXPERTS = ["model.num_experts=4", "model.experts_per_token=2", "model.expert_size=8"]
+DEEPSEEK_EXPERTS = [
+    *EXPERTS,
+    "model.router=sigmoid",
+    "model.router_scale=2.5",
+    "model.balance=bias",
+    "model.shared_experts=1",
+]
+HYBRID_LAYERS = ["model.layer_types=[linear_attention,full_attention]"]
+LOCAL_GLOBAL = ["model.layer_types=[sliding_attention,full_attention]", "model.window=5", "model.sliding_rope_theta=50"]
+ALL_LAYER_TYPES = [
+    "model.num_layers=3",
+    *LOCAL_GLOBAL,
+    "model.layer_types=[sliding_attention,linear_attention,full_attention]",
+]
 # Every ablation of the paper, the related designs, and the options of the plain model.
 VARIANTS = {
     "ma": [],
@@ -63,6 +78,16 @@ VARIANTS = {
     "per_layer": ["model.attention=standard", "model.per_layer_size=10"],
     "latent": ["model.attention=latent", "model.num_kv_heads=null", "model.latent_size=12", "model.latent_rope_size=4"],
     "every_table": [*NGRAMS, *ENGRAM, "model.ngram_layers=[0]", "model.per_layer_size=10"],
+    "local_global": LOCAL_GLOBAL,
+    "hybrid": HYBRID_LAYERS,
+    "standard_hybrid_experts": ["model.attention=standard", *HYBRID_LAYERS, *DEEPSEEK_EXPERTS, "model.dense_layers=1"],
+    "experts": EXPERTS,
+    "every_layer_type_ngrams_engram": [
+        *ALL_LAYER_TYPES,
+        *NGRAMS,
+        *ENGRAM,
+        *("model.window=10", "model.linear_head_dim=6", "model.memory_gate=key", "model.engram_layers=[1]"),
+    ],
 } | {
     path.stem: [
         f"model.{key}={json.dumps([1] if key == 'memory_layers' else value)}"

@@ -5,12 +5,14 @@ import json
 import pytest
 
 from pretrain.config.load import load_config
-from pretrain.plan.flops import muon_flops_per_step
+from pretrain.plan.flops import block_flops, muon_flops_per_step
 from tests.support.commands import PRETRAIN, run
 from tests.support.layer_plugins import EXAMPLES
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 
 ONE_PASS = "train.global_batch_size=128"
+SPREAD = ["parallel.expert=8", "parallel.sharding=optimizer", "train.activation_checkpointing=selective"]
+SPREAD += ["model.num_layers=12", "train.micro_batch_size=1", ONE_PASS]
 # One preset of each kind, with all its layers, and the settings that change a step most.
 CASES = {
     "ma on 8": ("ma_2048_20B", 8),
@@ -27,6 +29,8 @@ CASES = {
     "8B in FP8, sharded within nodes": ("ma_8B", 64, "train.precision=fp8", "parallel.sharding=hybrid", ONE_PASS),
     "128K": ("ma_8B_128K", 64, "train.global_batch_size=8"),
     "70B": ("ma_70B", 64, "train.global_batch_size=16"),
+    "30B with experts": ("ma_moe_hybrid_30B", 64),
+    "experts over ranks": ("ma_moe_hybrid_30B", 64, *SPREAD),
     "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
 }
 
@@ -44,8 +48,17 @@ def test_the_estimate_agrees_with_the_trace(cli, name):
     tensors = plan["memory"]["device_bytes_per_rank"] - plan["memory"]["device"]["libraries"]
     assert tensors == pytest.approx(traced["peak_device_bytes"], rel=0.15)
     assert sum(traffic.values()) - traffic["host_and_device"] == pytest.approx(traced["collective_bytes"], rel=0.1)
-    for part, ranks in (("backbone", "data"), ("tensor_parallel", "tensor"), ("context_parallel", "context")):
+    among = {
+        "backbone": "data",
+        "tensor_parallel": "tensor",
+        "context_parallel": "context",
+        "expert_parallel": "experts",
+    }
+    for part, ranks in among.items():
         assert traffic[part] == pytest.approx(traced["collectives_among"][ranks]["bytes"], rel=0.02)
+    assert traced["host_waits"] == (1 + 2 * 12 if name == "experts over ranks" else 1)
+    if "30B" in name:
+        assert plan["fits"] and traced["peak_device_bytes"] < 72 * 2**30
     if "70B" in name:
         assert traced["start_up_device_bytes"] < 2 * plan["parameters"]["dense"] / 8
     if settings and "sdpa" in settings[-1]:
@@ -56,6 +69,9 @@ def test_the_estimate_agrees_with_the_trace(cli, name):
     arch = config.model.architecture
     attending = sum(block.mixer.attends for block in arch.blocks)
     uncounted = attending * arch.num_heads * config.data.seq_len * (8 * arch.score_size - 6 * arch.head_dim)
+    uncounted -= 3 * sum(block.mixer.state_flops for block in arch.blocks)  # their kernels have a stand-in
+    if config.train.recomputes_blocks:
+        uncounted += block_flops(arch) + attending * 4 * arch.num_heads * config.data.seq_len * arch.head_dim
     flops = (plan["flops_per_token"] + uncounted) * config.tokens_per_step + muon_flops_per_step(config)
     assert flops / gpus == pytest.approx(traced["flops"], rel=0.02)
     assert plan["prediction"]["launches"] == pytest.approx(traced["launches"], rel=0.35)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.launches import CP2, FULL, HYBRID, ON_DEVICE, SELECTIVE, SEQUENCE, TOUCHED, TP2, Launches, expected
-from tests.support.small import VARIANTS
+from tests.support.small import EXPERTS, HYBRID_LAYERS, VARIANTS
 
 ON_HOST, DENSE, BF16 = "parallel.table_weights=host", "parallel.table_update=dense", "train.precision=bf16"
 # One step follows another, and one follows a validation. Each has several micro-batches.
@@ -24,6 +24,7 @@ LAYOUTS = {
     "tp2_sequence_dp2": (4, [TP2, SEQUENCE, TOUCHED]),
     "dp2_full_bf16": (2, [FULL, TOUCHED, BF16]),
     "cp2_full_selective": (2, [CP2, FULL, SELECTIVE, TOUCHED]),
+    "ep2_dp2_full_linear": (4, ["parallel.expert=2", FULL, TOUCHED, *EXPERTS, *HYBRID_LAYERS]),
     "dp4_hybrid": (4, [HYBRID, TOUCHED]),
 }
 # Mistakes are planted in these. They have one micro-batch, which also takes a simpler route than several do.

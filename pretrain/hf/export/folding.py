@@ -36,7 +36,8 @@ def foldable_tables(source: Source) -> dict[str, FoldableTable]:
 
 def folded_rows(source: Source, foldable: FoldableTable, rows: slice) -> Tensor:
     """In fp32."""
-    heads = source.rows(foldable.table, rows).float().unflatten(1, (-1, source.arch.head_dim))
+    head_dim = source.arch.tables_of(foldable.layer)[MEMORY].head_dim
+    heads = source.rows(foldable.table, rows).float().unflatten(1, (-1, head_dim))
     return rms_norm(heads, source.rows(foldable.norm, slice(None)), source.arch.memory_norm_eps).flatten(1)
 
 

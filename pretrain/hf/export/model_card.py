@@ -1,6 +1,7 @@
 """An export's README.md: what the model is, how it was trained and on what, and how to run it."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pretrain.data.hub import is_hub_name
 from pretrain.data.manifest import read_manifest
 from pretrain.hf.folder.plugins import listed_files
 from pretrain.model.spec.architecture import Architecture
-from pretrain.model.spec.counts import count_parameters
+from pretrain.model.spec.counts import active_parameters, count_parameters
 from pretrain.model.spec.part import Cache
 from pretrain.model.spec.tables import ENGRAM, MEMORY, NGRAMS, PER_LAYER
 
@@ -70,7 +71,7 @@ pipeline_tag: text-generation
 
 A model of {count.total:,} parameters in {config["dtype"]}{trained}: {arch.num_layers} layers, hidden size \
 {arch.hidden_size}, context {config["max_position_embeddings"]}. Pretraining includes no instruction or safety tuning.
-{_tables(arch, config) if arch.has_tables else ""}{_unused_ids(config)}{_plugins(config)}
+{_layers(arch)}{_tables(arch, config) if arch.has_tables else ""}{_unused_ids(config)}{_plugins(config)}
 ## Running it
 
 In this directory, with `{config["requirements"]}`:
@@ -93,6 +94,19 @@ print(tokenizer.decode(model.generate(**tokenizer("Once", return_tensors="pt"), 
 
 Written by pretrain {pretrain.__version__}.
 """
+
+
+def _layers(arch: Architecture) -> str:
+    text = ""
+    if arch.layer_types:
+        kinds = (f"{count} with {kind.replace('_', ' ')}" for kind, count in Counter(arch.layer_types).items())
+        text += f"\nIts layers are {' and '.join(kinds)}.\n"
+    if arch.expert_layers:
+        text += (
+            f"\nA token takes {arch.experts_per_token} of {arch.num_experts} experts, and so "
+            f"{active_parameters(arch):,} of the parameters outside any tables.\n"
+        )
+    return text
 
 
 def _tables(arch: Architecture, config: dict[str, Any]) -> str:

@@ -21,8 +21,9 @@ from pretrain.hf.export.replacing import require_free
 from pretrain.hf.export.sources import Source, open_source
 from pretrain.hf.export.tensor_file import TensorFile
 from pretrain.hf.folder import companions
+from pretrain.hf.folder.foreign import llama_name
 from pretrain.hf.folder.origin import record_export
-from pretrain.hf.folder.reader import DTYPES, INDEX, ModelFolder, llama_name, stored_parts, stored_shapes
+from pretrain.hf.folder.reader import DTYPES, INDEX, ModelFolder, stored_parts, stored_shapes
 from pretrain.model.decoder import tensor_shapes
 
 SHARD_BYTES = 2**30

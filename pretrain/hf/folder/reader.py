@@ -1,9 +1,8 @@
-"""Reads Hugging Face model directories, a tensor at a time: our exports, the paper author's format, and Llamas."""
+"""Reads Hugging Face model directories, a tensor at a time: our exports, and the others' that we can run."""
 
 import dataclasses
-import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from pretrain.common.json_files import check_format_version, read_json
 from pretrain.common.provenance import files_digest
 from pretrain.config.load import validate_section
 from pretrain.config.schema import ModelConfig
+from pretrain.hf.folder.foreign import LLAMA_LIKE, READERS, llama_name, names_by_expert
 from pretrain.hf.folder.plugins import listed_plugins, use_stored_plugins
 from pretrain.hf.model.keys import (
     EXPORT_FORMAT_VERSION,
@@ -31,19 +31,8 @@ from pretrain.model.spec.architecture import Architecture
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-AUTHORS_TYPE = "memory"
 # In elements. Quantising tries several ranges at once, in fp32.
 QUANTIZED_AT_A_TIME = 2**19
-LLAMA_PARTS = {
-    "embeddings": "embed_tokens",
-    "attn_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "attn": "self_attn",
-}
-
-
-def llama_name(name: str) -> str:
-    return ".".join(LLAMA_PARTS.get(part, part) for part in name.split("."))
 
 
 def table_head_dims(arch: Architecture) -> dict[str, int]:
@@ -135,20 +124,41 @@ class ModelFolder:
         tied = bool(self.settings.get("tie_word_embeddings")) and "lm_head.weight" not in self._files
         self.arch = dataclasses.replace(self.arch, tie_embeddings=tied)
         shapes = stored_shapes(self.arch, self.folded, self.table_bits)
-        self._stored_as = {
-            name: llama_name(name) if self.settings["model_type"] == "llama" else name for name in shapes
-        }
-        for name, stored in self._stored_as.items():
-            if stored not in self._files:
-                raise UserError(f"{path} lacks the tensor {stored}. Copy or export the model again.")
-            if (found := tuple(self._slice(name).get_shape())) != shapes[name]:
-                raise UserError(f"{path}: {stored} has shape {found}, but config.json implies {shapes[name]}.")
+        self._readers: dict[str, Callable[[Any], Tensor]] = {}
+        expected: dict[str, tuple[int, ...]] = {}
+        for name, shape in shapes.items():
+            self._readers[name], stored = self._reader_of(name, shape)
+            expected |= stored
+        for name, shape in expected.items():
+            if name not in self._files:
+                raise UserError(f"{path} lacks the tensor {name}. Copy or export the model again.")
+            if (found := tuple(self._slice(name).get_shape())) != shape:
+                raise UserError(f"{path}: {name} has shape {found}, but config.json implies {shape}.")
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        known = set(self._stored_as.values())
-        if extra := [name for name in self._files if name not in known and not re.search(r"rotary.*inv_freq$", name)]:
+        if extra := [
+            name for name in self._files if name not in expected and not re.search(r"rotary.*inv_freq$", name)
+        ]:
             raise UserError(f"{path} has the tensor {extra[0]}, which is not part of this architecture.")
         if tied:  # for a run that starts from this model and unties the two
-            self._stored_as["lm_head.weight"] = self._stored_as["model.embeddings.weight"]
+            self._readers["lm_head.weight"] = self._readers["model.embeddings.weight"]
+
+    def _reader_of(
+        self, name: str, shape: tuple[int, ...]
+    ) -> tuple[Callable[[Any], Tensor], dict[str, tuple[int, ...]]]:
+        """What reads a box of the tensor, and the shapes of the stored tensors that it reads from."""
+        is_foreign = self.settings["model_type"] in LLAMA_LIKE
+        stored = llama_name(name) if is_foreign else name
+        if is_foreign and name.endswith("router.load"):  # only our training keeps it, and it starts even
+            return lambda box: torch.ones(shape)[box], {}
+        if not (is_foreign and len(shape) == 3 and stored not in self._files):
+            return lambda box: self._slice(stored)[box], {stored: shape}
+        names = names_by_expert(stored, shape[0])
+
+        def read(box: Any) -> Tensor:
+            experts, *within = box if isinstance(box, tuple) else (box,)
+            return torch.stack([torch.cat([self._slice(part)[:] for part in own])[*within] for own in names[experts]])
+
+        return read, {part: (shape[1] // len(own), shape[2]) for own in names for part in own}
 
     @property
     def settings_beyond_training(self) -> dict[str, Any]:
@@ -162,29 +172,30 @@ class ModelFolder:
         return {key: value for key, value in found.items() if value is not None}
 
     def has(self, name: str) -> bool:
-        return name in self._stored_as
+        return name in self._readers
 
     def tensor(self, name: str) -> Tensor:
         return self.rows(name, slice(None))
 
     def rows(self, name: str, rows: slice) -> Tensor:
-        return self._slice(name)[rows]
+        return self._readers[name](rows)
 
     def fill(self, slices: Iterable[TensorSlice]) -> None:
         for part in slices:
-            part.values.copy_(self._slice(part.key.removeprefix("weights/"))[part.box])
+            part.values.copy_(self._readers[part.key.removeprefix("weights/")](part.box))
 
-    def _slice(self, name: str) -> Any:
-        stored = self._stored_as[name]
+    def _slice(self, stored: str) -> Any:
         return safe_open(self._files[stored], "pt").get_slice(stored)
 
 
 def architecture_of(settings: dict[str, Any], path: Path) -> Architecture:
-    readers = {MODEL_TYPE: architecture_fields, AUTHORS_TYPE: _authors_fields, "llama": _llama_fields}
+    readers = {MODEL_TYPE: architecture_fields, **READERS}
     if settings["model_type"] not in readers:
         raise UserError(
             f"{path} has model_type {settings['model_type']}. The supported types are {', '.join(readers)}."
         )
+    if settings.get("use_sliding_window") is False:  # a Qwen3 then names a window that it does not use
+        settings = settings | {"sliding_window": None}
     reason = "its weights are quantised" if settings.get("quantization_config") else why_unsupported(settings)
     if reason:
         raise UserError(f"{path} cannot be used: {reason}.")
@@ -192,25 +203,3 @@ def architecture_of(settings: dict[str, Any], path: Path) -> Architecture:
         return validate_section(ModelConfig, readers[settings["model_type"]](settings), str(path)).architecture
     except KeyError as error:
         raise UserError(f"{path} has no {error.args[0]}.") from None
-
-
-def _authors_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    fields = architecture_fields(settings) | {"attention": "memory"}
-    if fields.get("intermediate_size") is None:
-        width = int(settings["hidden_size"] * (settings.get("hidden_ratio") or 4) * 2 / 3)
-        fields["intermediate_size"] = math.ceil(width / 256) * 256
-    return fields
-
-
-def _llama_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    if settings.get("sliding_window"):
-        raise UserError("The model has a sliding_window, which transformers' Llama applies only to its cache.")
-    return {key: settings[key] for key in ("hidden_size", "intermediate_size", "vocab_size")} | {
-        "attention": "standard",
-        "num_layers": settings["num_hidden_layers"],
-        "num_heads": settings["num_attention_heads"],
-        "num_kv_heads": settings.get("num_key_value_heads"),
-        "head_dim": settings.get("head_dim"),
-        "rope_theta": rope_parameters(settings)["rope_theta"],
-        "norm_eps": settings.get("rms_norm_eps", 1e-6),
-    }

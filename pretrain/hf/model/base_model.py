@@ -19,6 +19,7 @@ from pretrain.hf.model.cached_lookback import Reach, cached_lookback
 from pretrain.hf.model.configuration import MemoryAttentionConfig
 from pretrain.hf.model.decoder_layer import (
     AttentionInterface,
+    History,
     Lookup,
     MemoryAttentionDecoderLayer,
     Pass,
@@ -27,6 +28,7 @@ from pretrain.hf.model.decoder_layer import (
 from pretrain.hf.model.host_tables import Arrivals, HostTable, HostTables, Prefetch
 from pretrain.hf.model.keys import architecture_of, rope_parameters
 from pretrain.hf.model.recall import RecallCache, require_recall
+from pretrain.hf.model.recurrent_state import use_state_layers
 from pretrain.hf.model.transformers_versions import CACHE, given_cache
 from pretrain.model.block import Block, total_of
 from pretrain.model.decoder import Decoder
@@ -35,9 +37,10 @@ from pretrain.model.lookback import recent_tokens
 from pretrain.model.memory.quantization import QuantizedTable
 from pretrain.model.residual import Residual
 from pretrain.model.rope import Rotation, rotation_at
+from pretrain.model.spec.architecture import FULL, SLIDING
 from pretrain.model.spec.part import Cache, Rope
 from pretrain.model.spec.tables import TableSet
-from pretrain.model.weights import role_of
+from pretrain.model.weights import fill_with_constants, roles_of
 
 logger = logging.get_logger("transformers")
 
@@ -113,12 +116,13 @@ class MemoryAttentionPreTrainedModel(PreTrainedModel):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _init_weights(self, module: nn.Module) -> None:
-        weight, role = getattr(module, "weight", None), role_of(module)
-        is_loaded = getattr(weight, "_is_hf_initialized", False)
-        if weight is not None and role and role.initial_value is not None and not is_loaded:
-            nn.init.constant_(weight, role.initial_value)
-        else:
-            super()._init_weights(module)
+        super()._init_weights(module)
+        for attribute, role in roles_of(module).items():
+            weight = getattr(module, attribute, None)
+            if weight is None or getattr(weight, "_is_hf_initialized", False) or fill_with_constants(weight, role):
+                continue
+            if not (role.starts_as_built or isinstance(module, nn.Linear | nn.Embedding)):
+                nn.init.normal_(weight, std=self.config.initializer_range)
 
     @staticmethod
     def _load_pretrained_model(
@@ -152,17 +156,24 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         if recall:
             require_recall(config)
         _require_usable_kernel(arch.why_not_cache(Cache.PAGED), config._attn_implementation)
-        _require_drawable_ids(config)
+        _require_servable(config)
         super().__init__(arch, Layers(), config.folded, config=config)
         self._table_sets, self.reach, self._longest_ngram = arch.table_sets, Reach.of(arch), arch.longest_ngram
         self._why_no_cache, self._why_not_paged = arch.why_not_cache(Cache.KV), arch.why_not_cache(Cache.PAGED)
         self._ropes = list(dict.fromkeys(block.mixer.rope for block in self.specs))
-        self._windows = list(dict.fromkeys(block.mixer.window for block in self.specs))
+        self._windows, self.state_layers = arch.windows, arch.state_layers
+        # The tables whose rows MA-Recall reads again for the cached tokens.
+        self._is_recalled = [
+            tables.split_by_head
+            and arch.memory_target in ("key", "value")
+            and not set(tables.layers) <= set(self.state_layers)
+            for tables in self._table_sets
+        ]
         self._recall, self._prefetches = recall, (Prefetch(*prefill_prefetch), Prefetch(*decode_prefetch))
         self.gradient_checkpointing = False
         config.rope_parameters = rope_parameters(dict(vars(config)))
         self.rotary_emb = None if config.rope_parameters["rope_type"] == "default" else ScaledRotaryEmbedding(config)
-        if self.rotary_emb is not None and self._ropes != [Rope(arch.head_dim, arch.rope_theta)]:
+        if self.rotary_emb is not None and arch.attention == "latent":
             raise ValueError("Latent attention works only with unscaled RoPE.")
         self._place_tables(tables)
         self.post_init()
@@ -188,7 +199,7 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
+        attention_mask: Any = None,
         position_ids: Tensor | None = None,
         cache: Any = None,
         inputs_embeds: Tensor | None = None,
@@ -201,29 +212,28 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             raise ValueError("This model's tables are read by token ID, so pass input_ids together with inputs_embeds.")
         embedded = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         given, tokens = given_cache(cache, past_key_values, kwargs), embedded.shape[1]
+        use_state_layers(given, self.state_layers)
         if position_ids is None:
             past = 0 if given is None else given.get_seq_length()
             position_ids = (torch.arange(tokens, device=embedded.device) + past)[None]
         # Without the new cache, beside which transformers would not look for packed samples.
         masks = {window: self._mask(window, embedded, attention_mask, position_ids, given) for window in self._windows}
-        cache, lookback, lookups, recalled_rotations = self._cache(given, use_cache), None, [], None
+        cache, lookback, lookups = self._cache(given, use_cache), None, []
+        histories: dict[int | None, History] = {}
         if self.reach:
             packs = attention_mask is None and given is None
-            lookback = cached_lookback(self.reach, attention_mask, position_ids, len(embedded), cache, packs)
+            farthest = _mask_of(attention_mask, self.reach.window)
+            lookback = cached_lookback(self.reach, farthest, position_ids, len(embedded), cache, packs)
         if input_ids is not None and self._table_sets:
             with_history = recent = recent_tokens(input_ids, lookback, self._longest_ngram)
             if isinstance(cache, RecallCache):
-                history, all_positions = cache.append_tokens(recent, position_ids)
-                recalled_rotations = self._rotations(all_positions, embedded)
-                if self.arch.memory_target in ("key", "value"):
-                    # The new tokens once more, since in a static cache they are not the last.
-                    with_history = torch.cat([history, recent], dim=1)
+                with_history, histories = self._recalled(cache, recent, position_ids, embedded)
             lookups = [
-                self._lookup(tables, with_history if tables.split_by_head else recent, embedded)
-                for tables in self._table_sets
+                self._lookup(tables, with_history if is_recalled else recent, embedded)
+                for tables, is_recalled in zip(self._table_sets, self._is_recalled, strict=True)
             ]
         rotations, options = self._rotations(position_ids, embedded), {"position_ids": position_ids, **kwargs}
-        shared = Pass(rotations, masks, lookback, lookups, cache, recalled_rotations, options)
+        shared = Pass(rotations, masks, lookback, lookups, cache, histories, options)
         stream, losses = self.first_stream(embedded), []
         for block in self.layers[: self.config.num_hidden_layers]:
             stream = block(*stream, shared=shared)
@@ -235,18 +245,34 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             outputs["auxiliary_loss"] = total_of(losses)
         return outputs
 
+    def _recalled(
+        self, cache: RecallCache, recent: Tensor, positions: Tensor, embedded: Tensor
+    ) -> tuple[Tensor, dict[int | None, History]]:
+        """Also returns each window's tokens and then the new ones, which in a static cache are not the last."""
+        parts, histories, start = [], {}, 0
+        for window in self._windows:
+            tokens, all_positions = cache.append_tokens(recent, positions, window)
+            histories[window] = History(slice(start, start + tokens.shape[1]), self._rotations(all_positions, embedded))
+            parts.append(tokens)
+            start += tokens.shape[1]
+        return torch.cat([*parts, recent], dim=1), histories
+
     def _cache(self, given: Any, use_cache: bool | None) -> Any:
         if self._why_no_cache and (use_cache or given is not None):
             raise ValueError(f"This model cannot use a cache, because {self._why_no_cache}. Pass use_cache=False.")
         if given is None:
-            return (RecallCache if self._recall else DynamicCache)(config=self.config) if use_cache else None
+            cache = (RecallCache if self._recall else DynamicCache)(config=self.config) if use_cache else None
+            use_state_layers(cache, self.state_layers)
+            return cache
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
             raise ValueError("A cache cannot be used with gradient checkpointing, which would add to it twice.")
         if self._recall and not isinstance(given, RecallCache) and not torch.compiler.is_compiling():
             logger.warning_once(f"recall=True has no effect here, because a {type(given).__name__} was passed in.")
         return given
 
-    def _mask(self, window: int | None, embedded: Tensor, given: Tensor | None, positions: Tensor, cache: Any) -> Any:
+    def _mask(self, window: int | None, embedded: Tensor, given: Any, positions: Tensor, cache: Any) -> Any:
+        if isinstance(given, dict):  # as `generate` makes them for a static cache
+            return _mask_of(given, window)
         if isinstance(cache, DynamicCache | None) and isinstance(given, Tensor) and given.dim() == 2:
             seen = embedded.shape[1] + (0 if cache is None else cache.get_seq_length())
             if given.shape[1] != seen:
@@ -259,7 +285,10 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             return {rope: rotation_at(positions, rope, embedded.dtype) for rope in self._ropes}
         wide = embedded.new_empty(0, dtype=torch.promote_types(embedded.dtype, torch.float32))
         cos, sin = (x[:, :, None, : self.arch.head_dim // 2] for x in self.rotary_emb(wide, positions))
-        return {rope: Rotation(cos, sin) for rope in self._ropes}
+        return {
+            rope: Rotation(cos, sin) if rope.scales else rotation_at(positions, rope, embedded.dtype)
+            for rope in self._ropes
+        }
 
     def _lookup(self, tables: TableSet, recent: Tensor, embedded: Tensor) -> Lookup:
         row_ids = tables.row_ids(recent)
@@ -281,6 +310,10 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         )
 
 
+def _mask_of(given: Any, window: int | None) -> Any:
+    return given[FULL if window is None else SLIDING] if isinstance(given, dict) else given
+
+
 def _require_usable_kernel(why_not_paged: str | None, kernel: str | None) -> None:
     """These kernels come with an engine that flattens many requests into one row, and keeps a cache of its own."""
     if why_not_paged and kernel and (kernel == "vllm" or kernel.startswith("paged")):
@@ -290,7 +323,9 @@ def _require_usable_kernel(why_not_paged: str | None, kernel: str | None) -> Non
         )
 
 
-def _require_drawable_ids(config: MemoryAttentionConfig) -> None:
+def _require_servable(config: MemoryAttentionConfig) -> None:
+    if config._attn_implementation == "vllm" and getattr(config, "num_experts", None):
+        raise ValueError("vLLM would put its own layer in place of this model's experts. Use transformers serve.")
     size = getattr(config, "tokenizer_size", None) or config.vocab_size
     if config._attn_implementation == "vllm" and size < config.vocab_size:
         raise ValueError(

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
 
 from pretrain.hf.model.recall import RecallCache, RoomyLayer
+from pretrain.hf.model.recurrent_state import StateLayer
 from pretrain.model.lookback import TOKEN_IDS, document_depth
 from pretrain.model.spec.architecture import Architecture
 
-PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer, RoomyLayer)
+PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer, RoomyLayer, StateLayer)
 # An additive mask hides a token with its dtype's minimum, -1e9 or -1e4, depending on who made it.
 HIDING_BIAS = -1e3
 
@@ -20,6 +21,8 @@ class Reach(NamedTuple):
     """What a model needs of the earlier tokens. It is worked out once, since a compiled forward pass could not."""
 
     tokens: int
+    # A layer that sees farthest back, and its window.
+    layer: int
     window: int | None
     num_layers: int
     # Those that keep something in the cache. Each gets a layer of it, so that beams and cropping cover them.
@@ -33,14 +36,18 @@ class Reach(NamedTuple):
             f"layers.{n}.{name}": part for n, block in enumerate(arch.blocks) for name, part in block.parts.items()
         }
         owners = [TOKEN_IDS] if arch.longest_ngram > 1 else []
-        owners += [name for name, part in parts.items() if part.looks_back and part.reach]
-        return cls(arch.reach, arch.window, arch.num_layers, tuple(owners))
+        with_state = {f"layers.{layer}.attn" for layer in arch.state_layers}
+        owners += [name for name, part in parts.items() if part.looks_back and part.reach and name not in with_state]
+        layer = next((n for n, block in enumerate(arch.blocks) if block.mixer.window is None), 0)
+        return cls(arch.reach, layer, arch.blocks[layer].mixer.window, arch.num_layers, tuple(owners))
 
 
 class CachedLookback(NamedTuple):
     # [batch, new tokens, reach]: where the token k + 1 back is among the cached and the new ones, or -1 if nowhere.
     places: Tensor
     depth: Tensor
+    # False at padding.
+    is_real: Tensor
     cache: Any
     slots: dict[str, int]
 
@@ -57,31 +64,31 @@ def cached_lookback(reach: Reach, mask: Any, positions: Tensor, batch: int, cach
     With `packs`, a sample starts wherever the positions do not go up by one.
     """
     tokens, device = positions.shape[1], positions.device
-    first_slot = reach.num_layers + isinstance(cache, RecallCache)
+    first_slot = reach.num_layers + (len(cache.token_layers) if isinstance(cache, RecallCache) else 0)
     slots = {owner: first_slot + number for number, owner in enumerate(reach.owners)}
     past, length, offset = 0, tokens, 0
     if cache is not None:
         past = cache.get_seq_length()
         if slots and len(cache.layers) < first_slot + len(slots):
-            _add_layers(cache, first_slot + len(slots), reach.window, past)
-        length, offset = cache.get_mask_sizes(tokens, first_slot if slots else 0)
+            _add_layers(cache, first_slot + len(slots), reach, past)
+        length, offset = cache.get_mask_sizes(tokens, first_slot if slots else reach.layer)
         if slots and cache.layers[first_slot].is_sliding:
             require_short_gaps(reach, mask)
         elif slots and isinstance(mask, Tensor) and mask.dim() == 4:  # it begins where the window does
-            mask = nn.functional.pad(_is_shown(mask), (cache.get_mask_sizes(tokens, 0)[1], 0))
+            mask = nn.functional.pad(_is_shown(mask), (cache.get_mask_sizes(tokens, reach.layer)[1], 0))
     new_places = (torch.arange(tokens, device=device) + (past - offset)).expand(batch, -1)
     visible = _visible(mask, offset, length, device).expand(batch, -1, -1)
     counted = visible.cumsum(-1)
-    before = (
-        (counted - visible.long()).gather(2, new_places.reshape(batch, visible.shape[1], -1)).view(batch, tokens, 1)
-    )
+    own_places = new_places.reshape(batch, visible.shape[1], -1)
+    before = (counted - visible.long()).gather(2, own_places).view(batch, tokens, 1)
+    is_real = visible.gather(2, own_places).view(batch, tokens)
     back = torch.arange(1, max(reach.tokens, 1) + 1, device=device)
     places = torch.searchsorted(counted, (before - back + 1).view(batch, visible.shape[1], -1)).view(batch, tokens, -1)
     if packs:
         before = document_depth(positions.diff(prepend=positions[:, :1]) != 1)[..., None]
     # Beyond a cache's window only the positions still count the tokens.
     depth = before[..., 0] if isinstance(offset, int) and offset == 0 else positions
-    return CachedLookback(places.where(before >= back, -1), depth, cache, slots)
+    return CachedLookback(places.where(before >= back, -1), depth, is_real, cache, slots)
 
 
 def _visible(mask: Any, offset: int, length: int, device: torch.device) -> Tensor:
@@ -112,16 +119,16 @@ def require_short_gaps(reach: Reach | None, mask: Any) -> None:
             )
 
 
-def _add_layers(cache: Any, count: int, window: int | None, past: Any) -> None:
+def _add_layers(cache: Any, count: int, reach: Reach, past: Any) -> None:
     """Empty ones. Where they can grow they have no window, since padding may lie between an n-gram's tokens."""
     if cache.layers and cache.layers[0].is_initialized and past > 0:
         raise ValueError("This cache holds no token IDs, which n-grams need. Let this model fill it from the start.")
-    first = cache.layers[0] if cache.layers else cache.layer_class_to_replicate()
+    first = cache.layers[reach.layer] if len(cache.layers) > reach.layer else cache.layer_class_to_replicate()
     if type(first) not in PLAIN_LAYERS or cache.offloading:
         raise ValueError("N-grams keep token IDs in the cache, so it can be neither quantised nor offloaded.")
     for _ in range(count - len(cache.layers)):
         if isinstance(first, StaticLayer):
-            options = {"sliding_window": window} if first.is_sliding else {}
+            options = {"sliding_window": reach.window} if first.is_sliding else {}
             cache.layers.append(type(first)(max_cache_len=first.max_cache_len, **options))
         else:
             cache.layers.append(RoomyLayer() if isinstance(first, RoomyLayer) else DynamicLayer())

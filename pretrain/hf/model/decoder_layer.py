@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 from pretrain.hf.model.host_tables import Arrivals
 from pretrain.hf.model.recall import unpaired
 from pretrain.hf.model.recall_attention import TableRows, attend_without_values, bare_table, needs_no_values
+from pretrain.hf.model.recurrent_state import CachedRecurrence
 from pretrain.model.block import Block
 from pretrain.model.context import Context
 from pretrain.model.layers import Layers
@@ -40,6 +41,13 @@ class Lookup(NamedTuple):
     table: Callable[..., Tensor] | None = None
 
 
+class History(NamedTuple):
+    """With MA-Recall, the cached tokens that a window shows: where they are among those looked up, and their angles."""
+
+    tokens: slice
+    rotations: dict[Rope, Rotation]
+
+
 class Pass(NamedTuple):
     """What all layers share in one forward pass."""
 
@@ -50,8 +58,8 @@ class Pass(NamedTuple):
     # One for each set of tables.
     lookups: list[Lookup]
     cache: Any
-    # With MA-Recall, the rotation of every cached position.
-    recalled_rotations: dict[Rope, Rotation] | None
+    # By the window. Empty without MA-Recall.
+    histories: dict[int | None, History]
     # For the attention kernel.
     options: dict[str, Any]
 
@@ -81,8 +89,8 @@ class CachedAttention:
 
     def __init__(self, layer: "MemoryAttentionDecoderLayer", shared: Pass, read: dict[str, TableRows]) -> None:
         self._layer, self._shared, self._read = layer, shared, read
-        self._mask, self._options = shared.masks[layer.mixer.window], dict(shared.options)
-        self.recall = None if shared.recalled_rotations is None else self._attend_recalled
+        self._mask, self._options = shared.masks.get(layer.mixer.window), dict(shared.options)
+        self.recall = self._attend_recalled if shared.histories else None
 
     def own_heads(self, x: Tensor) -> Tensor:
         return self._layer.own_heads(x)
@@ -106,15 +114,17 @@ class CachedAttention:
             return self._layer.kernel(*by_head, self._mask, **self._options)[0].reshape(q.shape)
 
     def _attend_recalled(self, attention: Attention, q: Tensor, k: Tensor) -> Tensor:
-        assert self._shared.recalled_rotations
-        kernel, rotation = self._layer.kernel, self._shared.recalled_rotations[self._layer.mixer.rope]
+        tokens, rotations = self._shared.histories[self._layer.mixer.window]
+        kernel, rotation, table = self._layer.kernel, rotations[self._layer.mixer.rope], self._read[MEMORY]
         history, memory = self._shared.cache.append_keys(k, self._layer.layer_idx), None
         is_plain = kernel.config._attn_implementation != "eager" and not kernel.dropout
-        if is_plain and needs_no_values(attention, q, self._read[MEMORY], self._mask):
-            return attend_without_values(attention, q, history, self._read[MEMORY], rotation, self._mask)
+        if is_plain and needs_no_values(attention, q, table, self._mask):
+            assert table.places is not None
+            table = table._replace(places=table.places[:, tokens])
+            return attend_without_values(attention, q, history, table, rotation, self._mask)
         if attention.memory_target in ("key", "value"):
             kinds = self._read.keys() & {MEMORY, NGRAMS}
-            memory = attention.memory({kind: self._read[kind].at(slice(history.shape[2])) for kind in kinds})
+            memory = attention.memory({kind: self._read[kind].at(tokens) for kind in kinds})
         keys, values = attention.keys_and_values(unpaired(history).transpose(1, 2), None, memory, rotation)
         return self.attend(q, keys.to(q.dtype), values.to(q.dtype))
 
@@ -139,7 +149,12 @@ class MemoryAttentionDecoderLayer(Block, GradientCheckpointingLayer):
         read = {tables.kind: self._rows(tables, shared.lookups[number]) for number, tables in self._tables_read}
         rows = {kind: tables.at(slice(-stream[0].shape[1], None)) for kind, tables in read.items()}
         context = Context(shared.rotations[self.mixer.rope], CachedAttention(self, shared, read), shared.lookback)
-        stream, loss = Block.forward(self, stream, rows, context)
+        if self.mixer.keeps_state:
+            kept = None if shared.cache is None else shared.cache.layers[self.layer_idx]
+            context = context._replace(
+                recurrence=CachedRecurrence(shared.lookback.is_real, shared.lookback.depth, kept)
+            )
+        stream, loss, _ = Block.forward(self, stream, rows, context)
         return stream if loss is None else (*stream, loss)
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from pretrain.model.spec.architecture import Architecture
+from pretrain.model.spec.architecture import FULL, LINEAR, SLIDING, Architecture
 
 MODEL_TYPE = "memory_attention"
 # Version 2 may have quantised tables, and RoPE's settings under `rope_parameters`.
@@ -29,10 +29,14 @@ FIXED = {
     "elementwise_affine": (True,),
     "partial_rotary_factor": (1,),
 }
+# transformers and vLLM act on these wherever a config has them, even as null.
+LEFT_OUT_IF_NONE = ("layer_types", "num_experts")
 
 
 def config_keys(arch: Architecture) -> dict[str, Any]:
-    return {RENAMED.get(name, name): value for name, value in dataclasses.asdict(arch).items()}
+    fields = dataclasses.asdict(arch) | {"layer_types": arch.layer_types and list(arch.layer_types)}
+    kept = {name: value for name, value in fields.items() if value is not None or name not in LEFT_OUT_IF_NONE}
+    return {RENAMED.get(name, name): value for name, value in kept.items()}
 
 
 def architecture_fields(settings: dict[str, Any]) -> dict[str, Any]:
@@ -58,8 +62,11 @@ def why_unsupported(settings: dict[str, Any]) -> str | None:
     if settings.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
         return f"it has two values of rope_theta, {settings['rope_theta']} and {rope['rope_theta']}"
     window = settings.get("sliding_window", settings.get("window_size"))
-    if set(settings.get("layer_types") or ()) - {"sliding_attention" if window else "full_attention"}:
-        return "it has layer_types that differ from its window, which applies to every layer"
+    kinds = set(settings.get("layer_types") or ())
+    if unknown := kinds - {FULL, SLIDING, LINEAR}:
+        return f"it has layer_types with {min(unknown)}"
+    if kinds and bool(window) != (SLIDING in kinds):
+        return "it has layer_types that differ from its window, since either needs the other to slide"
     return None
 
 

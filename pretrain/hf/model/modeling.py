@@ -20,6 +20,7 @@ from pretrain.hf.model.base_model import MemoryAttentionModel, MemoryAttentionPr
 from pretrain.hf.model.cached_lookback import require_short_gaps
 from pretrain.hf.model.configuration import MemoryAttentionConfig
 from pretrain.hf.model.recall import RecallCache
+from pretrain.hf.model.recurrent_state import use_state_layers
 from pretrain.hf.model.transformers_versions import CACHE, kept_positions
 from pretrain.model.spec.attention import AttentionSpec
 
@@ -118,6 +119,8 @@ class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin
         is_given = any(model_kwargs.get(name) is not None for name in ("cache", "past_key_values"))
         if is_given or not (self.recall and generation_config.use_cache):
             super()._prepare_cache_for_generation(generation_config, model_kwargs, mode, batch_size, max_cache_length)
+            # Before `generate` takes transformers' own layers for a sign that it may compile.
+            use_state_layers(model_kwargs.get(CACHE), self.model.state_layers)
             return
         kind = generation_config.cache_implementation
         if kind not in (None, "dynamic", "static"):

@@ -61,19 +61,20 @@ class RecallCache(Cache):
         require_recall(config)
         layers = (StaticCache(config, max_cache_len) if max_cache_len else DynamicCache(config=config)).layers
         layers = [RoomyLayer() if type(layer) is DynamicLayer else layer for layer in layers]
-        # IDs and positions are one more layer, so that beams, cropping and the window treat them as they do keys.
-        super().__init__(layers=[*layers, copy.deepcopy(layers[0])])
-        self._token_layer = len(layers)
+        # IDs and positions are one more layer for each window, so that beams and cropping treat them as they do keys.
+        arch = architecture_of(config)
+        super().__init__(layers=[*layers, *(copy.deepcopy(layers[first]) for first in arch.windows.values())])
+        self.token_layers = {window: len(layers) + number for number, window in enumerate(arch.windows)}
 
     def append_keys(self, keys: Tensor, layer: int) -> Tensor:
         """Add [batch, tokens, kv_heads, head_dim]. Returns all as [batch, kv_heads, tokens, head_dim], `paired`."""
         keys = paired(keys.transpose(1, 2))
         return self.update(keys, keys.new_empty(*keys.shape[:-1], 0), layer)[0]
 
-    def append_tokens(self, recent: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the new tokens, as a `TableIndex` takes them. Returns all that the layers will see, and its positions."""
+    def append_tokens(self, recent: Tensor, positions: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+        """Add the new tokens, as a `TableIndex` takes them. Returns all that the window shows, and its positions."""
         new = recent[:, None].int(), positions.expand(recent.shape[:2])[:, None, :, None].int()
-        recent, positions = self.update(*new, self._token_layer)
+        recent, positions = self.update(*new, self.token_layers[window])
         return recent[:, 0], positions[:, 0, :, 0]
 
 

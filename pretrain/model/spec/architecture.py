@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pretrain.model.mixes import MIXES, Mix
-from pretrain.model.spec.attention import AttentionSpec, Memory
+from pretrain.model.spec.attention import AttentionSpec
 from pretrain.model.spec.block import BlockSpec, NamedParts, ResidualSpec
+from pretrain.model.spec.experts import ExpertsSpec
 from pretrain.model.spec.latent_attention import LatentAttentionSpec
+from pretrain.model.spec.linear_attention import LinearAttentionSpec
+from pretrain.model.spec.memory import Memory
 from pretrain.model.spec.mlp import MLPSpec
 from pretrain.model.spec.part import Cache, Mixer, Part, Rope
 from pretrain.model.spec.plugin_parts import PluginMixer, PluginPart, Shape
@@ -21,6 +24,7 @@ LAYER_KEYS = ("memory_layers", "ngram_layers", "engram_layers", "mixer_layers", 
 UNORDERED_KEYS = (*LAYER_KEYS, "ngram_orders", "engram_orders")
 # SDPA takes a document mask or a window only as a matrix, which is built for this many queries at a time.
 MASKED_QUERIES = 512
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,31 @@ class Architecture:
     mixer_layers: tuple[int, ...] | None = None
     feed_forward: str | None = None
     feed_forward_layers: tuple[int, ...] | None = None
+    layer_types: tuple[str, ...] | None = None
+    sliding_rope_theta: float | None = None
+    linear_key_heads: int | None = None
+    linear_value_heads: int | None = None
+    linear_head_dim: int | None = None
+    linear_memory: bool = True
+    num_experts: int | None = None
+    experts_per_token: int | None = None
+    expert_size: int | None = None
+    shared_experts: int = 0
+    dense_layers: int = 0
+    router: str = "softmax"
+    router_renormalise: bool = True
+    router_scale: float = 1.0
+    balance: str = "loss"
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             if isinstance(value, list):  # as configs spell them
                 object.__setattr__(self, name, tuple(sorted(value) if name in UNORDERED_KEYS else value))
         object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.num_heads)
+
+    def layer_type(self, layer: int) -> str:
+        pattern = self.layer_types or (SLIDING if self.window else FULL,)
+        return pattern[layer % len(pattern)]
 
     @property
     def plugin_parts(self) -> dict[str, str]:
@@ -108,7 +131,25 @@ class Architecture:
     @property
     def table_layers(self) -> tuple[int, ...]:
         """The layers with Memory Attention."""
-        return next((tables.layers for tables in self.table_sets if tables.kind == MEMORY), ())
+        return tuple(sorted(layer for tables in self.table_sets if tables.kind == MEMORY for layer in tables.layers))
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(layer for layer, block in enumerate(self.blocks) if block.feed_forward.experts)
+
+    @property
+    def state_layers(self) -> tuple[int, ...]:
+        """Those with linear attention."""
+        return tuple(layer for layer, block in enumerate(self.blocks) if block.mixer.keeps_state)
+
+    @property
+    def windows(self) -> dict[int | None, int]:
+        """For each window that attention has, or None for all tokens, the first layer with it."""
+        firsts: dict[int | None, int] = {}
+        for layer, block in enumerate(self.blocks):
+            if not block.mixer.keeps_state:
+                firsts.setdefault(block.mixer.window, layer)
+        return firsts
 
     def tables_of(self, layer: int) -> dict[str, TableSet]:
         """By their kind."""
@@ -126,7 +167,7 @@ class Architecture:
     @property
     def score_size(self) -> int:
         """The widest head in an attention kernel."""
-        return max(block.mixer.score_size for block in self.blocks)
+        return max((block.mixer.score_size for block in self.blocks if not block.mixer.keeps_state), default=0)
 
     @property
     def is_llama(self) -> bool:
@@ -169,32 +210,50 @@ def _is_chosen(layer: int, layers: tuple[int, ...] | None) -> bool:
 
 
 def _mixer(arch: Architecture, layer: int) -> Mixer:
+    kind = arch.layer_type(layer)
     shared: dict[str, Any] = {
         "hidden_size": arch.hidden_size,
         "num_heads": arch.num_heads,
         "num_kv_heads": arch.num_kv_heads,
         "head_dim": arch.head_dim,
-        "window": arch.window,
+        "window": arch.window if kind == SLIDING else None,
     }
     rope = Rope(arch.head_dim, arch.rope_theta)
+    if kind == SLIDING and arch.sliding_rope_theta:
+        rope = Rope(arch.head_dim, arch.sliding_rope_theta, scales=False)
     if arch.mixer and _is_chosen(layer, arch.mixer_layers):
         return PluginMixer(**shared, rope=rope, **_plugin_fields(arch, MIXER, arch.mixer))
+    if kind == LINEAR:
+        return _linear_attention(arch, layer, rope)
     if arch.attention == "latent":
-        rope = Rope(arch.latent_rope_size, arch.rope_theta)
+        rope = rope._replace(size=arch.latent_rope_size)
         return LatentAttentionSpec(**shared, rope=rope, latent_size=arch.latent_size, norm_eps=arch.norm_eps)
     standard = AttentionSpec(**shared, rope=rope, qk_norm_eps=arch.norm_eps if arch.qk_norm else None, gate=arch.gate)
     if arch.attention == "memory" and _is_chosen(layer, arch.memory_layers):
-        return replace(standard, value_source=arch.value_source, memory=_memory(arch, layer))
+        return replace(
+            standard, value_source=arch.value_source, memory=_memory(arch, layer, arch.num_kv_heads, arch.head_dim)
+        )
     return standard
 
 
-def _memory(arch: Architecture, layer: int) -> Memory:
+def _linear_attention(arch: Architecture, layer: int, unused_rope: Rope) -> Mixer:
+    heads, head_dim = arch.linear_value_heads or arch.num_heads, arch.linear_head_dim or arch.head_dim
+    plain = LinearAttentionSpec(
+        hidden_size=arch.hidden_size,
+        num_heads=heads,
+        num_kv_heads=arch.linear_key_heads or arch.num_kv_heads,
+        head_dim=head_dim,
+        rope=unused_rope,
+        norm_eps=arch.norm_eps,
+    )
+    if arch.attention == "memory" and arch.linear_memory and _is_chosen(layer, arch.memory_layers):
+        return replace(plain, value_source=arch.value_source, memory=_memory(arch, layer, heads, head_dim))
+    return plain
+
+
+def _memory(arch: Architecture, layer: int, heads: int, head_dim: int) -> Memory:
     tokens = TableSet(
-        MEMORY,
-        TokenIndex(arch.vocab_size),
-        arch.num_kv_heads,
-        arch.head_dim,
-        split_by_head=arch.memory_target != "hidden",
+        MEMORY, TokenIndex(arch.vocab_size), heads, head_dim, split_by_head=arch.memory_target != "hidden"
     )
     ngrams = None
     if arch.ngram_orders and _is_chosen(layer, arch.ngram_layers):
@@ -202,7 +261,7 @@ def _memory(arch: Architecture, layer: int) -> Memory:
     mix: Mix | None = MIXES.get(arch.memory_mix) or LOADED.by_name.get((VALUE_RULE, arch.memory_mix))
     mix_size, mix_start = 0, 0.0
     if mix and mix.start is not None:
-        mix_size, mix_start = arch.head_dim if mix.per_channel else 1, float(mix.start)
+        mix_size, mix_start = head_dim if mix.per_channel else 1, float(mix.start)
     norm_eps = arch.memory_norm_eps if arch.memory_norm else None
     return Memory(tokens, ngrams, arch.memory_target, norm_eps, arch.memory_gate, arch.memory_mix, mix_size, mix_start)
 
@@ -216,7 +275,21 @@ def _ngram_index(arch: Architecture) -> TableIndex:
 def _feed_forward(arch: Architecture, layer: int) -> Part:
     if arch.feed_forward and _is_chosen(layer, arch.feed_forward_layers):
         return PluginPart(**_plugin_fields(arch, FEED_FORWARD, arch.feed_forward))
-    return MLPSpec(arch.hidden_size, arch.intermediate_size)
+    if not arch.num_experts or layer < arch.dense_layers:
+        return MLPSpec(arch.hidden_size, arch.intermediate_size)
+    if not (arch.experts_per_token and arch.expert_size):
+        raise ValueError("num_experts needs experts_per_token and expert_size")
+    return ExpertsSpec(
+        hidden_size=arch.hidden_size,
+        num_experts=arch.num_experts,
+        per_token=arch.experts_per_token,
+        expert_size=arch.expert_size,
+        shared=MLPSpec(arch.hidden_size, arch.shared_experts * arch.expert_size) if arch.shared_experts else None,
+        router=arch.router,
+        renormalises=arch.router_renormalise,
+        scale=arch.router_scale,
+        balance=arch.balance,
+    )
 
 
 def _plugin_fields(arch: Architecture, kind: str, name: str) -> dict[str, Any]:

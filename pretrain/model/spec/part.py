@@ -18,6 +18,8 @@ class Form(Enum):
     KV_HEADS = auto()
     LINEAR = auto()
     NORM = auto()
+    # No projection, but split by its first axis as one is by its outputs.
+    SPLIT = auto()
     # The part holds it in a module of its own.
     OTHER = auto()
 
@@ -119,6 +121,11 @@ class Part:
     def is_llamas(self) -> bool:
         return False
 
+    @property
+    def experts(self) -> int:
+        """How many it routes tokens to. If any, it returns a `Routing` beside its output."""
+        return 0
+
     def why_not_tensor_size(self, ranks: int) -> str | None:
         """To follow `parallel.tensor N`."""
         return None if ranks == 1 else f"cannot split {self.label}"
@@ -147,6 +154,8 @@ class Rope(NamedTuple):
     # How many of a head's channels it turns.
     size: int
     theta: float
+    # Whether `rope_scaling` applies to it.
+    scales: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,12 +184,22 @@ class Mixer(Part):
         return True
 
     @property
+    def keeps_state(self) -> bool:
+        """Whether it reads earlier tokens through `Context.recurrence`, in place of a mask and cached keys."""
+        return False
+
+    @property
+    def state_flops(self) -> int:
+        """Of a token's forward pass through that state."""
+        return 0
+
+    @property
     def recalls(self) -> bool:
         """Whether its values follow from keys and token IDs, so that MA-Recall need not cache them."""
         return False
 
     def why_not_context_size(self, ranks: int, tensor_ranks: int) -> str | None:
-        if self.attends and self.num_heads // tensor_ranks % ranks:
+        if (self.attends or self.keeps_state) and self.num_heads // tensor_ranks % ranks:
             return f"does not divide the {self.num_heads // tensor_ranks} heads that each tensor-parallel rank has"
         return None
 

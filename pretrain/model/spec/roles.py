@@ -35,10 +35,14 @@ class Role:
     # A constant, or None for random values from N(0, 0.02²).
     initial_value: float | None = None
     sum_over: SumOver = SumOver.NONE
+    # In place of those: constants along the last axis.
+    initial_row: tuple[float, ...] | None = None
     # It starts as its part's constructor leaves it, whatever `initial_value` says.
     starts_as_built: bool = False
-    # It is saved and exported, but never trained.
+    # It is saved and exported, but has no gradient.
     is_buffer: bool = False
+    # It has a matrix for each expert, and each rank holds only some of them.
+    is_expert: bool = False
 
 
 MATRIX = Role(OptimizerGroup.BLOCK_MATRIX)

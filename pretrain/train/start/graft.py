@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from pretrain.model.decoder import meta_model, tensor_shapes
-from pretrain.model.mixers.attention import Attention, MemoryMix
+from pretrain.model.mixers.memory_reader import MemoryMix, MemoryReader
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.roles import Role
 from pretrain.model.weights import declared_weights
@@ -22,11 +22,10 @@ def why_not_grafted(trained: Architecture, ours: Architecture) -> str | None:
             if reason := part.why_not_grafted(before.parts.get(name)):
                 return reason
     for layer in set(ours.table_layers) - set(trained.table_layers):
+        mixer = ours.blocks[layer].mixer
         with torch.device("cpu"):
-            mix, values = (
-                MemoryMix(ours.memory_mix, ours.blocks[layer].mixer.weights.get("m_mix")),
-                torch.linspace(-1, 2, ours.head_dim)[None],
-            )
+            mix = MemoryMix(ours.memory_mix, mixer.weights.get("m_mix"))
+            values = torch.linspace(-1, 2, mixer.head_dim)[None]
         if not torch.allclose(mix(values, torch.zeros_like(values)), values):
             return (
                 f"model.memory_mix {ours.memory_mix!r} changes the values even with a memory of zero. Use add or scale"
@@ -40,7 +39,7 @@ def grafted_roles(arch: Architecture, is_trained: Callable[[str], bool]) -> dict
     weights = [weight for weight in declared_weights(model) if not is_trained(weight.name)]
     starts = {weight.module: 0.0 if weight.role.is_table else weight.role.initial_value for weight in weights}
     for attention in model.modules():
-        if isinstance(attention, Attention) and attention.memory_target and attention.m_norm in starts:
+        if isinstance(attention, MemoryReader) and attention.memory_target and attention.m_norm in starts:
             starts |= {attention.m_norm: 0.0, attention.m_proj: None}
     return {name: dataclasses.replace(role, initial_value=starts[module]) for name, module, role in weights}
 

@@ -12,7 +12,7 @@ from pretrain.model.spec.plugin_parts import PluginPart
 from pretrain.model.spec.roles import Role
 
 STANDARD_DEVIATION = 0.02
-# Each block of rows has its own random stream, so that a rank generates little more than its shard.
+# Each block of rows, and each expert, has its own random stream, so that a rank generates little more than its shard.
 BLOCK_ROWS = 64
 
 
@@ -21,12 +21,16 @@ def initialize(part: TensorSlice, role: Role, seed: int) -> None:
     if role.initial_value is not None:
         part.values.fill_(role.initial_value)
         return
+    if role.initial_row is not None:
+        part.values.copy_(torch.tensor(role.initial_row)[part.box[-1]])
+        return
     (rows, *within_row), name = part.box, _number_for(part.key.removeprefix("weights/"))
-    for block in range(rows.start // BLOCK_ROWS, (rows.stop - 1) // BLOCK_ROWS + 1):
+    size = 1 if role.is_expert else BLOCK_ROWS
+    for block in range(rows.start // size, (rows.stop - 1) // size + 1):
         stream = np.random.Generator(np.random.PCG64(np.random.SeedSequence([name, block, seed])))
-        drawn = torch.from_numpy(stream.standard_normal((BLOCK_ROWS, *part.whole[1:]), np.float32))
-        origin = block * BLOCK_ROWS
-        first, last = max(rows.start, origin), min(rows.stop, origin + BLOCK_ROWS)
+        drawn = torch.from_numpy(stream.standard_normal((size, *part.whole[1:]), np.float32))
+        origin = block * size
+        first, last = max(rows.start, origin), min(rows.stop, origin + size)
         values = drawn[(slice(first - origin, last - origin), *within_row)]
         part.values[first - rows.start : last - rows.start] = values * STANDARD_DEVIATION
 

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 from tests.support.models import load, relative_error
+from tests.support.small import ALL_LAYER_TYPES, DEEPSEEK_EXPERTS
 
 TEXTS = ["The state of the Union is strong.", "We have much to do.", "Thank you, and good night."] * 4
 
@@ -53,8 +54,8 @@ def test_packing_changes_no_tokens_loss(either, tmp_path):
     assert packed.train().training_loss == pytest.approx(padded.train().training_loss, rel=1e-5)
 
 
-def check_lora(folder, out, targets):
-    trainer = trainer_for(folder, out, LoraConfig(task_type="CAUSAL_LM", target_modules=targets))
+def check_lora(folder, out, targets, **options):
+    trainer = trainer_for(folder, out, LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options))
     prompt = train_and_check(trainer, folder)
     logits = trainer.model(**prompt).logits
     trainer.save_model(out / "adapter")
@@ -65,6 +66,12 @@ def check_lora(folder, out, targets):
 
 def test_lora_on_projections(either, tmp_path):
     check_lora(either, tmp_path, "all-linear")
+
+
+@pytest.mark.parametrize("on_experts", [False, True])
+def test_lora_on_linear_layers_and_experts(exports, tmp_path, on_experts):
+    options = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if on_experts else {}
+    check_lora(exports(*ALL_LAYER_TYPES, *DEEPSEEK_EXPERTS), tmp_path, [] if on_experts else "all-linear", **options)
 
 
 @pytest.mark.parametrize("fold", [True, False])

@@ -10,7 +10,7 @@ import torch
 
 from tests.support.models import load
 from tests.support.serving import SHAPE, fine_tune_as_the_page_says, post, reply_as_the_page_says, server
-from tests.support.small import NGRAMS
+from tests.support.small import LOCAL_GLOBAL, NGRAMS
 
 VLLM = Path(os.environ.get("PRETRAIN_TEST_VLLM", ""))
 pytestmark = pytest.mark.skipif(not VLLM.name, reason="vLLM is no dependency: `make test-vllm` runs these")
@@ -32,6 +32,7 @@ CASES = {
         {"fold": False},
     ),
     "per_layer": (1, ["model.per_layer_size=16", "model.memory_gate=hidden"], {}),
+    "local_global": (1, [*LOCAL_GLOBAL, "model.window=40"], {}),
     "llama": (1, ["model.attention=standard"], {}),
 }
 
