@@ -23,15 +23,15 @@ def qwen3_moe_config(arch: Architecture, context: int) -> Any:
 
 
 def _shape(arch: Architecture, context: int) -> dict[str, Any]:
-    return dict(
-        hidden_size=arch.hidden_size,
-        intermediate_size=arch.intermediate_size,
-        num_hidden_layers=arch.num_layers,
-        num_attention_heads=arch.num_heads,
-        num_key_value_heads=arch.num_kv_heads,
-        head_dim=arch.head_dim,
-        tie_word_embeddings=arch.tie_embeddings,
-        vocab_size=arch.vocab_size,
-        max_position_embeddings=context,
-        attn_implementation="sdpa",
-    )
+    return {
+        "hidden_size": arch.hidden_size,
+        "intermediate_size": arch.intermediate_size,
+        "num_hidden_layers": arch.num_layers,
+        "num_attention_heads": arch.num_heads,
+        "num_key_value_heads": arch.num_kv_heads,
+        "head_dim": arch.head_dim,
+        "tie_word_embeddings": arch.tie_embeddings,
+        "vocab_size": arch.vocab_size,
+        "max_position_embeddings": context,
+        "attn_implementation": "sdpa",
+    }
