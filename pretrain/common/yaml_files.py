@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, SafeConstructor, YAMLError
-
 from pretrain.common.errors import UserError
 from pretrain.common.json_files import JSON_ERRORS, bounded_int, is_too_deep, json_error, read_json
 
@@ -14,21 +12,21 @@ MAX_YAML_BYTES = 2**19
 MAX_EXPANDED_BYTES = 2**22
 
 
-class _DatesAsText(SafeConstructor):
-    pass
-
-
-_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
 def read_settings(path: Path) -> dict[str, Any]:
     """A file that a user wrote: YAML if its name says so, and otherwise JSON."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return read_json(path)
     if path.stat().st_size > MAX_YAML_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_YAML_BYTES >> 10} KiB for YAML. Use JSON for larger files.")
+    # Only here, so that a node without it still trains from JSON.
+    from ruamel.yaml import YAML, SafeConstructor, YAMLError
+
+    class DatesAsText(SafeConstructor):
+        pass
+
+    DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _DatesAsText
+    reader.Constructor = DatesAsText
     try:
         content = _as_json(reader.load(path), path)
     except RecursionError as error:
