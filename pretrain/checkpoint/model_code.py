@@ -75,6 +75,7 @@ def _tiny(arch: Architecture, kv_heads: int = 1) -> Architecture:
         num_layers=max(len(kinds), 2),
         num_kv_heads=kv_heads,
         layer_types=kinds or None,
+        linear_memory=bool(set(arch.state_layers) & set(arch.table_layers)),
         linear_key_heads=1,
         linear_value_heads=kv_heads if arch.ngram_shared else 2,
         linear_head_dim=None if arch.ngram_shared else arch.linear_head_dim,

@@ -212,8 +212,8 @@ class ModelConfig(Section):
     """By default `head_dim`."""
     linear_memory: bool = True
     """False gives tables only to the attention layers."""
-    num_experts: Annotated[Count, Field(ge=2, le=4096)] | None = None
-    """Experts in place of the MLP. At most 4,096."""
+    num_experts: Annotated[Count, Field(ge=2, le=1023)] | None = None
+    """Experts in place of the MLP. At most 1,023, which is what torch's grouped product takes on a GPU."""
     experts_per_token: Count | None = None
     expert_size: Annotated[Count, Field(multiple_of=EXPERT_ALIGNMENT)] | None = None
     """Each one's `intermediate_size`. A multiple of 8."""

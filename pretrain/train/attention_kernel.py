@@ -13,6 +13,8 @@ from pretrain.model.delta_rule import fla_kernel
 from pretrain.parallel.device import Device
 
 PREFERRED_ABOVE_CUDNN = 91500
+# The generations for which torch has a grouped product.
+GROUPED_KERNELS = (HOPPER, 10)
 SDPA_KERNELS = {
     "_scaled_dot_product_cudnn_attention": "cuDNN's",
     "_scaled_dot_product_flash_attention": "FlashAttention 2",
@@ -64,6 +66,8 @@ def kernel_remarks(config: RunConfig, device: Device, dtype: torch.dtype) -> Ite
     arch = config.model.architecture
     if arch.windows:
         yield f"Attention uses {kernel_that_runs(config, device, dtype)}."
+    if arch.expert_layers and device.is_cuda and (dtype != torch.bfloat16 or device.generation not in GROUPED_KERNELS):
+        yield "Experts are computed one by one, which is slow. torch groups them only in bf16, on Hopper and Blackwell."
     if arch.state_layers:
         plain = "plain torch, which is slow. Install fla-core, and train in bf16" if device.is_cuda else "plain torch"
         yield f"Linear attention uses {'flash-linear-attention' if fla_kernel(device.torch, dtype) else plain}."

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from pretrain.checkpoint.model_code import model_code
 from pretrain.common.errors import UserError
 from pretrain.config.effects import recipe_settings
 from pretrain.config.layout import layout_for
@@ -28,6 +29,7 @@ from tests.support.small import DEEPSEEK_EXPERTS, EXPERTS, HYBRID_LAYERS, LOCAL_
         ([*EXPERTS, "model.experts_per_token=5"], "at most num_experts"),
         ([*EXPERTS, "model.experts_per_token=1"], "the router would learn nothing"),
         ([*EXPERTS, "model.expert_size=12"], "multiple of 8"),
+        ([*EXPERTS, "model.num_experts=1024"], "1023"),
         ([*EXPERTS, "model.dense_layers=2"], "leaves none"),
         ([*EXPERTS, "train.precision=fp8"], "Set it to bf16"),
         (["parallel.expert=2"], "needs a model with experts"),
@@ -60,3 +62,12 @@ def test_only_the_balance_that_is_used_belongs_to_the_recipe():
     assert keys() == set()
     assert keys(*EXPERTS) == {"optimizer.balance_loss", "optimizer.router_z_loss"}
     assert keys(*DEEPSEEK_EXPERTS) == {"optimizer.balance_rate", "optimizer.router_z_loss"}
+
+
+def test_the_codes_identity_gives_linear_layers_no_memory_that_they_lack():
+    settings = [*HYBRID_LAYERS, "model.memory_gate=hidden"]
+    by_layer, by_switch = (
+        model_code(small_config(*settings, own).model.architecture)
+        for own in ("model.memory_layers=[1]", "model.linear_memory=false")
+    )
+    assert by_layer == by_switch

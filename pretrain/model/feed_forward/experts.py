@@ -81,6 +81,8 @@ class Experts(nn.Module):
         # Training holds each stack as one tall matrix, which shards evenly.
         gate_up = self.gate_up_proj.view(-1, 2 * self.expert_size, self.hidden_size)
         down = self.down_proj.view(-1, self.hidden_size, self.expert_size)
+        if torch.is_autocast_enabled(x.device.type):  # which passes over grouped products
+            gate_up, down = (stack.to(torch.get_autocast_dtype(x.device.type)) for stack in (gate_up, down))
         (rows, row_shares), ends = dispatch.send(x.to(down.dtype), shares), dispatch.ends
         inner = grouped_product(rows, gate_up, ends)
         if not torch.compiler.is_compiling():  # how many rows reach a rank changes with every batch

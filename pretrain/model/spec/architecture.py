@@ -167,7 +167,9 @@ class Architecture:
     @property
     def score_size(self) -> int:
         """The widest head in an attention kernel."""
-        return max((block.mixer.score_size for block in self.blocks if not block.mixer.keeps_state), default=0)
+        return max(
+            (block.mixer.score_size for block in self.blocks if not block.mixer.keeps_state), default=self.head_dim
+        )
 
     @property
     def is_llama(self) -> bool:
@@ -184,7 +186,11 @@ class Architecture:
     def why_not_cache(self, cache: Cache) -> str | None:
         reason = next(filter(None, (part.why_not_cache(cache) for part in self.parts)), None)
         if reason is None and cache is Cache.RECALL and not any(block.mixer.recalls for block in self.blocks):
-            return "this model has no Memory Attention"
+            return (
+                "this model has tables only in linear layers"
+                if self.table_layers
+                else "this model has no Memory Attention"
+            )
         return reason
 
 

@@ -81,6 +81,15 @@ def test_what_a_state_cannot_do_is_refused_with_the_reason(exports):
         model(IDS)
 
 
+def test_experts_follow_autocast(exports):
+    model = load(exports(*EXPERTS))
+    dtypes = []
+    model.model.layers[0].mlp.experts.swiglu = lambda inner, _: dtypes.append(inner.dtype) or inner[:, :8].contiguous()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(IDS)
+    assert dtypes == [torch.bfloat16]
+
+
 def test_vllm_is_refused_a_model_with_experts(exports):
     model = load(exports(*EXPERTS))
     model.config._attn_implementation = "vllm"
