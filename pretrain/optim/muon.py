@@ -4,6 +4,7 @@ DeepSpeed's Muon orthogonalises each tensor-parallel shard alone, so its result 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -41,22 +42,30 @@ class Muon(torch.optim.Optimizer):
         settings = {"lr": config.muon_lr, "lr_scale": config.muon_lr / config.lr, "weight_decay": config.weight_decay}
         super().__init__(masters, settings)
         self._matrices, self._dtype = WholeMatrices(shards), dtype
-        self._shape_factors = [math.sqrt(max(1, s.placement.whole[-2] / s.placement.whole[-1])) for s in shards]
+        self._by_shape_factor: dict[float, list[int]] = defaultdict(list)
+        for index, shard in enumerate(shards):
+            rows, columns = shard.placement.whole[-2:]
+            self._by_shape_factor[math.sqrt(max(1, rows / columns))].append(index)
         for master in masters:
             self.state[master] = {"exp_avg": torch.zeros_like(master)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        """Collective over all ranks."""
+        """Collective over all ranks. It overwrites the gradients.
+
+        A rank holds a part of every matrix, so each operation takes all of them in one launch.
+        """
         (group,) = self.param_groups
         lr, masters = group["lr"], group["params"]
-        updates = self._matrices.apply(orthogonalize, [self._nesterov(master) for master in masters])
-        for master, update, factor in zip(masters, updates, self._shape_factors, strict=True):
-            if len(master):
-                master.mul_(1 - lr * group["weight_decay"]).add_(update, alpha=-lr * factor)
-
-    def _nesterov(self, master: Tensor) -> Tensor:
-        if master.grad is None:
-            return master.to(self._dtype)
-        momentum = self.state[master]["exp_avg"].lerp_(master.grad, 1 - MOMENTUM)
-        return master.grad.lerp(momentum, MOMENTUM).to(self._dtype)
+        sizes = [len(master) for master in masters]
+        updates = masters[0].new_empty(sum(sizes), dtype=self._dtype).split(sizes)
+        gradients = [master.grad if len(master) else master for master in masters]
+        momenta = [self.state[master]["exp_avg"] for master in masters]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, MOMENTUM)
+        torch._foreach_copy_(updates, gradients)
+        self._matrices.apply(orthogonalize, updates)
+        torch._foreach_copy_(gradients, updates)  # a sum of two dtypes would take a launch for each tensor
+        torch._foreach_mul_(masters, 1 - lr * group["weight_decay"])
+        for factor, members in self._by_shape_factor.items():
+            torch._foreach_add_([masters[m] for m in members], [gradients[m] for m in members], alpha=-lr * factor)

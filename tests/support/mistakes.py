@@ -185,9 +185,8 @@ def a_kv_heads_copy_gets_no_muon_update(patch):
     apply = whole_matrices.WholeMatrices.apply
 
     def only_primary(self, function, values):
-        return [
-            x * shard.placement.primary for x, shard in zip(apply(self, function, values), self._shards, strict=True)
-        ]
+        updates = apply(self, function, values)
+        return [x.mul_(shard.placement.primary) for x, shard in zip(updates, self._shards, strict=True)]
 
     patch.setattr(whole_matrices.WholeMatrices, "apply", only_primary)
 
