@@ -1,9 +1,11 @@
 """Runs a plugin's module as a mixer or a feed-forward."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from pretrain.model.context import Context, Rows
 from pretrain.model.layers import Layers
@@ -46,6 +48,7 @@ class PluginModule(PartModule):
         self.heads = tuple(
             (heads, shape.head_dim) for heads in (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
         )
+        self.stacks = {path: weight.shape for path, weight in spec.weights.items() if len(weight.shape) > 2}
         for path, weight in spec.weights.items():
             owner, _, attribute = path.rpartition(".")
             module = declare(self.part.get_submodule(owner), weight.role, attribute)
@@ -56,16 +59,25 @@ class PluginModule(PartModule):
     def forward(self, x: Tensor, rows: Rows, context: Context) -> tuple[Tensor, Tensor]:
         if self.is_mixer:
             given = MixerContext(context, self.name, self.reach, self.heads)
-            result = self.part(x, given)
+            result = self._call_part(x, given)
             if not given.has_attended:  # transformers reads the length so far from any layer of a cache
                 context.attention.extend(x[:, :, None, :1], x[:, :, None, :1])
         else:
-            result = self.part(x)
+            result = self._call_part(x)
         output, loss = result if isinstance(result, tuple) else (result, x.new_zeros(x.shape[:2]))
         if torch.is_grad_enabled():
             # Every rank must reduce the same gradients, even of a weight that its tokens did not use.
             loss = loss + sum(0 * weight.flatten()[0] for weight in self.part.parameters())
         return output.to(x.dtype), loss.float()
+
+    def _call_part(self, *inputs: Any) -> Any:
+        """Training holds each stack as one tall matrix, which shards evenly. The plugin sees its own shapes."""
+        stacks = {
+            path: weight.view(self.stacks[path])
+            for path, weight in self.part.named_parameters()
+            if path in self.stacks and weight.dim() == 2
+        }
+        return functional_call(self.part, stacks, inputs, tie_weights=False) if stacks else self.part(*inputs)
 
     def compile_pieces(self, compile: Callable) -> None:
         self.part.forward = compile(self.part.forward)

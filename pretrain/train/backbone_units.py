@@ -43,8 +43,8 @@ def shard_backbone(
             shapes = [weight.placement.local for weight in weights[slot]]
             # Zeros, because padding must stay finite.
             values = torch.zeros(sum(shape[0] for shape in shapes), *shapes[0][1:], device=device)
-            if weights[slot][0].role.is_expert:  # FSDP shards by rows, and there may be more ranks than experts
-                values = values.flatten(0, 1)
+            if values.dim() > 2:  # FSDP pads the first axis to the number of ranks, and a stack may have few matrices
+                values = values.flatten(0, -2)
             setattr(*slot, nn.Parameter(values, requires_grad=not all(weight.frozen for weight in weights[slot])))
         return slots
 
