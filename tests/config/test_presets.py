@@ -1,10 +1,9 @@
 import json
-import math
 
 import pytest
 
 from pretrain.config.load import load_config, presets
-from pretrain.model.decoder import tensor_shapes
+from pretrain.model.decoder import meta_model
 from pretrain.report import paper
 
 COUNTS = {
@@ -22,7 +21,7 @@ ABLATION_MILLIONS = {"lerp_projection": 532, "projection_plus_memory": 532, "std
 
 
 def built(name):
-    return sum(map(math.prod, tensor_shapes(load_config(name).model.architecture).values()))
+    return sum(weight.numel() for weight in meta_model(load_config(name).model.architecture).parameters())
 
 
 @pytest.mark.parametrize("name", presets())

@@ -36,7 +36,7 @@ def test_a_new_model_starts_from_the_declared_constants(variant):
         LanguageModel(arch, Layers()),
         MemoryAttentionForCausalLM(MemoryAttentionConfig(**config_keys(arch))),
     ):
-        found = {name: p.unique() for name, p in model.named_parameters()}
+        found = {name: p.unique() for name, p in model.state_dict().items()}
         assert {name: values.item() for name, values in found.items() if len(values) == 1} == constants
 
 

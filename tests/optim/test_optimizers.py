@@ -8,7 +8,7 @@ from tests.support.small import VARIANTS, small_config
 
 
 def groups_of(model, config):
-    weights = [Weight(name, module.weight, role, None) for name, module, role in declared_weights(model)]
+    weights = [Weight(w.name, w.tensor, w.role, None) for w in declared_weights(model) if not w.role.is_buffer]
     return param_groups(config.optimizer, weights)
 
 
@@ -23,7 +23,7 @@ def test_the_groups_cover_every_weight_once_with_its_settings(variant):
     for name, parameter in model.named_parameters():
         (own,) = [group for group in groups_of(model, config) for member in group["params"] if member is parameter]
         assert own["lr_scale"] == (3 if name.split(".")[-2] in ("m_proj", "m_ngrams", "table") else 1)
-        assert own["weight_decay"] == (0.2 if parameter.dim() == 2 else 0)
+        assert own["weight_decay"] == (0.2 if parameter.dim() > 1 and not name.endswith("_conv.weight") else 0)
 
 
 def test_a_weight_that_is_left_out_or_stepped_twice_is_refused():

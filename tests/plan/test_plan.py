@@ -1,11 +1,10 @@
 import json
-import math
 import re
 
 import pytest
 
 from pretrain.config.load import load_config
-from pretrain.model.decoder import tensor_shapes
+from pretrain.model.decoder import meta_model
 from pretrain.model.spec.counts import count_parameters
 from pretrain.plan.flops import flops_per_token
 from pretrain.plan.hardware import peak_flops
@@ -83,4 +82,4 @@ def test_muon_keeps_one_moment_and_costs_time(cli):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_count_is_what_is_built(variant):
     arch = small_config(*VARIANTS[variant]).model.architecture
-    assert count_parameters(arch).total == sum(map(math.prod, tensor_shapes(arch).values()))
+    assert count_parameters(arch).total == sum(weight.numel() for weight in meta_model(arch).parameters())

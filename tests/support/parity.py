@@ -15,6 +15,9 @@ RECIPE = [
     "optimizer.table_betas=[0.7,0.99]",
 ]
 MUON = [*RECIPE, "optimizer.name=muon", "optimizer.muon_lr=0.015"]
+# A linear layer gives a first token (q·k)·v, which the norm turns into a step at q·k = 0. At the default epsilon, one
+# fp32 rounding of the starting weights moves even the float64 reference by up to 3e-3. A larger one smooths the step.
+SMOOTH = "model.norm_eps=1e-2"
 
 
 def assert_close(found, muon=True):

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.adamw import deviations
 from tests.support.launches import CP2, FULL, HYBRID, NO_CLIP, SELECTIVE, SEQUENCE, TP2, WHOLE, Launches, expected
-from tests.support.parity import MUON, TOLERANCE, assert_close
+from tests.support.parity import MUON, SMOOTH, TOLERANCE, assert_close
 from tests.support.small import ALL_LAYER_TYPES, DEEPSEEK_EXPERTS, EXPERTS, HYBRID_LAYERS, VARIANTS
 
 EP2, MASKED, RECOMPUTED = "parallel.expert=2", "data.mask_documents=true", "train.activation_checkpointing=true"
@@ -17,8 +17,6 @@ SIGMOID_LOSS = [*BY_LOSS, "model.router=sigmoid", "model.router_renormalise=fals
 # Three tokens in a batch, each with one of sixteen experts.
 STARVED = [*BY_LOSS, "model.num_experts=16", "model.experts_per_token=1", "model.router_renormalise=false"]
 STARVED += ["data.seq_len=3", "train.global_batch_size=1", "validation.tokens=12"]
-# A document's first token gives (q·k)·v, which the norm turns into a step at q·k = 0. A larger epsilon smooths it.
-SMOOTH = "model.norm_eps=1e-2"
 LINEAR = [*ALL_LAYER_TYPES, MASKED, SHORT, SMOOTH]
 EVERYTHING = [*VARIANTS["every_layer_type_ngrams_engram"], *BY_BIAS, MASKED, SMOOTH, "data.seq_len=24"]
 CASES = {

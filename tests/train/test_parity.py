@@ -7,11 +7,13 @@ import torch
 
 from tests.support.adamw import deviations
 from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TOUCHED, TP2, WHOLE, Launches, expected
+from tests.support.parity import SMOOTH
 from tests.support.small import VARIANTS
 
 TOLERANCE = 1e-5
 # test_table_sets_parity.py has these.
 WITH_RIVALS = ("engram", "per_layer", "latent", "every_table")
+LINEAR_VARIANTS = ("hybrid", "standard_hybrid_experts", "every_layer_type_ngrams_engram")
 SEQUENCE_VARIANTS = ("one_kv_head", "standard_gate_qk_norm_window", "attnres_blocks", "memory_in_hidden")
 
 
@@ -25,7 +27,11 @@ PARITY = {
     **dict(parity_cases(False)),
     **dict(parity_cases(True)),
     **{f"{layout}-whole_tables": (ranks, [*settings, WHOLE]) for layout, (ranks, settings) in LAYOUTS.items()},
-    **{f"tp2-{name}": (2, [TP2, *settings]) for name, settings in VARIANTS.items() if name not in WITH_RIVALS},
+    **{
+        f"tp2-{name}": (2, [TP2, *settings, *[SMOOTH] * (name in LINEAR_VARIANTS)])
+        for name, settings in VARIANTS.items()
+        if name not in WITH_RIVALS
+    },
     "tp2_dp2-whole_tables-on_device": (4, [TP2, WHOLE, ON_DEVICE]),
     "tp2_dp2-hidden": (4, [TP2, *VARIANTS["memory_in_hidden"]]),
     "tp2-hidden-whole_tables": (2, [TP2, WHOLE, *VARIANTS["memory_in_hidden"]]),

@@ -83,8 +83,9 @@ def test_every_use_of_memory_is_ordered(results, name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_host_waits_for_the_device_once_a_step(results, name):
-    """A further wait would also hide hazards."""
-    assert results(name)["host_waits"] == (1, 1, 1)
+    """A further wait would also hide hazards. Experts on other ranks take one in each of the two layers."""
+    waits = 1 + 2 * ("parallel.expert=2" in LAYOUTS[name][1])
+    assert results(name)["host_waits"] == (waits, waits, waits)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
