@@ -8,12 +8,14 @@ import torch
 from tests.support.adamw import deviations
 from tests.support.launches import LAYOUTS, NO_CLIP, ON_DEVICE, SEQUENCE, TOUCHED, TP2, WHOLE, Launches, expected
 from tests.support.parity import SMOOTH
-from tests.support.small import VARIANTS
+from tests.support.small import VARIANTS, small_config
 
 TOLERANCE = 1e-5
 # test_table_sets_parity.py has these.
 WITH_RIVALS = ("engram", "per_layer", "latent", "every_table")
 LINEAR_VARIANTS = ("hybrid", "standard_hybrid_experts", "every_layer_type_ngrams_engram")
+# The larger epsilon shrinks the gradients, which must still be clipped.
+FOR_LINEAR = [SMOOTH, "optimizer.clip=0.1"]
 SEQUENCE_VARIANTS = ("one_kv_head", "standard_gate_qk_norm_window", "attnres_blocks", "memory_in_hidden")
 
 
@@ -28,7 +30,7 @@ PARITY = {
     **dict(parity_cases(True)),
     **{f"{layout}-whole_tables": (ranks, [*settings, WHOLE]) for layout, (ranks, settings) in LAYOUTS.items()},
     **{
-        f"tp2-{name}": (2, [TP2, *settings, *[SMOOTH] * (name in LINEAR_VARIANTS)])
+        f"tp2-{name}": (2, [TP2, *settings, *FOR_LINEAR * (name in LINEAR_VARIANTS)])
         for name, settings in VARIANTS.items()
         if name not in WITH_RIVALS
     },
@@ -121,7 +123,7 @@ def marked(names):
 @pytest.mark.parametrize("name", marked(PARITY))
 def test_a_layout_matches_plain_adamw(results, corpus, name):
     wanted = expected(corpus, PARITY[name][1])
-    assert min(wanted["norms"]) > 0.5, "every step must be clipped"
+    assert min(wanted["norms"]) > small_config(*PARITY[name][1]).optimizer.clip > 0, "every step must be clipped"
     found = deviations(results(name), wanted)
     assert max(found.values()) < TOLERANCE, found
 
