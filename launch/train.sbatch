@@ -18,11 +18,12 @@ export PYTHONPATH="$JOB/code${PYTHONPATH:+:$PYTHONPATH}"
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 MASTER_ADDR=$(scontrol show node "$first_node" | grep -o 'NodeAddr=[^ ]*' | cut -d = -f 2)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-# --kill-on-bad-exit hides the ranks' exit codes, so rank 0 leaves its own in a file.
-export PRETRAIN_EXIT_FILE="$JOB/exit-code"
+# srun gives only the highest exit code, so rank 0 leaves its own in a file.
+export PRETRAIN_EXIT_FILE="$JOB/exit-code" PRETRAIN_ALERT_COMMAND PRETRAIN_NODE_CHECK
 
 "$PYTHON" -P -m pretrain.cli.requeue before "$JOB" "$MAX_IDLE_STARTS" || exit
 # Slurm would bind a rank to CPUs by its number. Each binds itself to those next to its GPU instead.
-srun --kill-on-bad-exit=1 --cpu-bind=none --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# When one rank dies, the others get time to name it and to save their stacks.
+srun --kill-on-bad-exit=0 --wait=30 --cpu-bind=none --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     "$PYTHON" "$JOB/code/launch/pretrain.py" --config "$JOB/config.json" {{flags}}
 exec "$PYTHON" -P -m pretrain.cli.requeue after "$JOB" "$MAX_IDLE_STARTS"

@@ -16,7 +16,7 @@ from pretrain.common.files import user_path, write_json
 from pretrain.config.load import as_overrides, read_config
 from pretrain.config.plugins import TRUST_VARIABLE
 from pretrain.config.schema import RunConfig as Config
-from pretrain.data.run_data import RunData
+from pretrain.data.phases import PhasedData
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runs.resume import ResumeOptions
 from pretrain.runtime.launcher import die_with_parent, package_environment
@@ -43,7 +43,7 @@ def train(
     trust_plugins: bool = False,
 ) -> Path:
     """Trains or resumes in processes of its own, and returns the run directory. An interrupt saves first."""
-    RunData(config)  # so that a message about missing data does not name the temporary file
+    PhasedData(config)  # so that a message about missing data does not name the temporary file
     options = ResumeOptions(allow_changes, from_step).arguments()
     options += ([f"--ranks={ranks}"] if ranks is not None else []) + (["--trust-plugins"] if trust_plugins else [])
     with tempfile.TemporaryDirectory() as scratch:

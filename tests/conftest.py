@@ -84,6 +84,20 @@ def prepared(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chats(tmp_path_factory, prepared):
+    """Conversations, under the tokenizer of `prepared`."""
+    from pretrain.config.schema import DataConfig
+    from pretrain.data.prepare.pipeline import prepare
+    from tests.support.texts import conversations, json_lines
+
+    folder = tmp_path_factory.mktemp("chats")
+    (folder / "a.jsonl").write_bytes(json_lines(conversations(150), "messages"))
+    settings = {"tokenizer": str(prepared), "validation_fraction": 0.1}
+    prepare(DataConfig(path=str(folder / "data"), source=[str(folder / "a.jsonl")], **settings))
+    return folder / "data"
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory, prepared):
     """A finished MA run on real text, made at TP2."""
     settings = ["model.vocab_size=401", "train.steps=12", "parallel.tensor=2", "parallel.table_update=touched"]

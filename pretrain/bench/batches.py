@@ -1,6 +1,7 @@
 """Random tokens that read the tables as text does."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,5 +40,10 @@ def on_random_corpus(config: RunConfig, folder: Path, steps: int) -> RunConfig:
         writer = ShardWriter(folder / split / "random", folder, np.dtype(np.int32))
         writer.add(_random_tokens(config, (size,), rng).astype(np.int32), np.diff([0, *starts, size]))
         writer.publish()
-    data = {"data.path": folder, "data.tokenizer": None, "data.train_tokenizer": None}
+    data: dict[str, Any] = {
+        "data.path": folder,
+        "data.tokenizer": None,
+        "data.train_tokenizer": None,
+        "data.phases": [],
+    }
     return with_changes(config, data | {"validation.every_steps": 0, "validation.test_split": False})

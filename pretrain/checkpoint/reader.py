@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -23,7 +24,26 @@ def history_slices(history: UpdateHistory) -> Iterator[TensorSlice]:
         yield TensorSlice(key, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
 
 
-class StateReader:
+class StateSource(Protocol):
+    history: UpdateHistory | None
+
+    def fill(self, slices: Sequence[TensorSlice]) -> None: ...
+
+    def fill_as_stored(self, slices: Sequence[TensorSlice]) -> None:
+        """Without catching idle rows up."""
+
+
+class UntrainedState(StateSource):
+    history = None
+
+    def fill(self, slices: Sequence[TensorSlice]) -> None:
+        for part in slices:
+            part.values.zero_()
+
+    fill_as_stored = fill
+
+
+class StateReader(StateSource):
     """It gives the state that a dense update would have stored. `stored` gives the tensors as they are on disk."""
 
     def __init__(self, folder: Path) -> None:
@@ -35,6 +55,9 @@ class StateReader:
         if HISTORY in self._shapes:
             adam = AdamConstants(*self.stored.whole(ADAM_CONSTANTS).tolist())
             self.history = UpdateHistory(adam, self.stored.whole(HISTORY).numpy())
+
+    def fill_as_stored(self, slices: Sequence[TensorSlice]) -> None:
+        self.stored.fill(slices)
 
     def state_keys(self) -> list[str]:
         return [key for key in self._shapes if key.partition("/")[0] in KINDS]

@@ -17,29 +17,32 @@ from pretrain.common.provenance import Origin, changed_files, checksum, digest
 from pretrain.config.load import validate
 from pretrain.config.plugin_digest import stored_plugin_origin
 from pretrain.config.schema import RunConfig
-from pretrain.data.history import DataHistory
+from pretrain.data.place import DataPlace
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT_VERSION = 5
+CHECKPOINT_FORMAT_VERSION = 6
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
 class TrainState:
-    """How far a run has come. The position in the data follows from `tokens`."""
+    """How far a run has come."""
 
     step: int = 0
     tokens: int = 0
     # Steps that were not skipped, which is Adam's own count.
     updates: int = 0
+    # Because their gradient was not finite.
     skipped_in_a_row: int = 0
     # Spent in the steps themselves, over all starts. Each start's first step compiles, and is left out.
     train_seconds: float = 0.0
     # The size of the steps in which the learning-rate schedule counts. It outlasts a change of batch.
     # 0 stands for the config's.
     schedule_tokens_per_step: int = 0
+    # The step of its parent that it went on from.
+    branched_at: int = 0
 
 
 class Branch(Stored):
@@ -51,7 +54,17 @@ class Branch(Stored):
     step: int
     # The `state_digest` of the checkpoint.
     state: str
-    data: DataHistory
+
+
+class Rewind(Stored):
+    """A spike that the run has left behind, by going back and passing over some batches."""
+
+    spike_step: int
+    noticed_at: int
+    to_step: int
+    batches: list[int]
+    # Counted from 1 in each place.
+    attempt: int
 
 
 @dataclass(frozen=True)
@@ -62,8 +75,18 @@ class CheckpointMetadata:
     # A sentence for each change that makes the run differ from one that had this config from the start.
     changes: Sequence[str] = ()
     branch: Branch | None = None
-    # The fingerprint of each corpus. Empty before format version 5.
+    # The fingerprint of each corpus of the last step's phase. Empty before format version 5.
     corpora: Sequence[str] = ()
+    place: DataPlace = dataclasses.field(default_factory=DataPlace)
+    # Their batches are among the config's data.skip_batches.
+    rewinds: Sequence[Rewind] = ()
+    # The loss and gradient norm of the last steps, for optimizer.skip_spikes.
+    recent: Sequence[Sequence[float]] = ()
+
+    @property
+    def phase_config(self) -> RunConfig:
+        """Of the last step."""
+        return self.config.by_phase[self.place.phase]
 
 
 class _Description(Stored):
@@ -74,6 +97,9 @@ class _Description(Stored):
     changes: list[str] = []
     branch: Branch | None = None
     corpora: list[str] = []
+    place: DataPlace = DataPlace()
+    rewinds: list[Rewind] = []
+    recent: list[list[float]] = []
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -137,18 +163,24 @@ def read_metadata(folder: Path) -> CheckpointMetadata:
     content = read_stored(folder / DESCRIPTION, CHECKPOINT_FORMAT_VERSION, _Description)
     if content["format_version"] == 1:
         content["config"]["parallel"]["table_update"] = "dense"  # the only kind that it had
-    config = validate(content["config"], str(folder / DESCRIPTION))
+    if content["format_version"] == 5 and (branch := content.get("branch")):
+        content["place"], content["position"]["branched_at"] = {"history": branch["data"]}, branch["step"]
+    saved = described_by(content, str(folder / DESCRIPTION))
+    return dataclasses.replace(saved, origin=stored_plugin_origin(folder, saved.config) | dict(saved.origin))
+
+
+def described_by(content: dict[str, Any], source: str) -> CheckpointMetadata:
+    config = validate(content["config"], source)
     position = {"schedule_tokens_per_step": config.tokens_per_step} | content["position"]
     origin = content.get("made_from", {"initial weights": None} if config.train.init_from is None else {})
     origin |= {"data fingerprint": content["data_fingerprint"]}
-    origin = stored_plugin_origin(folder, config) | origin
     stored = _Description.model_validate(content)
-    return CheckpointMetadata(TrainState(**position), config, origin, stored.changes, stored.branch, stored.corpora)
+    course = stored.changes, stored.branch, stored.corpora, stored.place, stored.rewinds, stored.recent
+    return CheckpointMetadata(TrainState(**position), config, origin, *course)
 
 
-def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checksums: dict[str, str]) -> Path:
-    """Add the description and the checksums, then give the directory its name in one step."""
-    content = {
+def description_of(metadata: CheckpointMetadata) -> dict[str, Any]:
+    return {
         "format_version": CHECKPOINT_FORMAT_VERSION,
         "position": dataclasses.asdict(metadata.train_state),
         "data_fingerprint": metadata.origin["data fingerprint"],
@@ -156,9 +188,16 @@ def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checks
         "changes": list(metadata.changes),
         "branch": metadata.branch and metadata.branch.model_dump(),
         "corpora": list(metadata.corpora),
+        "place": metadata.place.model_dump(),
+        "rewinds": [rewind.model_dump() for rewind in metadata.rewinds],
         "config": metadata.config.model_dump(),
+        "recent": list(metadata.recent),
     }
-    write_json(staging / DESCRIPTION, content)
+
+
+def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checksums: dict[str, str]) -> Path:
+    """Add the description and the checksums, then give the directory its name in one step."""
+    write_json(staging / DESCRIPTION, description_of(metadata))
     checksums = dict(known_checksums)
     for path in staging.rglob("*"):
         if (name := str(path.relative_to(staging))) not in checksums:

@@ -18,7 +18,7 @@ def presets() -> None:
     for name, path in load.presets().items():
         config = load.read_config(path)
         model, count = config.model, count_parameters(config.model.architecture)
-        sizes = (count.total, count.tables, config.train.tokens or config.total_steps * config.tokens_per_step)
+        sizes = (count.total, count.tables, config.train.tokens or config.total_tokens)
         shape = (model.attention, model.hidden_size, model.num_layers, config.optimizer.name)
         rows.append([name, *map(str, shape), *(f"{size / 1e6:,.1f}M" if size else "–" for size in sizes)])
     header = ["preset", "attention", "hidden size", "layers", "optimizer", "parameters", "in tables", "tokens"]

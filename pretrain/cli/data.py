@@ -33,7 +33,10 @@ def _part(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
 )
 @click.option("--subset", help="The subset of a Hub dataset, such as sample-10BT.")
 @click.option("--revision", help="The commit, branch or tag of a Hub dataset.")
-@click.option("--text-field", help="The column that holds the text.  [default: text]")
+@click.option("--text-field", help="The column that holds the text.  [default: text, or else messages]")
+@click.option(
+    "--chat-template", metavar="FILE", help="For conversations.  [default: the tokenizer's, or else a plain one]"
+)
 @click.option(
     "--split-text",
     type=click.Choice(["file", "paragraph", "line"]),
@@ -88,7 +91,10 @@ def prepare(
         click.echo(
             f"  {split:<10} {manifest[split]['documents']:>13,} documents {manifest[split]['tokens']:>16,} tokens"
         )
-    click.echo(f"  {'skipped':<10} {manifest['skipped_empty']:>13,} empty or null texts")
+    if (learnt := manifest["train"].get("learnt_tokens")) is not None:
+        click.echo(f"  {learnt:,} of the training tokens are the assistant's, and only those are learnt")
+    skipped = "empty or null texts" if learnt is None else "conversations with no answer"
+    click.echo(f"  {'skipped':<10} {manifest['skipped_empty']:>13,} {skipped}")
     if data.validation_fraction and not manifest["validation"]["documents"]:
         click.echo(
             "Warning: no document was held out for validation. Raise --validation-fraction, or split a text file into "
@@ -104,7 +110,8 @@ def prepare(
     "--eval-data", type=options.PATH, default="data/eval", metavar="DIR", help="The directory for the evaluation data."
 )
 @click.option("--no-eval", is_flag=True, help="Do not download the evaluation data.")
-def fetch(name: str, overrides: tuple[str, ...], eval_data: Path, no_eval: bool) -> None:
+@click.option("--few-shot", is_flag=True, help="Also download the examples that `eval --shots` puts in prompts.")
+def fetch(name: str, overrides: tuple[str, ...], eval_data: Path, no_eval: bool, few_shot: bool) -> None:
     """Download a config's dataset and tokenizer, and the evaluation data. Run this on a node with internet access."""
     from pretrain.config.load import load_config
     from pretrain.data import hub, tokenizer
@@ -120,8 +127,9 @@ def fetch(name: str, overrides: tuple[str, ...], eval_data: Path, no_eval: bool)
         click.echo(f"initial weights: {hub.model_folder(config.train.init_from)}")
     if not no_eval:
         from pretrain.evaluation.fetch import fetch_evaluation_data
+        from pretrain.report.results import PAPER_SUITE
 
-        fetch_evaluation_data(eval_data)
+        fetch_evaluation_data(eval_data, list(dict.fromkeys([*PAPER_SUITE, *config.validation.tasks])), few_shot)
         click.echo(f"evaluation data: {eval_data}")
 
 

@@ -19,11 +19,15 @@ def status(folders: tuple[Path, ...], as_json: bool) -> None:
     """List runs with their state, step, loss and speed. A RUN may also be a directory of runs, by default `runs`."""
     from pretrain.cluster.listing import list_runs
     from pretrain.report.table import Table
-    from pretrain.runs.status import spike_notes
+    from pretrain.runs.status import slow_phrase, spike_notes
 
     runs = list_runs(folders or [Path("runs")])
     header = ["run", "state", "step", "loss", "tokens/s", "time left", "Slurm job"]
     notes = [note for run in runs for note in spike_notes(Path(run["run"]), run)]
+    for run in runs:
+        notes += [f"{Path(run['run']).name}: {slow_phrase(**slow)}" for slow in run["slow_ranks"]]
+        if run["state"] in ("dead", "queued") and (event := run["last_event"]) and event["kind"] != "interruption":
+            notes.append(f"{Path(run['run']).name}, {event['time']}: {event['text'].partition(chr(10))[0]}")
     click.echo(json.dumps(runs, indent=2) if as_json else Table(header, list(map(_status_row, runs)), notes).as_text())
 
 

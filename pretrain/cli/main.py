@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 import pretrain
-from pretrain.cli import bench, configs, data, inspection, models, study, training, tune
+from pretrain.cli import bench, configs, data, inspection, long_runs, models, study, training, tune
 from pretrain.common.errors import UserError
 from pretrain.common.progress import show_messages
 
@@ -17,7 +17,7 @@ def commands() -> None:
     """Pretrain Memory Attention language models. For a small end-to-end example, run `pretrain demo`."""
 
 
-for module in (configs, data, training, inspection, tune, models, study, bench):
+for module in (configs, data, training, inspection, long_runs, tune, models, study, bench):
     for command in module.COMMANDS:
         commands.add_command(command)
 

@@ -194,6 +194,11 @@ def inspect(
     "--data", type=options.PATH, metavar="DIR", help="Read each task from DIR/<task>/<split>.jsonl instead of the Hub."
 )
 @click.option("--limit", type=options.COUNT, help="Score at most this many examples per task.")
+@click.option("--shots", type=click.IntRange(0, 1000), help="Solved examples in each prompt.  [default: the task's]")
+@click.option(
+    "--length", type=options.COUNT, help="The most tokens in a pass.  [default: the model's context, up to 2048]"
+)
+@click.option("--gpus", type=options.COUNT, default=1, help="Share the examples between this many copies of the model.")
 @click.option("--batch-size", type=options.COUNT, default=8, help="The number of sequences per forward pass.")
 @dtype_option
 @options.trust_plugins
@@ -203,6 +208,9 @@ def evaluate(
     tasks: list[str] | None,
     data: Path | None,
     limit: int | None,
+    shots: int | None,
+    length: int | None,
+    gpus: int,
     batch_size: int,
     dtype: str | None,
 ) -> None:
@@ -210,7 +218,18 @@ def evaluate(
     from pretrain.evaluation.harness import evaluate
     from pretrain.report.results import eval_table
 
-    result = evaluate(model, out, tasks=tasks, data=data, limit=limit, batch_size=batch_size, dtype=dtype)
+    result = evaluate(
+        model,
+        out,
+        tasks=tasks,
+        data=data,
+        limit=limit,
+        batch_size=batch_size,
+        dtype=dtype,
+        shots=shots,
+        length=length,
+        gpus=gpus,
+    )
     click.echo(eval_table(result).as_text())
 
 

@@ -59,16 +59,35 @@ def plan_text(plan: dict[str, Any]) -> str:
     if plan["prediction"]:
         rows += _prediction_rows(plan["prediction"], plan["fastest"])
     verdict = plan["advice"] or f"The run fits on nodes with {cluster['host_gib']:g} GiB of host memory."
-    lines = [*(f"{label:<15}{text}" for label, text in rows), "", verdict]
+    phases = ["", _phases_table(plan).as_text()] if "phases" in plan else []
+    lines = [*(f"{label:<15}{text}" for label, text in rows), *phases, "", verdict]
     if "traced" not in plan:
         return "\n".join([*lines, "All figures are calculated."])
     return "\n".join([*lines, "All figures above are calculated.", "", _traced_table(plan).as_text()])
 
 
+def _phases_table(plan: dict[str, Any]) -> Table:
+    def row(name: str, sequences: str, part: dict[str, Any], memory: str) -> list[str]:
+        hours = f"{part['hours']:,.1f}" if part["hours"] else "–"
+        speed = f"{part['tokens_per_second']:,.0f}" if part["hours"] else "–"
+        return [name, sequences, f"{part['steps']:,}", f"{part['tokens']:,}", memory, speed, hours]
+
+    rows = []
+    for phase in plan["phases"]:
+        memory = phase["memory"]["device_bytes_per_rank"] or phase["memory"]["host_bytes_per_rank"]
+        rows.append(
+            row(str(phase["phase"]), f"{phase['global_batch_size']:,} × {phase['seq_len']:,}", phase, _gib(memory))
+        )
+    header = ["phase", "batch", "steps", "tokens", "memory per rank", "tokens/s", "hours"]
+    notes = [f"The layout, memory, communication and prediction above are those of phase {plan['phase']}."]
+    return Table(header, [*rows, row("all", "", plan, "")], notes)
+
+
 def _traced_table(plan: dict[str, Any]) -> Table:
     traced, prediction, traffic = plan["traced"], plan["prediction"] or {}, plan["traffic_bytes_per_rank"]
     tensors = sum(size for purpose, size in plan["memory"]["device"].items() if purpose != "libraries")
-    flops = plan["flops_per_token"] * plan["tokens"] / plan["steps"] / plan["cluster"]["gpus"]
+    first = plan.get("phases", [plan])[0]
+    flops = first["flops_per_token"] * first["tokens"] / first["steps"] / plan["cluster"]["gpus"]
     sent = sum(traffic.values()) - traffic["host_and_device"]
     figures = [
         ("peak memory of tensors, GiB", traced["peak_device_bytes"], tensors, 2**30, 2),

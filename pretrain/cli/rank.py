@@ -22,10 +22,11 @@ def main() -> None:
     @options.from_step
     @click.option("--local_rank", hidden=True, expose_value=False)
     def rank(name: str, overrides: tuple[str, ...], allow_changes: bool, from_step: int | None) -> None:
+        from pretrain.evaluation.scorers import open_scorer
         from pretrain.runs.resume import ResumeOptions
         from pretrain.train.rank import run_rank
 
-        run_rank(name, overrides, ResumeOptions(allow_changes, from_step), stop)
+        run_rank(name, overrides, ResumeOptions(allow_changes, from_step), stop, open_scorer)
 
     try:
         rank(standalone_mode=False)

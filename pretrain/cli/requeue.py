@@ -1,16 +1,27 @@
-"""What launch/train.sbatch runs before and after the ranks."""
+"""What launch/train.sbatch runs before and after the ranks, and on each node to check it."""
 
 import sys
 from pathlib import Path
 
-from pretrain.cluster import requeue
+from pretrain.cluster.node_check import check_this_node
+from pretrain.cluster.requeue import Launch
 from pretrain.common.errors import UserError
 from pretrain.common.progress import show_messages
 
+
+def main(moment: str, job: str, max_idle_starts: str = "") -> int:
+    if moment == "check":
+        return check_this_node(Path(job))
+    launch = Launch(Path(job), int(max_idle_starts))
+    try:
+        return launch.before() if moment == "before" else launch.after()
+    finally:
+        launch.events.finish()
+
+
 if __name__ == "__main__":
     show_messages()
-    moment, job, limit = sys.argv[1:]
     try:
-        sys.exit({"before": requeue.before, "after": requeue.after}[moment](Path(job), int(limit)))
+        sys.exit(main(*sys.argv[1:]))
     except UserError as error:
         sys.exit(f"Error: {error}")

@@ -77,7 +77,7 @@ def plan(
         result, as_text = make_plan(config, cluster, speeds), plan_text
         if trace:
             result["traced"] = trace_step(
-                config, gpus, cluster.gpus_per_node, GPUS[gpu].generation if gpu in GPUS else None
+                config.after(0), gpus, cluster.gpus_per_node, GPUS[gpu].generation if gpu in GPUS else None
             )
     elif name or not sweep:
         raise click.UsageError("Give either --config or --sweep.")
@@ -144,24 +144,28 @@ def submit(
     from pretrain.cluster import checks, jobs
     from pretrain.cluster.site import load_site
     from pretrain.config.load import load_config
+    from pretrain.evaluation.scorers import check_tasks
     from pretrain.runs.resume import ResumeOptions
 
     cluster = load_site(site, site_flags, sbatch)
     config = cluster.placed(load_config(name, overrides))
+    dependency = None
     if prepare:
         chain = jobs.preparation(config, cluster, nodes)
     else:
         resume = ResumeOptions(allow_changes, from_step)
         chain = [jobs.training(config, cluster, nodes, resume)]
-        checks.check_training(config, name, cluster, nodes, resume, dry_run)
+        dependency = checks.check_training(config, name, cluster, nodes, resume, dry_run)
         with checks.warning_if(dry_run):
+            check_tasks(config)
             checks.warn_if_queued(config)
     if dry_run:
         with checks.warning_if(dry_run):
             jobs.rehearse(chain[0])
         click.echo("\n".join(job.script for job in chain), nl=False)
         return
-    for job, number in zip(chain, jobs.submit_chain(chain), strict=True):
+    numbers = jobs.submit_chain(chain) if prepare else [jobs.submit(chain[0], dependency)]
+    for job, number in zip(chain, numbers, strict=True):
         click.echo(f"Submitted job {number}. Its script and log are in {job.folder}")
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pretrain.checkpoint import store
+from pretrain.cluster.awaited_parent import parent_dependency
 from pretrain.cluster.queue import Queue
 from pretrain.cluster.site import Site
 from pretrain.common.errors import UserError
@@ -17,12 +18,13 @@ from pretrain.config.plugin_digest import plugin_origin
 from pretrain.config.plugin_files import read_plugins
 from pretrain.config.plugins import use_plugins_of
 from pretrain.config.schema import RunConfig
-from pretrain.data.run_data import RunData
+from pretrain.data.phases import PhasedData
 from pretrain.plan.advice import memory_advice
 from pretrain.plan.hardware import GPUS
 from pretrain.plan.memory import GIB, Machine
 from pretrain.runs.branch import check_branch, require_apart, require_same_parent, starts_as_branch, warn_if_prunable
 from pretrain.runs.resume import ResumeOptions, check_continuation
+from pretrain.runs.rewinds import with_rewinds
 from pretrain.runs.starting_point import chosen_checkpoint
 
 log = logging.getLogger(__name__)
@@ -41,17 +43,21 @@ def warning_if(dry_run: bool) -> Iterator[None]:
         log.warning("Without --dry-run, this would be refused. %s", error)
 
 
-def check_training(config: RunConfig, name: str, site: Site, nodes: int, options: ResumeOptions, dry_run: bool) -> None:
+def check_training(
+    config: RunConfig, name: str, site: Site, nodes: int, options: ResumeOptions, dry_run: bool
+) -> str | None:
+    """Returns what the job must wait for, as sbatch spells it."""
+    dependency = None
     try_plugins(config)
     require_torchao(config)
     require_fp8_device(config, GPUS[site.gpu].generation if site.gpu else None)
     origin: dict[str, Any] = dict(plugin_origin(config, read_plugins(config.plugins)))
     with warning_if(dry_run):
-        run_data = RunData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
+        run_data = PhasedData(config, shlex.join(config_arguments(name, [f"data.path={config.data.path}"])))
         run_data.verify()
         origin |= run_data.origin
         require_apart(config)
-        if starts_as_branch(config, options.from_step):
+        if starts_as_branch(config, options.from_step) and not (dependency := parent_dependency(config, run_data)):
             warn_if_prunable(config, check_branch(config, run_data)[1])
     with warning_if(dry_run):
         check_memory(config, site, nodes)
@@ -61,7 +67,8 @@ def check_training(config: RunConfig, name: str, site: Site, nodes: int, options
         # The job itself passes over a damaged checkpoint, and checks the model's code.
         if found and store.has_sound_description(found):
             require_same_parent(config, saved := store.read_metadata(found))
-            check_continuation(saved, config, origin, options.allow_changes)
+            check_continuation(saved, with_rewinds(config, saved.rewinds), origin, options.allow_changes)
+    return dependency
 
 
 def try_plugins(config: RunConfig) -> None:

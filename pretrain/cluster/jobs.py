@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pretrain
+from pretrain.cluster.node_check import CHECK_VARIABLE
 from pretrain.cluster.queue import JOB_FOLDER, JOB_ID
 from pretrain.cluster.site import Site
 from pretrain.common.errors import UserError
@@ -19,6 +20,7 @@ from pretrain.common.files import bundled, write_json, write_text, writing
 from pretrain.config.layout import layout_for
 from pretrain.config.plugin_files import copies_in, read_plugins, write_copies
 from pretrain.config.schema import RunConfig
+from pretrain.runs.alerts import COMMAND_VARIABLE
 from pretrain.runs.resume import ResumeOptions
 
 # The layout is checked before submitting, so these have options of their own.
@@ -59,7 +61,9 @@ def training(config: RunConfig, site: Site, nodes: int, resume: ResumeOptions) -
         "mem": site.memory,
         "signal": f"USR1@{site.save_seconds}",
     }
-    parts = _parts(site, folder, options, MAX_IDLE_STARTS=site.max_idle_starts)
+    commands = {COMMAND_VARIABLE: site.alert_command, CHECK_VARIABLE: site.node_check}
+    given = {name: command for name, command in commands.items() if command}
+    parts = _parts(site, folder, options, MAX_IDLE_STARTS=site.max_idle_starts, **given)
     return Job(
         folder, _fill("train.sbatch", parts | {"flags": shlex.join(resume.arguments() + _trust(config))}), config
     )
@@ -115,6 +119,12 @@ def submit(job: Job, dependency: str | None = None) -> str:
         raise
     write_text(job.folder / JOB_ID, number)
     return number
+
+
+def job_size(folder: Path) -> tuple[int, int]:
+    """The nodes of a submitted job, and the tasks on each."""
+    options = dict(re.findall(r"^#SBATCH --([a-z-]+)=([0-9]+)$", (folder / "job.sbatch").read_text(), re.MULTILINE))
+    return int(options["nodes"]), int(options["ntasks-per-node"])
 
 
 def rehearse(job: Job) -> None:

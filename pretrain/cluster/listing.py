@@ -8,6 +8,7 @@ from typing import Any
 from pretrain.cluster.queue import TRAINING_JOBS, QueuedJob, has_training_jobs, queued_jobs
 from pretrain.common.errors import UserError
 from pretrain.config.stored import is_run
+from pretrain.runs.events import read_events
 from pretrain.runs.records import last_record
 from pretrain.runs.status import read_status
 
@@ -59,6 +60,9 @@ def _summary(run: Path, jobs: Sequence[QueuedJob]) -> dict[str, Any]:
         "checkpoint_step": status.get("checkpoint_step"),
         "diverged_at": status.get("diverged_at"),
         "spikes": status.get("spikes", []),
+        "rewinds": status.get("rewinds", []),
+        "slow_ranks": status.get("slow_ranks", []) if is_running else [],
+        "last_event": next(reversed(read_events(run)), None),
     }
 
 

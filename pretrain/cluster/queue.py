@@ -50,6 +50,7 @@ class Queue:
 class QueuedJob(NamedTuple):
     number: str
     is_pending: bool
+    folder: Path
 
 
 def has_training_jobs(run: Path) -> bool:
@@ -69,7 +70,9 @@ def queued_jobs(
     states = dict(line.split() for line in lines.splitlines() if not line.endswith("COMPLETING"))
     return {
         run: [
-            QueuedJob(number, states[number] != "RUNNING") for number in map(Path.read_text, of_run) if number in states
+            QueuedJob(number, states[number] != "RUNNING", file.parent)
+            for file in of_run
+            if (number := file.read_text()) in states
         ]
         for run, of_run in files.items()
     }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from pretrain.common.errors import UserError
 from pretrain.common.files import user_path
 from pretrain.common.yaml_files import read_settings
 from pretrain.config.load import validate_section
-from pretrain.config.schema import Count, CountOrZero, RunConfig, Section, Text
+from pretrain.config.schema import BlendEntry, Count, CountOrZero, RunConfig, Section, Text
 from pretrain.plan.hardware import GPUS
 
 
@@ -27,6 +28,12 @@ def _known_gpu(name: str) -> str:
     if name not in GPUS:
         raise ValueError(f"{name!r} is not one of {', '.join(GPUS)}")
     return name
+
+
+def _command(text: str) -> str:
+    if not shlex.split(text):
+        raise ValueError("it names no program")
+    return text
 
 
 class Site(Section):
@@ -60,6 +67,10 @@ class Site(Section):
     """How long before its time limit a job saves. A limit under twice this gives a quarter of itself."""
     max_idle_starts: Count = 3
     """The job gives up after this many launches in a row that saved nothing."""
+    alert_command: Annotated[Text, AfterValidator(_command)] | None = None
+    """Runs for each of a run's events, without a shell. By default `$PRETRAIN_ALERT_COMMAND`."""
+    node_check: Text | None = None
+    """A shell line that each node must also pass before a requeued job trains, such as `dcgmi diag -r 1`."""
 
     @property
     def tasks(self) -> int:
@@ -69,15 +80,19 @@ class Site(Section):
         """With its relative paths put under the site's roots."""
         data = config.data
         paths: dict[str, Any] = {"path": data.path and under(self.data_root, data.path)}
-        paths["blend"] = data.blend and [
-            s.model_copy(update={"path": under(self.data_root, s.path)}) for s in data.blend
-        ]
+        paths["blend"] = self._placed(data.blend)
+        paths["phases"] = [phase.model_copy(update={"blend": self._placed(phase.blend)}) for phase in data.phases]
+        tasks = config.validation.task_data and under(self.data_root, config.validation.task_data)
         parent = config.train.branch_from and under(self.run_root, config.train.branch_from)
         sections = {
             "data": data.model_copy(update=paths),
             "train": config.train.model_copy(update={"branch_from": parent}),
+            "validation": config.validation.model_copy(update={"task_data": tasks}),
         }
         return config.model_copy(update={"run_dir": under(self.run_root, config.run_dir), **sections})
+
+    def _placed(self, blend: list[BlendEntry] | None) -> list[BlendEntry] | None:
+        return blend and [share.model_copy(update={"path": under(self.data_root, share.path)}) for share in blend]
 
 
 def under(root: str, path: str | Path) -> str:

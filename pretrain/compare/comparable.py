@@ -12,7 +12,8 @@ from pretrain.compare.curves import Curve
 from pretrain.config.effects import validation_settings
 from pretrain.runs.identity import identity_differences, identity_of
 from pretrain.runs.retention import guarded_spikes
-from pretrain.runs.status import spikes_of
+from pretrain.runs.rewinds import without_rewinds
+from pretrain.runs.status import rewinds_of, spikes_of
 
 # The warm-up may grow with the budget.
 BUDGET_KEYS = ("train.tokens", "optimizer.warmup_steps")
@@ -23,7 +24,7 @@ def seed_differences(first: Curve, second: Curve, apart_from: Iterable[str] = ()
     if first.config is None or second.config is None:
         return []
     one, other = (
-        identity_of(config, run.status.get("made_from", {}))
+        identity_of(without_rewinds(config, rewinds_of(run.status)), run.status.get("made_from", {}))
         | {"changes during training": run.status.get("changes", [])}
         for run, config in ((first, first.config), (second, second.config))
     )
@@ -125,7 +126,7 @@ def repeated_seeds(runs: Sequence[Curve]) -> list[str]:
 
 
 def _budget(run: Curve) -> int | None:
-    return run.config.total_steps * run.config.tokens_per_step if run.config else None
+    return run.config.total_tokens if run.config else None
 
 
 def _texts(*runs: Curve) -> list[dict[str, Any]]:

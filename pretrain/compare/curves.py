@@ -46,6 +46,8 @@ class Curve:
             return None
         if any("data.seq_len" in change for change in self.status.get("changes", ())):
             return None
+        if len({phase.data.seq_len for phase in self.config.by_phase.values()}) > 1:
+            return None
         return self.size.flops_per_token
 
     @property

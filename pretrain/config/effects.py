@@ -36,8 +36,18 @@ def recipe_settings(config: RunConfig) -> dict[str, Any]:
 
 def training_settings(config: RunConfig) -> dict[str, Any]:
     """All that decide the final weights, apart from the paths of files."""
-    budget = {"train.tokens": config.total_steps * config.tokens_per_step}
-    return fixed_settings(config) | recipe_settings(config) | budget
+    budget = {"train.tokens": config.total_tokens}
+    course = {"data.phases": phase_settings(config), "data.skip_batches": config.data.skip_batches}
+    return fixed_settings(config) | recipe_settings(config) | budget | course
+
+
+def phase_settings(config: RunConfig) -> list[dict[str, int]]:
+    """Of the phases after the first, apart from their data."""
+    later = zip(config.data.phases, list(config.by_phase.values())[1:], strict=True)
+    return [
+        {"after_tokens": phase.after_tokens, "seq_len": own.data.seq_len, "batch": own.train.global_batch_size}
+        for phase, own in later
+    ]
 
 
 def validation_settings(config: RunConfig) -> dict[str, Any]:

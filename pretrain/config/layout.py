@@ -99,7 +99,22 @@ def expert_sizes(arch: Architecture, tensor: int, shards: int) -> list[int]:
 
 
 def layout_for(config: RunConfig, ranks: int, ranks_per_node: int | None = None) -> Layout:
-    """By default all ranks are on one node."""
+    """Of the first phase, though all are checked. By default all ranks are on one node."""
+    return phase_layouts(config, ranks, ranks_per_node)[1]
+
+
+def phase_layouts(config: RunConfig, ranks: int, ranks_per_node: int | None = None) -> dict[int, Layout]:
+    """They differ only in their micro-batches."""
+    layouts = {}
+    for number, phase in config.by_phase.items():
+        try:
+            layouts[number] = _layout(phase, ranks, ranks_per_node)
+        except UserError as error:
+            raise error if number == 1 else UserError(f"In phase {number} (data.phases): {error}") from None
+    return layouts
+
+
+def _layout(config: RunConfig, ranks: int, ranks_per_node: int | None) -> Layout:
     arch, tensor, context = config.model.architecture, config.parallel.tensor, config.parallel.context
     if reason := arch.why_not_tensor_size(tensor):
         raise UserError(f"parallel.tensor {tensor} {reason}. Set it to {_listed(tensor_sizes(arch))}.")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pretrain.common.files import user_path
+from pretrain.config.pace import Pace
 from pretrain.model.mixes import MIXES
 from pretrain.model.spec.architecture import FULL, LAYER_KEYS, LINEAR, SLIDING, Architecture
 from pretrain.model.spec.plugins import FEED_FORWARD, MIXER, OPTIMIZER, SCHEDULE, TABLE_INDEX, VALUE_RULE
@@ -394,14 +395,39 @@ class BlendEntry(Section):
     weight: Positive
 
 
+Blend = Annotated[list[BlendEntry], Field(min_length=1)]
+
+
+def _ordered(batches: list[int]) -> list[int]:
+    if len(batches) != 2 or batches[0] > batches[1]:
+        raise ValueError(f"each range is [first, last], such as [300, 499], and not {batches}")
+    return batches
+
+
+BatchRange = Annotated[list[Count], AfterValidator(_ordered)]
+
+
+class Phase(Section):
+    after_tokens: CountOrZero
+    """It begins with the first step after so many. What it leaves out stays as in the phase before."""
+    blend: Blend | None = None
+    seq_len: Count | None = None
+    global_batch_size: Count | None = None
+    micro_batch_size: Count | None = None
+
+
 class DataConfig(Section):
     path: Text | None = None
     """A prepared directory, or Megatron files from another tool."""
-    blend: Annotated[list[BlendEntry], Field(min_length=1)] | None = None
+    blend: Blend | None = None
     """Several of those, as `[{"path": "a", "weight": 3}, ...]`."""
     seq_len: Count = 2048
     mask_documents: bool = False
     """A token sees only its own document."""
+    phases: Annotated[list[Phase], Field(max_length=100)] = []
+    """Later parts of the run, with another blend, length or batch. The first of these is phase 2."""
+    skip_batches: Annotated[list[BatchRange], Field(max_length=10_000)] = []
+    """Such as `[[300, 499]]`. These batches, counted from 1, are passed over, and the later ones move up."""
     source: Annotated[list[Text], BeforeValidator(_listed)] = []
     """This key and those below are the options of `pretrain prepare --config`."""
     subset: Text | None = None
@@ -409,6 +435,7 @@ class DataConfig(Section):
     text_field: Text = "text"
     split_text: Literal["file", "paragraph", "line"] = "file"
     all_files: bool = False
+    chat_template: Text | None = None
     tokenizer: Text | None = None
     train_tokenizer: Count | None = None
     validation_fraction: BelowOne = 0.01
@@ -419,6 +446,12 @@ class DataConfig(Section):
             raise ValueError("set exactly one of path and blend")
         if self.tokenizer and self.train_tokenizer:
             raise ValueError("set tokenizer or train_tokenizer, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _phases_are_in_order(self) -> Self:
+        if any(first.after_tokens >= second.after_tokens for first, second in itertools.pairwise(self.phases)):
+            raise ValueError("each of the phases needs a higher after_tokens than the one before it")
         return self
 
     @property
@@ -459,6 +492,16 @@ class TrainConfig(Section):
     """For CUDA. A CPU always is."""
     max_skipped_steps: Count = 10
     """The run stops after this many non-finite gradients in a row."""
+    on_spike: Literal["continue", "stop", "rewind"] = "continue"
+    """What a spike that lasts leads to, as do `max_skipped_steps` skipped steps."""
+    spike_steps: Annotated[Count, Field(ge=2)] = 10
+    """A spike lasts if the loss is still up after this many steps."""
+    rewind_batches: Count = 100
+    """A rewind passes over this many on each side of the spike. Each further try in one place doubles that."""
+    max_rewinds: Annotated[Count, Field(le=10)] = 3
+    """In one place. The run then stops."""
+    full_disk_minutes: NotNegative | None = None
+    """How long the job waits for space on a full disk. By default 120 under Slurm, and 0 elsewhere."""
     stall_minutes: Positive = 30.0
     """The job ends if no step finishes for this long. Start-up gets at least 30."""
     check_memory: bool = True
@@ -498,6 +541,8 @@ class OptimizerConfig(Section):
     schedule: Text = "cosine"
     """After a linear warm-up, `cosine`, or `wsd` (warm-up, stable, linear decay). Or a plugin's."""
     warmup_steps: CountOrZero = 1024
+    rewarm_steps: CountOrZero = 0
+    """A branch's rate rises from zero to its schedule over this many steps."""
     decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The last share of the run, over which `wsd` falls."""
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -509,6 +554,8 @@ class OptimizerConfig(Section):
     """Of matrices and tables. Vectors have none."""
     clip: NotNegative = 1.0
     """The largest global gradient norm. 0 turns clipping off."""
+    skip_spikes: bool = False
+    """Skips the update of a step whose loss or gradient norm is an outlier."""
     z_loss: NotNegative = 0.0
     """Adds this multiple of `(log Σ exp logits)²`. Reported losses leave it out."""
     balance_loss: NotNegative = 0.001
@@ -582,6 +629,20 @@ class ValidationConfig(Section):
     """At most this many, and the same ones in every run."""
     test_split: bool = False
     """Keeps half of the held-out documents for a test loss. A sweep with a grid turns it on."""
+    tasks: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """lm-eval's likelihood tasks, to score on the training ranks when they validate."""
+    task_data: Text | None = None
+    """As `pretrain eval --data`. By default the tasks' data is downloaded."""
+    task_limit: Count | None = None
+    """The most examples of each task."""
+    tasks_every_steps: Count | None = None
+    """A multiple of `every_steps`, to score the tasks less often."""
+
+    @model_validator(mode="after")
+    def _tasks_fall_on_validations(self) -> Self:
+        if self.every_steps and (self.tasks_every_steps or 0) % self.every_steps:
+            raise ValueError(f"tasks_every_steps must be a multiple of every_steps, {self.every_steps}")
+        return self
 
 
 class WandbConfig(Section):
@@ -704,8 +765,37 @@ class RunConfig(Section):
 
     @property
     def tokens_per_step(self) -> int:
+        """Of the first phase."""
         return self.train.global_batch_size * self.data.seq_len
 
     @property
     def total_steps(self) -> int:
-        return self.train.steps or math.ceil((self.train.tokens or 0) / self.tokens_per_step)
+        return self.train.steps or self.pace.steps_until(self.train.tokens or 0)
+
+    @property
+    def total_tokens(self) -> int:
+        return self.pace.tokens_after(self.total_steps)
+
+    @property
+    def pace(self) -> Pace:
+        starts = [0, *(phase.after_tokens for phase in self.data.phases)]
+        return Pace(starts, [phase.tokens_per_step for phase in self.by_phase.values()])
+
+    @property
+    def by_phase(self) -> dict[int, "RunConfig"]:
+        """From 1, each as the config of a run that has no other phase."""
+        if not self.data.phases:
+            return {1: self}
+        configs = [self.model_copy(update={"data": self.data.model_copy(update={"phases": []})})]
+        for phase in self.data.phases:
+            data = phase.model_dump(include={"seq_len"}, exclude_none=True)
+            data |= {"path": None, "blend": phase.blend, "source": []} if phase.blend else {}
+            train = phase.model_dump(include={"global_batch_size", "micro_batch_size"}, exclude_none=True)
+            last = configs[-1]
+            sections = {"data": last.data.model_copy(update=data), "train": last.train.model_copy(update=train)}
+            configs.append(last.model_copy(update=sections))
+        return dict(enumerate(configs, start=1))
+
+    def after(self, tokens: int) -> "RunConfig":
+        """The phase of the step that follows this many tokens."""
+        return self.by_phase[self.pace.phase_after(tokens)]

@@ -9,9 +9,11 @@ import numpy as np
 from pretrain.common.errors import UserError
 from pretrain.config.layout import Layout
 from pretrain.data.corpus import Span, TokenStream
+from pretrain.data.indexed import unmarked
 from pretrain.data.order import Order
 
-MASKED = -100
+# Targets that are no real tokens, and real ones that are not learnt, such as a user's in a conversation.
+MASKED, UNLEARNT = -100, -1
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,12 @@ class Batch:
     targets: np.ndarray
     # True at the first token of a document; None where documents may see each other.
     document_starts: np.ndarray | None
-    # The number of unmasked targets over all ranks.
+    # The number of real tokens over all ranks.
     global_tokens: int
     # For each sequence, the number of its corpus in the blend.
     sources: np.ndarray | None = None
+    # Whether any rank's targets may be UNLEARNT.
+    has_unlearnt: bool = False
 
 
 def sequences_in(stream: TokenStream, seq_len: int) -> int:
@@ -34,7 +38,9 @@ def sequences_in(stream: TokenStream, seq_len: int) -> int:
 
 
 def check_ids(span: Span, vocab_size: int) -> np.ndarray:
-    tokens = span.shard.read(span.start, span.stop)
+    """Returns them as they are stored."""
+    stored = span.shard.read(span.start, span.stop)
+    tokens = unmarked(stored) if span.shard.has_marks else stored
     if tokens.max() >= vocab_size or tokens.min() < 0:
         offset = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
         raise UserError(
@@ -42,7 +48,7 @@ def check_ids(span: Span, vocab_size: int) -> np.ndarray:
             f"model.vocab_size is {vocab_size}. If the data's tokenizer has a larger vocabulary, raise "
             "model.vocab_size. Otherwise the file is damaged."
         )
-    return tokens
+    return stored
 
 
 class Loader:
@@ -58,6 +64,7 @@ class Loader:
     ) -> None:
         self._streams, self._seq_len, self._vocab_size = streams, seq_len, vocab_size
         self._mask_documents = mask_documents
+        self._has_marks = any(span.shard.has_marks for stream in streams for span in stream.spans)
         self.sizes = [sequences_in(stream, seq_len) for stream in streams]
         self.order = Order(self.sizes, weights, seed)
 
@@ -79,11 +86,14 @@ class Loader:
             np.concatenate([check_ids(span, self._vocab_size) for span in spans], out=tokens[row])
             if self._mask_documents:
                 starts[row, stream.document_starts(first, first + length)] = True
-        targets = tokens[:, 1:].copy()
+        targets = tokens[:, 1:].clip(min=UNLEARNT)
+        tokens = unmarked(tokens) if self._has_marks else tokens
         targets[len(own) :] = MASKED
         marked = starts.reshape(shape) if self._mask_documents else None
         sources = np.pad(corpora, (0, len(tokens) - len(own))).reshape(shape[:2])
-        return Batch(tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, size * length, sources)
+        return Batch(
+            tokens[:, :-1].reshape(shape), targets.reshape(shape), marked, size * length, sources, self._has_marks
+        )
 
     def distinct_sequences(self, wanted: int) -> int:
         """How many of the first `wanted` sequences come before any is repeated."""

@@ -19,6 +19,9 @@ from pretrain.data import tokenizer
 from pretrain.data.indexed import AGAIN, Shard
 from pretrain.data.manifest import MANIFEST, SPLITS, UNFINISHED, read_manifest, shard_digests
 
+# For each corpus. Every shard gets at least two.
+SAMPLED_BLOCKS = 1024
+
 
 class Span(NamedTuple):
     shard: Shard
@@ -74,10 +77,18 @@ class Corpus:
     tokenizer: dict[str, Any] | None
     # The held-out text's real bytes for each that `TokenBytes` counts, if `prepare` has measured that.
     bytes_ratio: float | None = None
+    # Of conversations.
+    chat_template: str | None = None
 
     @property
     def shards(self) -> list[Shard]:
         return list(dict.fromkeys(span.shard for stream in (self.train, self.validation) for span in stream.spans))
+
+    def verify_samples(self) -> None:
+        """Finds most damage before the first step. The rest is found when a batch reads it."""
+        blocks = max(SAMPLED_BLOCKS // len(self.shards), 2)
+        with ThreadPoolExecutor(HASHING_THREADS) as pool:  # each sample may wait for the disk
+            list(pool.map(lambda shard: shard.verify_samples(blocks), self.shards))
 
 
 class MissingData(UserError):
@@ -117,7 +128,7 @@ def damage(path: Path) -> dict[Path, str]:
 
 
 def open_listed_shard(prefix: Path, entry: dict[str, Any], eos_id: int) -> Shard:
-    shard = Shard(prefix, entry["sha256"], eos_id)
+    shard = Shard(prefix, entry["sha256"], eos_id, has_marks="learnt_tokens" in entry)
     if len(shard.tokens) != entry["tokens"]:
         raise UserError(f"{shard.path} is not the shard that {MANIFEST} lists. {AGAIN}")
     return shard
@@ -134,9 +145,8 @@ def _open_prepared(path: Path) -> Corpus:
         for split in SPLITS
     )
     held_out = digest(shard_digests(manifest, "validation"))
-    return Corpus(
-        path, train, validation, manifest["fingerprint"], held_out, manifest["tokenizer"], manifest.get("bytes_ratio")
-    )
+    about_text = manifest["tokenizer"], manifest.get("bytes_ratio"), manifest["settings"].get("chat_template")
+    return Corpus(path, train, validation, manifest["fingerprint"], held_out, *about_text)
 
 
 def _verify_tokenizer(path: Path, manifest: dict[str, Any]) -> None:

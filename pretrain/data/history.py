@@ -1,4 +1,4 @@
-"""What the runs before a branch have read of each corpus, so that the branch goes on with the rest."""
+"""What was read of each corpus before a branch or a phase, so that it goes on with the rest."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Reading(Stored):
 
 
 class DataHistory(Stored):
-    # The run's token count when it took up its present blend and sequence length.
+    # The tokens that the run had read or passed over when it took up its present blend and sequence length.
     since_tokens: int = 0
     # What had been read by then, by the names that `corpus_names` gives.
     readings: dict[str, Reading] = {}
@@ -38,7 +38,7 @@ class DataHistory(Stored):
         return (tokens - self.since_tokens) // seq_len
 
     def until(self, tokens: int, config: RunConfig, fingerprints: Sequence[str]) -> "DataHistory":
-        """For a branch that changes the blend or the length of a run with this config and these corpora."""
+        """For a change of the blend or the length, from this config and these corpora."""
         weights, seq_len = [share.weight for share in config.data.shares], config.data.seq_len
         taken = Order([1] * len(weights), weights, config.seed).taken(self.position(tokens, seq_len)).tolist()
         readings = dict(self.readings)

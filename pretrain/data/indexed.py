@@ -25,8 +25,13 @@ DTYPE_OF_CODE = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "
 AGAIN = "Copy it again, or repeat the `pretrain prepare` command that made it, which remakes only what is damaged."
 
 
-def id_dtype(vocab_size: int) -> np.dtype:
-    return np.dtype(np.uint16 if vocab_size <= 2**16 else np.int32)
+def id_dtype(vocab_size: int, has_marks: bool = False) -> np.dtype:
+    return np.dtype(np.uint16 if vocab_size <= 2**16 and not has_marks else np.int32)
+
+
+def unmarked(tokens: np.ndarray) -> np.ndarray:
+    """In conversations, a token that is not learnt is stored as `-1 - ID`, so the shard's checksums cover that too."""
+    return np.where(tokens < 0, ~tokens, tokens)
 
 
 class ShardWriter:
@@ -87,8 +92,11 @@ def index_bytes(lengths: np.ndarray, dtype: np.dtype) -> bytes:
 class Shard:
     """A memory-mapped pair. Opening it reads a few bytes, whatever its size."""
 
-    def __init__(self, prefix: Path, sha256: str | None = None, eos_id: int | None = None) -> None:
-        """The last two are the manifest's. Megatron files from elsewhere have none."""
+    def __init__(
+        self, prefix: Path, sha256: str | None = None, eos_id: int | None = None, has_marks: bool = False
+    ) -> None:
+        """The last three are the manifest's. Megatron files from elsewhere have none."""
+        self.has_marks = has_marks
         self.path, self._sha256, self._eos_id = Path(f"{prefix}.bin"), sha256, eos_id
         self._index_path = index_path = Path(f"{prefix}.idx")
         self._index = index = _map(index_path)
@@ -155,7 +163,7 @@ class Shard:
         if self._sums is not None or self._eos_id is None:
             return
         # The first release stored no checksum of an index, but each document ends at an EOS token.
-        ends = np.flatnonzero(self.tokens == self._eos_id) + 1
+        ends = np.flatnonzero(np.isin(self.tokens, [self._eos_id, ~self._eos_id])) + 1
         self._map.madvise(mmap.MADV_DONTNEED)
         # A tokenizer whose unknown token is its EOS also has that ID inside documents.
         lengths = np.frombuffer(self._index, np.int32, len(self._pointers), HEADER.size)

@@ -9,7 +9,8 @@ from pretrain.common.errors import UserError
 from pretrain.common.json_files import Stored, read_stored
 from pretrain.common.provenance import digest
 
-DATA_FORMAT_VERSION = 1
+# Version 2 has conversations. Plain text is still written as version 1.
+DATA_FORMAT_VERSION, TEXT_FORMAT_VERSION = 2, 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 SPLITS = ("train", "validation")

@@ -71,7 +71,7 @@ class Order:
     """Interleaves corpora by weight."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        # A branch replaces those of the corpora that it goes on with.
+        # A branch or a phase replaces those of the corpora that it goes on with.
         self.epochs = [Epochs(size, shuffle_key(seed, corpus)) for corpus, size in enumerate(sizes)]
         fractions = np.array(weights) / sum(weights)
         period = BLEND_PERIOD if len(sizes) > 1 else 1
@@ -87,6 +87,15 @@ class Order:
         """How many of the first `positions` sequences each corpus gives."""
         periods, slot = divmod(positions, len(self._corpus_at))
         return periods * self._taken_before[-1] + self._taken_before[slot]
+
+    def passes(self, positions: int) -> list[float]:
+        """How many epochs of each corpus have been read by then."""
+        passes = []
+        for epochs, draws in zip(self.epochs, self.taken(positions), strict=True):
+            epoch, place = (int(column[0]) for column in epochs.epoch_and_place(np.array([draws])))
+            lost = epochs.size - len(epochs.unread) if epoch == epochs.first_epoch and epochs.unread is not None else 0
+            passes.append(epoch + (lost + place) / epochs.size)
+        return passes
 
     def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The corpus, and the sequence in it, at each position."""

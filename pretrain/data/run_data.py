@@ -1,5 +1,6 @@
-"""The data of one run: opened, checked against the config, and ready to batch."""
+"""The data of one phase of a run: opened, checked against the config, and ready to batch."""
 
+import copy
 import functools
 import math
 import shlex
@@ -7,8 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from pretrain.common.errors import UserError
 from pretrain.common.files import user_path
@@ -23,15 +22,15 @@ from pretrain.data.token_bytes import TokenBytes
 
 ALWAYS_SCANNED_TOKENS = 2**28
 SCAN_CHUNK_TOKENS = 2**24
-# For each corpus. Every shard gets at least two.
-SAMPLED_BLOCKS = 1024
 
 
 class RunData:
-    def __init__(self, config: RunConfig, config_arguments: str | None = None) -> None:
-        """`config_arguments` is how the user named the config, for the `prepare` command in messages."""
-        self._config = config
-        self.corpora = _open_all(config, config_arguments)
+    def __init__(
+        self, config: RunConfig, config_arguments: str | None = None, opened: dict[str, Corpus] | None = None
+    ) -> None:
+        """`opened` has the corpora of other phases by their paths, and gets this one's."""
+        self.config = config
+        self.corpora = _open_all(config, config_arguments, {} if opened is None else opened)
         self._weights = [share.weight for share in config.data.shares]
         self._held_out = {"val": [corpus.validation for corpus in self.corpora]}
         if config.validation.test_split:
@@ -40,22 +39,21 @@ class RunData:
         self._check_tokenizers()
         self._check_sizes()
         self.train = self._loader([corpus.train for corpus in self.corpora], config.seed)
-        self._history = DataHistory()
         # One seed for every run, so that all are validated on the same sequences.
         # The keys are the prefixes of their metrics.
         self.held_out = {split: self._loader(streams, 0) for split, streams in self._held_out.items()}
         self.validation = self.held_out["val"]
 
-    def continue_after(self, history: DataHistory) -> None:
-        self._history = history
+    def train_after(self, history: DataHistory) -> Loader:
+        """`train`, with each corpus going on where the history leaves it."""
+        loader = copy.copy(self.train)
+        loader.order = order = copy.copy(loader.order)
+        order.epochs = list(order.epochs)
         for number, name in enumerate(corpus_names(self.corpus_fingerprints)):
             if reading := history.readings.get(name):
                 tokens = len(self.corpora[number].train)
-                self.train.order.epochs[number] = continued_epochs(reading, tokens, self._config.data.seq_len)
-
-    def position(self, tokens: int) -> int:
-        """In `train`, of the sequence that comes after this many tokens of the run."""
-        return self._history.position(tokens, self._config.data.seq_len)
+                order.epochs[number] = continued_epochs(reading, tokens, self.config.data.seq_len)
+        return loader
 
     @property
     def corpus_fingerprints(self) -> list[str]:
@@ -79,7 +77,7 @@ class RunData:
     def validation_text(self) -> str:
         """A digest of exactly the tokens that validation scores."""
         corpora = [corpus.validation_fingerprint for corpus in self.corpora]
-        scored = {split: self.held_out_sequences(split) * self._config.data.seq_len for split in self.held_out}
+        scored = {split: self.held_out_sequences(split) * self.config.data.seq_len for split in self.held_out}
         return digest([corpora, self._fractions, scored])[:16]
 
     @property
@@ -109,7 +107,7 @@ class RunData:
     def _token_bytes(self) -> TokenBytes | None:
         """None for Megatron files from elsewhere, whose tokenizer is unknown."""
         folder = self.tokenizer_folder
-        return TokenBytes(folder, self._config.model.vocab_size) if folder else None
+        return TokenBytes(folder, self.config.model.vocab_size) if folder else None
 
     @property
     def validation_sequences(self) -> int:
@@ -117,42 +115,25 @@ class RunData:
 
     def held_out_sequences(self, split: str) -> int:
         """As many as validation.tokens asks for, but never the same one twice."""
-        wanted = max(self._config.validation.tokens // self._config.data.seq_len, 1)
+        wanted = max(self.config.validation.tokens // self.config.data.seq_len, 1)
         return self.held_out[split].distinct_sequences(wanted)
 
     def held_out_batches(self, split: str, layout: Layout, data_rank: int) -> Iterator[Batch]:
-        count, size = self.held_out_sequences(split), self._config.train.global_batch_size
+        count, size = self.held_out_sequences(split), self.config.train.global_batch_size
         for start in range(0, count, size):
             yield self.held_out[split].batch(start, min(size, count - start), layout, data_rank)
 
-    def passes(self, tokens: int | None = None) -> list[float]:
-        """How many epochs of each corpus the run has gone through after `tokens`, by default its config's."""
-        order, passes = self.train.order, []
-        taken = order.taken(self.position(tokens or self._config.total_steps * self._config.tokens_per_step))
-        for epochs, draws in zip(order.epochs, taken, strict=True):
-            epoch, place = (int(column[0]) for column in epochs.epoch_and_place(np.array([draws])))
-            lost = epochs.size - len(epochs.unread) if epoch == epochs.first_epoch and epochs.unread is not None else 0
-            passes.append(epoch + (lost + place) / epochs.size)
-        return passes
-
-    def verify(self) -> None:
-        """Finds most damage before the first step. The rest is found when a batch reads it."""
-        for shards in (corpus.shards for corpus in self.corpora):
-            with ThreadPoolExecutor(HASHING_THREADS) as pool:  # each sample may wait for the disk
-                list(pool.map(Shard.verify_samples, shards, [max(SAMPLED_BLOCKS // len(shards), 2)] * len(shards)))
-
-    def scan_ids(self) -> None:
+    def scan_ids(self, corpus: Corpus) -> None:
         """Checks every ID up front, unless a large corpus has a manifest. Each batch is checked in any case."""
-        for corpus in self.corpora:
-            if corpus.tokenizer is None or len(corpus.train) <= ALWAYS_SCANNED_TOKENS:
-                for stream in (corpus.train, corpus.validation):
-                    for start in range(0, len(stream), SCAN_CHUNK_TOKENS):
-                        for span in stream.cut(start, min(start + SCAN_CHUNK_TOKENS, len(stream))):
-                            span.shard.read_ahead(span.start, span.stop)
-                            check_ids(span, self._config.model.vocab_size)
+        if corpus.tokenizer is None or len(corpus.train) <= ALWAYS_SCANNED_TOKENS:
+            for stream in (corpus.train, corpus.validation):
+                for start in range(0, len(stream), SCAN_CHUNK_TOKENS):
+                    for span in stream.cut(start, min(start + SCAN_CHUNK_TOKENS, len(stream))):
+                        span.shard.read_ahead(span.start, span.stop)
+                        check_ids(span, self.config.model.vocab_size)
 
     def _loader(self, streams: list[TokenStream], seed: int) -> Loader:
-        data, vocab_size = self._config.data, self._config.model.vocab_size
+        data, vocab_size = self.config.data, self.config.model.vocab_size
         return Loader(
             streams,
             self._weights,
@@ -163,7 +144,7 @@ class RunData:
         )
 
     def _check_tokenizers(self) -> None:
-        vocab_size = self._config.model.vocab_size
+        vocab_size = self.config.model.vocab_size
         for corpus in self.corpora:
             if corpus.tokenizer is None:
                 continue
@@ -180,7 +161,7 @@ class RunData:
                 )
 
     def _check_sizes(self) -> None:
-        config = self._config
+        config = self.config
         for corpus, weight in zip(self.corpora, self._weights, strict=True):
             needed = max(round(config.train.global_batch_size * weight / sum(self._weights)), 1)
             if sequences_in(corpus.train, config.data.seq_len) < needed:
@@ -203,11 +184,12 @@ class RunData:
                     )
 
 
-def _open_all(config: RunConfig, config_arguments: str | None) -> list[Corpus]:
+def _open_all(config: RunConfig, config_arguments: str | None, opened: dict[str, Corpus]) -> list[Corpus]:
     corpora, missing = [], {}
     for path in (user_path(share.path) for share in config.data.shares):
         try:
-            corpora.append(open_corpus(path, config.data.validation_fraction))
+            opened[str(path)] = opened.get(str(path)) or open_corpus(path, config.data.validation_fraction)
+            corpora.append(opened[str(path)])
         except MissingData as error:
             missing[path] = str(error)
     if not missing:

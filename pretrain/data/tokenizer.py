@@ -224,6 +224,9 @@ def disagreement(first: TokenizerFiles, second: TokenizerFiles) -> str | None:
 class Encoder:
     """Both libraries release the GIL while they encode, so threads can share one encoder."""
 
+    # Whether it marks tokens that are not learnt.
+    has_marks = False
+
     def __init__(self, files: TokenizerFiles) -> None:
         self._tokenizer = Tokenizer.from_str(files[DEFINITION].decode())
         self._tokenizer.encode_special_tokens = True

@@ -39,7 +39,15 @@ def load_for_evaluation(name: str, out: Path, dtype: str | None) -> Loaded:
         make_room(out / OWN_EXPORT, [user_path(name), *_scored_earlier(out)])
         export(name, out / OWN_EXPORT, overwrite=True)
         name = str(out / OWN_EXPORT)
-    loaded = load_model(name, dtype=dtype)
+    return _load(name, dtype, gpu=0)
+
+
+def copy_for_evaluation(loaded: Loaded, dtype: str | None, gpu: int) -> Loaded:
+    return _load(str(loaded.folder), dtype, gpu)
+
+
+def _load(name: str, dtype: str | None, gpu: int) -> Loaded:
+    loaded = load_model(name, dtype=dtype, gpu=gpu)
     if hasattr(loaded.model.config, "pretrain_version"):  # a benchmark's text is text, as a training document's is
         loaded.tokenizer.split_special_tokens = True
     return loaded

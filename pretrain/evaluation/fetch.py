@@ -12,7 +12,7 @@ from pretrain.common.errors import UserError
 from pretrain.common.files import write_text
 from pretrain.data import hub
 from pretrain.evaluation.splitter import fetch_splitter
-from pretrain.evaluation.tasks import scored_split, stock_settings
+from pretrain.evaluation.tasks import example_split, scored_split, stock_settings
 from pretrain.evaluation.text_digests import ESSAYS_FILE
 from pretrain.report.results import PAPER_SUITE
 
@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 ESSAYS = "baber/paul_graham_essays"
 
 
-def fetch_evaluation_data(folder: Path, tasks: Sequence[str] = PAPER_SUITE) -> None:
+def fetch_evaluation_data(folder: Path, tasks: Sequence[str] = PAPER_SUITE, few_shot: bool = False) -> None:
     """Each file appears whole, and one that is there is not fetched again."""
     manager = TaskManager()
     for task in tasks:
         settings = stock_settings(manager, task)
-        split = scored_split(settings)
-        fetch_split(settings["dataset_path"], settings.get("dataset_name"), split, folder / task / f"{split}.jsonl")
+        for split in filter(None, [scored_split(settings), example_split(settings) if few_shot else None]):
+            fetch_split(settings["dataset_path"], settings.get("dataset_name"), split, folder / task / f"{split}.jsonl")
     fetch_split(ESSAYS, None, "train", folder / ESSAYS_FILE)
     fetch_splitter(folder)
 

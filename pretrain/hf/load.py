@@ -34,7 +34,9 @@ class Loaded(NamedTuple):
             raise UserError(f"This model has only {self.context:,} positions, but {tokens:,} are needed.")
 
 
-def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype: str | None = None) -> Loaded:
+def load_model(
+    name: str, *, tables: str = "device", recall: bool = False, dtype: str | None = None, gpu: int = 0
+) -> Loaded:
     folder = hub.model_folder(name)
     options, origin = _checked_options(folder, tables, recall), verified_origin(folder)
 
@@ -52,7 +54,7 @@ def load_model(name: str, *, tables: str = "device", recall: bool = False, dtype
         raise UserError(f"{name} lacks the tensor {min(report['missing_keys'])}. Copy or export the model again.")
     if on_gpu:
         _avoid_cudnn(model.base_model)
-    return Loaded(model.cuda() if on_gpu else model, tokenizer, folder, origin)
+    return Loaded(model.cuda(gpu) if on_gpu else model, tokenizer, folder, origin)
 
 
 def _avoid_cudnn(decoder: Any) -> None:

@@ -1,6 +1,7 @@
 """Process groups. Tensor-parallel ranks are neighbours, so that they share a node."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,6 +48,11 @@ class ProcessGroups:
         # One for each thread, because the loop, the loader and the background save must not interleave collectives.
         for_host = "gloo" if dist.get_backend() == "nccl" else None
         self.host, self.loading, self.saving = (_own_group(_neighbours(world), for_host) for _ in range(3))
+
+    def from_rank_0(self, value: Any) -> Any:
+        """Collective, for the main thread."""
+        dist.broadcast_object_list(held := [value], src=0, group=self.host)
+        return held[0] if dist.get_rank() else value
 
     def backbone_mesh(self, device: torch.device) -> DeviceMesh:
         return self._mesh(self.shards, self._backbone_ranks, device)

@@ -63,6 +63,18 @@ class ChunkedLoss:
         return torch.cat([self._chunk(part, wanted)[0] for part, wanted in chunks]).view_as(targets)
 
     @torch.no_grad()
+    def per_token_and_hits(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Also whether each target has the highest logit. Both are flat."""
+        losses, hits = [], []
+        for part, wanted in zip(self._split(hidden), self._split(targets), strict=True):
+            loss, logits, normaliser = self._chunk(part, wanted)
+            highest = _widened(logits, self._real).amax(1)
+            dist.all_reduce(highest, dist.ReduceOp.MAX, self._group)
+            losses.append(loss)
+            hits.append(loss <= normaliser - highest)
+        return torch.cat(losses), torch.cat(hits)
+
+    @torch.no_grad()
     def total_and_gradient(self, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The summed loss, and the gradient of `scale` times it for `hidden`. The weight's is added to its `grad`."""
         hidden_gradient = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
-from pretrain.config.layout import Layout, expert_sizes
+from pretrain.config.layout import Layout, expert_sizes, layout_for
 from pretrain.config.load import as_overrides, with_changes
 from pretrain.config.schema import RunConfig
 from pretrain.plan.layouts import differences, fits, offload_change, splits
@@ -13,6 +13,12 @@ from pretrain.plan.memory import Machine, overflow
 
 def memory_advice(config: RunConfig, layout: Layout, machine: Machine) -> str | None:
     """Why the run does not fit and what to change, or None if it fits."""
+    if config.data.phases:
+        advice = {
+            n: memory_advice(own, layout_for(own, layout.ranks, machine.ranks_on_host), machine)
+            for n, own in config.by_phase.items()
+        }
+        return next((f"In phase {number} (data.phases): {text}" for number, text in advice.items() if text), None)
     if (excess := overflow(config, layout, machine)) is None:
         return None
     fixes: list[str] = []

@@ -3,9 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+from pretrain.checkpoint.store import TrainState
 from pretrain.common.files import user_path
 from pretrain.config.fp8 import require_fp8_device
 from pretrain.config.layout import layout_for
+from pretrain.config.load import with_changes
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData, open_corpus
 from pretrain.model.spec.counts import active_parameters, count_parameters
@@ -17,6 +19,7 @@ from pretrain.plan.host_work import launches
 from pretrain.plan.step_time import StepModel
 from pretrain.plan.table_reads import step_rows
 from pretrain.plan.traffic import traffic_bytes
+from pretrain.runs.schedule import Schedule
 
 
 class Cluster(NamedTuple):
@@ -28,8 +31,27 @@ class Cluster(NamedTuple):
 
 
 def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dict[str, Any]:
+    """With phases, it is the first one's apart from the totals, and `phases` has the plan of each."""
+    if not config.data.phases:
+        return _plan_of_phase(config, cluster, speeds)
+    layout_for(config, cluster.gpus, cluster.gpus_per_node)
+    phases: list[dict[str, Any]] = []
+    for number, own in _as_runs(config).items():
+        about = {"phase": number, "seq_len": own.data.seq_len, "global_batch_size": own.train.global_batch_size}
+        phases.append(about | _plan_of_phase(own, cluster, speeds))
+    hours, passes = speeds and sum(phase["hours"] for phase in phases), dict[str, float | None]()
+    for path, count in (entry for phase in phases for entry in phase["passes"].items()):
+        passes[path] = count and count + (passes.get(path) or 0)
+    advice = [f"In phase {phase['phase']} (data.phases): {phase['advice']}" for phase in phases if phase["advice"]]
+    totals = {"steps": config.total_steps, "tokens": config.total_tokens, "hours": hours, "passes": passes}
+    speed = config.total_tokens / hours / 3600 if hours else None
+    verdict = {"fits": not advice, "advice": "\n".join(advice) or None}
+    return phases[0] | totals | verdict | {"tokens_per_second": speed, "phases": phases}
+
+
+def _plan_of_phase(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dict[str, Any]:
     layout, count = layout_for(config, cluster.gpus, cluster.gpus_per_node), count_parameters(config.model.architecture)
-    gpu, tokens = GPUS.get(cluster.kind), config.total_steps * config.tokens_per_step
+    gpu, tokens = GPUS.get(cluster.kind), config.total_tokens
     require_fp8_device(config, gpu.generation if gpu else None)
     device_bytes = int(gpu.memory_gib * memory.GIB) if gpu else None
     machine = memory.Machine(device_bytes, int(cluster.host_gib * memory.GIB), cluster.gpus_per_node)
@@ -66,6 +88,19 @@ def make_plan(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -> dic
         "fastest": speeds and _fastest(config, cluster, speeds, machine),
         "fits": advice is None,
         "advice": advice,
+    }
+
+
+def predicted_hours(config: RunConfig, cluster: Cluster, speeds: Speeds) -> float:
+    return sum(predict(phase, cluster, speeds)["hours"] for phase in _as_runs(config).values())
+
+
+def _as_runs(config: RunConfig) -> dict[int, RunConfig]:
+    """Each phase that gets a step, as a run of its own length."""
+    ends = Schedule(config, TrainState()).phase_ends()
+    return {
+        number: with_changes(config.by_phase[number], {"train.steps": end - start})
+        for (number, end), start in zip(ends.items(), (0, *ends.values()), strict=False)
     }
 
 

@@ -96,6 +96,12 @@ def metric_label(metric: str, filter_name: str = "none") -> str:
     return metric + (f" ({filter_name})" if filter_name != "none" else "")
 
 
+def metric_key(label: str) -> str:
+    """As lm-eval's results spell it."""
+    metric, _, filter_name = label.removesuffix(")").partition(" (")
+    return f"{metric},{filter_name or 'none'}"
+
+
 def score(results: dict[str, Any], task: str, metric: str, filter_name: str = "none") -> Score | None:
     """Accuracies are in per cent."""
     value, error = (results.get(task, {}).get(f"{metric}{suffix},{filter_name}") for suffix in ("", "_stderr"))

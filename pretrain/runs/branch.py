@@ -1,5 +1,6 @@
 """`train.branch_from`: what a new run takes over from another's checkpoint. Nothing here writes."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,14 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
-from pretrain.checkpoint.store import Branch, CheckpointMetadata
+from pretrain.checkpoint.store import Branch, CheckpointMetadata, TrainState
 from pretrain.common.errors import UserError
 from pretrain.common.files import user_path
 from pretrain.common.provenance import CODE_SUFFIX, DATA_CHECKSUM, Origin, differences, indented, require_same
 from pretrain.config.effects import ROPE_SETTINGS, fixed_settings
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import is_run
-from pretrain.data.history import DataHistory
+from pretrain.data.phases import DATA_KEYS, PhasedData, origin_in_phase, up_to_phase
+from pretrain.data.place import DataPlace
 from pretrain.data.run_data import RunData
 from pretrain.runs.divergence import require_not_ruined
 from pretrain.runs.records import METRICS, Record, read_records
@@ -30,7 +32,7 @@ RATE_JUMP = 2
 
 class BranchStart(NamedTuple):
     checkpoint: Path
-    # The parent's state and config, with the branch's origin, changes and ancestry.
+    # The parent's state and last phase, with the branch's origin, changes, ancestry and place in the data.
     metadata: CheckpointMetadata
     # The parent's, up to the checkpoint.
     records: list[Record]
@@ -51,35 +53,44 @@ def require_apart(config: RunConfig) -> None:
             raise UserError(f"A branch needs a directory outside its parent's, {parent}. Add --set run_dir=NEW_DIR")
 
 
-def check_branch(config: RunConfig, run_data: RunData) -> tuple[Path, CheckpointMetadata]:
+def check_branch(config: RunConfig, data: PhasedData) -> tuple[Path, CheckpointMetadata]:
     """All that can be known without torch, and without reading the checkpoint's tensors."""
     checkpoint = _named_checkpoint(config)
     if not store.has_sound_description(checkpoint):
         raise UserError(f"The checkpoint {checkpoint} is damaged. Branch from another one.")
     saved = store.read_metadata(checkpoint)
-    ours = {key: value for key, value in fixed_settings(config).items() if key not in ROPE_SETTINGS}
-    if run_data.fingerprint != saved.origin["data fingerprint"] and run_data.tokenizer_fingerprint:
-        ours["tokenizer"] = run_data.tokenizer_fingerprint
-    theirs = fixed_settings(saved.config) | {key: value for key, value in saved.origin.items() if value}
-    if lines := differences(theirs, ours, THEN, NOW):
-        raise UserError(
-            f"This config cannot branch from {checkpoint}:{indented(lines)}\nA branch keeps its parent's model, seed, "
-            "optimizer and tokenizer. To take only the weights, export them and use train.init_from."
-        )
+    require_same_kind(config, data, saved.config, saved.origin, checkpoint)
     if parent := _run_of(checkpoint):
         require_not_ruined(
             parent, saved, "To go on from these weights deliberately, copy the checkpoint out of its run."
         )
-    step, schedule = saved.train_state.step, Schedule(config, continued_state(saved, config))
-    if schedule.stop_step <= step:
-        cure = "Raise train.steps or train.tokens, which count the parent's too"
-        cure = "Add --set train.stop_at_step=null" if schedule.last_step > step else cure
-        raise UserError(f"{checkpoint} is at step {step}, so this branch would have no step to take. {cure}")
+    require_steps_left(config, continued_state(saved, config), checkpoint)
     return checkpoint, saved
 
 
-def open_branch(config: RunConfig, run_data: RunData, origin: Origin) -> BranchStart:
-    checkpoint, saved = check_branch(config, run_data)
+def require_same_kind(config: RunConfig, data: PhasedData, parent: RunConfig, origin: Origin, source: Path) -> None:
+    """`origin` is the parent's."""
+    ours = {key: value for key, value in fixed_settings(config).items() if key not in ROPE_SETTINGS}
+    if data.first.fingerprint != origin["data fingerprint"] and data.first.tokenizer_fingerprint:
+        ours["tokenizer"] = data.first.tokenizer_fingerprint
+    theirs = fixed_settings(parent) | {key: value for key, value in origin.items() if value}
+    if lines := differences(theirs, ours, THEN, NOW):
+        raise UserError(
+            f"This config cannot branch from {source}:{indented(lines)}\nA branch keeps its parent's model, seed, "
+            "optimizer and tokenizer. To take only the weights, export them and use train.init_from."
+        )
+
+
+def require_steps_left(config: RunConfig, state: TrainState, source: Path) -> None:
+    step, schedule = state.step, Schedule(config, state)
+    if schedule.stop_step <= step:
+        cure = "Raise train.steps or train.tokens, which count the parent's too"
+        cure = "Add --set train.stop_at_step=null" if schedule.last_step > step else cure
+        raise UserError(f"{source} is at step {step}, so this branch would have no step to take. {cure}")
+
+
+def open_branch(config: RunConfig, data: PhasedData, origin: Origin) -> BranchStart:
+    checkpoint, saved = check_branch(config, data)
     if problem := store.damage(checkpoint):
         require_still_there(checkpoint)
         raise UserError(f"The checkpoint {checkpoint} is damaged: {problem}. Branch from another one.")
@@ -93,24 +104,31 @@ def open_branch(config: RunConfig, run_data: RunData, origin: Origin) -> BranchS
         parent_id=read_status(parent).get("id") if parent else None,
         step=step,
         state=store.state_digest(checkpoint),
-        data=_data_history(saved, config, run_data),
     )
-    changes = [f"after step {step}, {change}" for change in _changes(saved, config, origin)]
+    phase = config.pace.phase_after(saved.train_state.tokens)
+    changes = [f"after step {step}, {change}" for change in _changes(saved, config, origin, phase)]
     log.info("Branching from %s%s", checkpoint, f", with these changes:{indented(changes)}" if changes else ".")
-    inherited = {
-        key: value for key, value in saved.origin.items() if key not in (DATA_CHECKSUM, *changeable_code(saved.origin))
-    }
+    replaced = (*DATA_KEYS, *changeable_code(saved.origin))
+    inherited = {key: value for key, value in up_to_phase(saved.origin, 1).items() if key not in replaced}
     metadata = CheckpointMetadata(
-        saved.train_state, saved.config, {**inherited, **origin}, [*saved.changes, *changes], branch
+        dataclasses.replace(saved.train_state, branched_at=step),
+        saved.phase_config,
+        {**inherited, **origin},
+        [*saved.changes, *changes],
+        branch,
+        place=_place_in(data.phases[phase], phase, saved),
+        recent=saved.recent,
     )
     records = read_records(parent / METRICS).sound if parent else []
     records = [record for record in records if 0 < record.get("step", 0) <= step]
     rate, last_rate = (
-        Schedule(config, continued_state(saved, config)).lr(step + 1),
+        Schedule(config, continued_state(metadata, config)).lr(step + 1),
         records[-1].get("lr") if records else None,
     )
     if changes and isinstance(last_rate, float) and rate > RATE_JUMP * last_rate:
-        log.warning("The learning rate jumps from %.3g to %.3g, with no warm-up.", last_rate, rate)
+        log.warning(
+            "The learning rate jumps from %.3g to %.3g. optimizer.rewarm_steps would warm it up.", last_rate, rate
+        )
     return BranchStart(checkpoint, metadata, records)
 
 
@@ -191,14 +209,17 @@ def _run_of(checkpoint: Path) -> Path | None:
     return run if checkpoint.parent.name == "checkpoints" and is_run(run) else None
 
 
-def _changes(saved: CheckpointMetadata, config: RunConfig, origin: Origin) -> list[str]:
+def _changes(saved: CheckpointMetadata, config: RunConfig, origin: Origin, phase: int) -> list[str]:
     def settings(run: RunConfig, made_from: Origin) -> dict[str, Any]:
         rope = {key: fixed_settings(run)[key] for key in ROPE_SETTINGS}
         return recipe_of(run, made_from) | rope | {"data": made_from["data fingerprint"]}
 
-    before, after = settings(saved.config, saved.origin), settings(config, origin)
-    if before["data"] == after["data"] and DATA_CHECKSUM in saved.origin:
-        before["data"], after["data"] = saved.origin[DATA_CHECKSUM], origin.get(DATA_CHECKSUM)
+    theirs, ours = origin_in_phase(saved.origin, saved.place.phase), origin_in_phase(origin, phase)
+    # The parent's own re-warming is no part of this branch's.
+    before = settings(saved.phase_config, theirs) | {"optimizer.rewarm_steps": 0}
+    after = settings(config.by_phase[phase], ours)
+    if before["data"] == after["data"] and DATA_CHECKSUM in theirs:
+        before["data"], after["data"] = theirs[DATA_CHECKSUM], ours.get(DATA_CHECKSUM)
     changes = differences(before, after, "before", "after")
     if budget_bends_schedule(saved, config):
         first, second = Schedule(saved.config, saved.train_state), Schedule(config, continued_state(saved, config))
@@ -206,13 +227,14 @@ def _changes(saved: CheckpointMetadata, config: RunConfig, origin: Origin) -> li
     return changes
 
 
-def _data_history(saved: CheckpointMetadata, config: RunConfig, run_data: RunData) -> DataHistory:
-    history = saved.branch.data if saved.branch else DataHistory()
-    is_same_data = saved.origin["data fingerprint"] == run_data.fingerprint
-    if is_same_data and saved.config.data.seq_len == config.data.seq_len:
-        return history
-    corpora = run_data.corpus_fingerprints if is_same_data else saved.corpora or _corpora_of_older(saved)
-    return history.until(saved.train_state.tokens, saved.config, corpora)
+def _place_in(data: RunData, phase: int, saved: CheckpointMetadata) -> DataPlace:
+    """`data` and `phase` are those of the branch's first step."""
+    place, history = saved.place, saved.place.history
+    is_same_data = origin_in_phase(saved.origin, place.phase)["data fingerprint"] == data.fingerprint
+    if not (is_same_data and saved.phase_config.data.seq_len == data.config.data.seq_len):
+        corpora = data.corpus_fingerprints if is_same_data else saved.corpora or _corpora_of_older(saved)
+        history = history.until(saved.train_state.tokens + place.skipped_tokens, saved.phase_config, corpora)
+    return place.model_copy(update={"phase": phase, "history": history})
 
 
 def _corpora_of_older(saved: CheckpointMetadata) -> Sequence[str]:

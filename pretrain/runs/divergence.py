@@ -70,9 +70,13 @@ def _limit(records: Sequence[Record], vocab_size: int) -> float:
     return BLOWN_UP * max(math.log(vocab_size), first or 0)
 
 
+def has_overflowed(record: Record) -> bool:
+    return bool(record.get("skipped") and not record.get("outlier"))
+
+
 def _is_sound(record: Record, limit: float) -> bool:
     losses = [record[key] for key in ("loss", "val_loss") if key in record]
-    return not record.get("skipped") and all(_is_below(loss, limit) for loss in losses)
+    return not has_overflowed(record) and all(_is_below(loss, limit) for loss in losses)
 
 
 def _is_below(loss: float | None, limit: float) -> bool:

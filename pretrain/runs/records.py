@@ -32,6 +32,8 @@ class _Record(Stored):
     val_sources: dict[str, float | None] = {}
     test_sources: dict[str, float | None] = {}
     val_text: str = ""
+    tasks: dict[str, dict[str, float | None]] = {}
+    phase: Counter = 1
     train_seconds: float | None = None
     tokens_per_second: float | None = None
     seconds_left: Counter | None = None

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.common.errors import UserError
 from pretrain.common.provenance import CONTEXT_CODE, MODEL_CODE, SOURCE_SUFFIX, Origin, differences, indented
-from pretrain.config.effects import fixed_settings, recipe_settings
+from pretrain.config.effects import fixed_settings, phase_settings, recipe_settings
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
+from pretrain.data.phases import up_to_phase
+from pretrain.data.place import merged
 from pretrain.model.spec.plugins import OPTIMIZER, SCHEDULE
 from pretrain.runs.schedule import Schedule
 
@@ -33,7 +35,8 @@ class ResumeOptions(NamedTuple):
 def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Origin, allow_changes: bool) -> list[str]:
     """Returns a sentence for each change that makes the result differ from a fresh run's with this config."""
     run, step = config.run_path, saved.train_state.step
-    _require_same_run(saved, config, origin)
+    _require_same_run(saved, config, up_to_phase(origin, saved.place.phase))
+    require_same_past(saved, config)
     earlier, current = recipe_of(saved.config, saved.origin), recipe_of(config, origin)
     changes = differences(earlier, current, "in the checkpoint")
     if changes and not allow_changes:
@@ -53,7 +56,7 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
         return []
     if changes:
         log.warning("Continuing from step %d with changed settings:%s", step, indented(changes))
-    if config.data.seq_len != saved.config.data.seq_len:
+    if config.by_phase[saved.place.phase].data.seq_len != saved.phase_config.data.seq_len:
         log.warning(
             "A different sequence length splits and shuffles the data differently, so some text will repeat within "
             "this epoch."
@@ -70,6 +73,26 @@ def check_continuation(saved: CheckpointMetadata, config: RunConfig, origin: Ori
     elif after.last_step != before.last_step:
         log.info("The run now ends at step %d, not %d.", after.last_step, before.last_step)
     return [f"after step {step}, {change}" for change in changes]
+
+
+def require_same_past(saved: CheckpointMetadata, config: RunConfig) -> None:
+    """Phases and skipped batches may be edited freely, as long as the steps so far stay as they were."""
+    state, phase = saved.train_state, saved.place.phase
+    before_last_step, last_batch = (
+        state.tokens - saved.phase_config.tokens_per_step,
+        state.step + saved.place.skipped_batches,
+    )
+
+    def past(run: RunConfig) -> dict[str, Any]:
+        phases = phase_settings(run)[: max(phase, run.pace.phase_after(before_last_step)) - 1]
+        return {"data.phases": phases, "data.skip_batches": merged(run.data.skip_batches, last_batch)}
+
+    if lines := differences(past(saved.config), past(config), "so far", "by this config"):
+        raise UserError(
+            f"{config.run_path} is at step {state.step}, after {state.tokens:,} tokens and {last_batch} batches, and "
+            f"this config changes what it has trained on:{indented(lines)}\nChange only what comes later, or go back "
+            "to a checkpoint from before the change with --from-step."
+        )
 
 
 def changeable_code(origin: Origin) -> dict[str, Any]:

@@ -19,6 +19,10 @@ EARLY_STEPS, EARLY_SHARE = 16, 0.5
 RUINED = 1.2
 # After one of these changes the loss is on another scale.
 NEW_SCALE = re.compile(r"after step (\d+), (data|train\.global_batch_size|model\.rope)")
+# A rate that rises again takes the loss with it, so only a sudden rise counts until twice the steps of that warm-up.
+REWARMING = re.compile(r"after step (\d+), optimizer\.rewarm_steps: 0 before, (\d+) after")
+# A spike of fewer steps is only a hard batch.
+LASTING_STEPS = 2
 
 
 @dataclass
@@ -47,9 +51,12 @@ class SpikeFinder:
         # Of the weights that are known to give a loss near the lowest level.
         self.last_sound_step = 0
         self._new_scales = {int(found[1]) + 1 for change in changes if (found := NEW_SCALE.match(change))}
+        rewarmings = [(int(found[1]), int(found[2])) for change in changes if (found := REWARMING.match(change))]
+        self._rewarming = [range(step + 1, step + 2 * length + LEVEL_STEPS) for step, length in rewarmings]
+        self._phase = 1
         self._recent: deque[float] = deque(maxlen=LEVEL_STEPS)
         self._differences: deque[float] = deque(maxlen=NOISE_STEPS)
-        self._lowest, self._noise, self._steps_in_spike = math.inf, 0.0, 0
+        self._lowest, self._noise, self.steps_in_spike = math.inf, 0.0, 0
         for record in records:
             self.add(record)
 
@@ -61,26 +68,32 @@ class SpikeFinder:
         """How many times its level before the spike the loss now is. It is 1 outside a spike."""
         if self.ongoing is None:
             return 1.0
-        return statistics.median(list(self._recent)[-min(self._steps_in_spike, 3) :]) / max(self.ongoing.before, 1.0)
+        return statistics.median(list(self._recent)[-min(self.steps_in_spike, 3) :]) / max(self.ongoing.before, 1.0)
 
     def add(self, record: Record) -> None:
         if "loss" not in record or "step" not in record:
             return
         step, loss = record["step"], record["loss"]
-        if step in self._new_scales and self.ongoing is None:
-            self._forget_levels()
+        is_new_scale, self._phase = (
+            step in self._new_scales or record.get("phase", 1) != self._phase,
+            record.get("phase", 1),
+        )
+        if is_new_scale and (self.steps_in_spike < LASTING_STEPS or self.times_its_best() <= RUINED):
+            self._start_anew(step)
         if loss is None or not math.isfinite(loss):
             return  # the update was skipped, so the weights are those of the next step that has a loss
         previous = self._recent[-1] if self._recent else loss
         self._recent.append(loss)
         level, spike = statistics.median(self._recent), self.ongoing
+        if not spike and any(step in steps for steps in self._rewarming):
+            self._lowest = level
         if spike:
-            spike.peak, self._steps_in_spike = max(spike.peak, loss), self._steps_in_spike + 1
+            spike.peak, self.steps_in_spike = max(spike.peak, loss), self.steps_in_spike + 1
             if not (self._is_raised(level, GRADUAL) or self._is_raised(loss, GRADUAL)):
                 spike.recovered_at = step
         elif self._is_raised(loss, SUDDEN) or self._is_raised(level, GRADUAL):
             self._begin_spike(min(self.last_sound_step + 2, step))
-            self._steps_in_spike = 1
+            self.steps_in_spike = 1
         elif not self._is_raised(level, SUSPECT):
             self._note_difference(loss - previous, step)
             self._lowest = level if len(self._recent) < LEVEL_STEPS else min(self._lowest, level)
@@ -95,7 +108,9 @@ class SpikeFinder:
         else:
             self.spikes.append(Spike(step, self._lowest, max(self._recent)))
 
-    def _forget_levels(self) -> None:
+    def _start_anew(self, step: int) -> None:
+        if spike := self.ongoing:
+            spike.recovered_at = step
         self._recent.clear()
         self._differences.clear()
         self._lowest, self._noise = math.inf, 0.0

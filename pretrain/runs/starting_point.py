@@ -12,7 +12,7 @@ from pretrain.config.schema import RunConfig
 from pretrain.config.stored import starts_of
 from pretrain.runs.identity import identity_differences, identity_of
 from pretrain.runs.resume import START_AGAIN
-from pretrain.runs.status import stored_config
+from pretrain.runs.status import requested_config
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def find_checkpoint(run: Path, status: dict[str, Any], from_step: int | None) ->
 
 def is_plain_retry(config: RunConfig, origin: Origin, status: dict[str, Any]) -> bool:
     """For a run without a checkpoint: whether this launch would only write the same metrics again."""
-    before, has_ended = stored_config(config.run_path), status.get("state") in ("finished", "stopped", "interrupted")
+    before, has_ended = requested_config(config.run_path), status.get("state") in ("finished", "stopped", "interrupted")
     if before is None:
         return False
     lines = identity_differences(identity_of(before, status.get("made_from", {})), identity_of(config, origin))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pretrain.checkpoint import store
+from pretrain.checkpoint.store import Rewind
 from pretrain.common.errors import UserError
 from pretrain.common.json_files import NewerFormat, Stored, read_stored
 from pretrain.common.provenance import SOURCE_SUFFIX
@@ -13,10 +14,11 @@ from pretrain.config.load import read_config
 from pretrain.config.plugin_digest import stored_plugin_origin
 from pretrain.config.plugin_files import PLUGINS_FOLDER
 from pretrain.config.schema import RUN_FORMAT_VERSION, RunConfig
-from pretrain.runs.divergence import diverged_at
+from pretrain.runs.divergence import diverged_at, has_overflowed
 from pretrain.runs.lock import is_locked
 from pretrain.runs.records import METRICS, last_record, read_records
 from pretrain.runs.retention import checkpoint_before, guarded_spikes
+from pretrain.runs.rewinds import without_rewinds
 from pretrain.runs.spikes import Spike
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,12 @@ class _Size(Stored, extra="forbid"):
     flops_per_token: float
 
 
+class _SlowRank(Stored):
+    rank: int
+    node: str
+    share: float
+
+
 class _Status(Stored):
     state: Literal["running", "finished", "stopped", "interrupted", "failed", "diverged"]
     id: str = ""
@@ -66,6 +74,10 @@ class _Status(Stored):
     branch: _Branch | None = None
     spikes: list[_Spike] = []
     size: _Size | None = None
+    rewinds: list[Rewind] = []
+    # Set from the decision to go back until the later steps have been set aside.
+    is_rewinding: bool = False
+    slow_ranks: list[_SlowRank] = []
 
 
 def read_status(run: Path) -> dict[str, Any]:
@@ -86,15 +98,31 @@ def spikes_of(status: dict[str, Any]) -> list[Spike]:
     return [Spike(own["step"], own["before"], own["peak"], own["recovered_at"]) for own in status.get("spikes", ())]
 
 
+def rewinds_of(status: dict[str, Any]) -> list[Rewind]:
+    return [Rewind(**rewind) for rewind in status.get("rewinds", ())]
+
+
+def rewind_phrase(rewind: Rewind) -> str:
+    first, last = rewind.batches
+    return (
+        f"went back to step {rewind.to_step:,} after a spike at step {rewind.spike_step:,}, and passes over batches "
+        f"{first:,} to {last:,}"
+    )
+
+
+def slow_phrase(rank: int, node: str, share: float) -> str:
+    return f"Rank {rank} on {node} is slow: the others wait for it {share:.0%} of the time."
+
+
 def spike_notes(run: Path, status: dict[str, Any]) -> list[str]:
-    """A sentence about the worst spike and the latest ones, with the checkpoint that is kept for each."""
+    """A sentence about each rewind, the worst spike and the latest ones, with the checkpoint that is kept for each."""
     spikes, notes = spikes_of(status), []
     for spike in guarded_spikes(spikes):
         step = checkpoint_before(spike.last_sound_step, store.checkpoints_in(run))
         notes.append(f"{run.name} has {spike}." + (f" The checkpoint before it is of step {step}." if step else ""))
     if len(spikes) > len(notes):
         notes.append(f"{run.name} has {len(spikes)} spikes in all, which its {STATUS} lists.")
-    return notes
+    return notes + [f"{run.name} {rewind_phrase(rewind)}." for rewind in rewinds_of(status)]
 
 
 def stored_config(run: Path) -> RunConfig | None:
@@ -102,6 +130,12 @@ def stored_config(run: Path) -> RunConfig | None:
     with suppress(UserError, FileNotFoundError):
         return read_config(run / "config.json")
     return None
+
+
+def requested_config(run: Path) -> RunConfig | None:
+    """The stored one, without the batches that the run's rewinds have added to it."""
+    config = stored_config(run)
+    return config and without_rewinds(config, rewinds_of(read_status(run)))
 
 
 def state_phrase(status: dict[str, Any]) -> str:
@@ -145,7 +179,7 @@ def _upgraded(run: Path, status: dict[str, Any]) -> dict[str, Any]:
     if (
         config
         and has_ended
-        and ((last := last_record(run)).get("skipped") or diverged_at([last], config.model.vocab_size) is not None)
+        and (has_overflowed(last := last_record(run)) or diverged_at([last], config.model.vocab_size) is not None)
     ):
         step = diverged_at(read_records(run / METRICS).sound, config.model.vocab_size)
     return status | {"state": "diverged", "diverged_at": step} if step is not None or status.get("diverged") else status

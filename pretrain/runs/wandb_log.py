@@ -13,11 +13,14 @@ from pretrain.common.errors import UserError
 from pretrain.common.files import write_json
 from pretrain.common.json_files import Stored, read_stored
 from pretrain.config.schema import RunConfig
+from pretrain.runs.events import Event
 from pretrain.runs.records import Record
 
 log = logging.getLogger(__name__)
 
-FINISH_SECONDS = 30
+FINISH_SECONDS, FAILING_SECONDS = 30, 8
+ALERT_LEVELS = {"crash": "ERROR", "not_requeued": "ERROR", "end": "INFO"}
+MAX_ALERT_CHARACTERS = 4000
 LOGGED = "logged.json"
 
 
@@ -63,6 +66,7 @@ class WandbLog:
         """`earlier` has the steps so far, of which W&B gets those that it lacks. A branch's include its parent's."""
         self._branch = branch
         self._records: queue.Queue[Record | None] = queue.Queue()
+        self._exit_code = 0
         self._thread = threading.Thread(target=self._forward, args=(config, run_id, earlier), daemon=True)
         if config.wandb.mode != "disabled":
             self._thread.start()
@@ -71,10 +75,14 @@ class WandbLog:
         if self._thread.is_alive():
             self._records.put(record)
 
-    def finish(self) -> None:
+    def alert(self, event: Event) -> None:
+        self.log({"event": event})
+
+    def finish(self, exit_code: int = 0) -> None:
         if self._thread.is_alive():
+            self._exit_code = exit_code
             self._records.put(None)
-            self._thread.join(FINISH_SECONDS)
+            self._thread.join(FAILING_SECONDS if exit_code else FINISH_SECONDS)
 
     def _forward(self, config: RunConfig, run_id: str, earlier: Sequence[Record]) -> None:
         try:
@@ -100,11 +108,17 @@ class WandbLog:
             # After a resume, `run.step` starts from 0, but the server's summary has the last step that it got.
             step = offline.step if offline else run.summary.get("_step", 0)
             for record in itertools.chain(earlier, iter(self._records.get, None)):
-                if record["step"] > step:
+                if event := record.get("event"):
+                    # W&B drops an alert whose title it has seen within a minute.
+                    title = f"{event['kind']} at {event['time']}"
+                    level = "ERROR" if event.get("failed") else ALERT_LEVELS.get(event["kind"], "WARN")
+                    run.alert(title, event["text"][:MAX_ALERT_CHARACTERS], level)
+                elif record["step"] > step:
                     run.log(_flattened(record), step=(step := record["step"]), commit=True)
-            run.finish()
+            run.finish(self._exit_code)
             wandb.teardown()
-            if offline:
+            # The steps since the last checkpoint will be run again after a failure.
+            if offline and not self._exit_code:
                 offline.note(step)
         except Exception as error:
             log.warning(

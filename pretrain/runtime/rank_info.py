@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,6 +44,11 @@ class RankInfo:
     def export(self) -> None:
         """DeepSpeed reads these, and srun sets none of them."""
         os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.ranks), LOCAL_RANK=str(self.local_rank))
+
+
+def node_name() -> str:
+    """As Slurm calls this machine, which need not be its host name."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def _is_one_machine(environment: Mapping[str, str], ranks: str) -> bool | None:

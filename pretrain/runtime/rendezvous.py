@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from pretrain.common.errors import UserError
-from pretrain.runtime.rank_info import RankInfo
+from pretrain.runtime.rank_info import RankInfo, node_name
 
 JOIN_TIMEOUT_SECONDS = 600
 HANDSHAKE_SECONDS = 5
@@ -32,7 +32,7 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, LOST_NODE_MILLISECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection, self._unread = connection, b""
-        self.host = socket.gethostname()
+        self.host, self.node = socket.gethostname(), node_name()
 
     @property
     def local_address(self) -> str:
@@ -96,7 +96,8 @@ def _accept(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> dict
                     channel = Channel(listener.accept()[0])
                     handshake = (channel.receive() or [{}])[0]
                     if handshake.get("job") == job and handshake.get("rank") in missing:
-                        channel.host, channels[handshake["rank"]] = handshake["host"], channel
+                        channel.host, channel.node = handshake["host"], handshake["node"]
+                        channels[handshake["rank"]] = channel
                         channel.send(welcome=job)
                     else:
                         channel.close()
@@ -126,7 +127,7 @@ def _call(info: RankInfo, job: str, still_waiting: Callable[[], bool]) -> Channe
     while still_waiting():
         with suppress(OSError):
             channel = Channel(socket.create_connection((address_of_rank_0(info), info.port), HANDSHAKE_SECONDS))
-            channel.send(job=job, rank=info.rank, host=channel.host)
+            channel.send(job=job, rank=info.rank, host=channel.host, node=channel.node)
             if channel.receive_exactly(welcome=job):
                 return channel
             channel.close()

@@ -3,7 +3,6 @@
 Collectives cannot do this, because a rank that waits in one never learns why its peer is not coming.
 """
 
-import errno
 import os
 import queue
 import selectors
@@ -12,19 +11,31 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from pretrain.common.errors import UserError, is_transient
-from pretrain.runtime.rank_info import RankInfo
+from pretrain.common.errors import UserError, is_disk_full, is_transient
+from pretrain.runtime.evidence import Evidence
+from pretrain.runtime.rank_info import RankInfo, node_name
 from pretrain.runtime.rendezvous import LOOPBACK, Channel
+from pretrain.runtime.waiting import is_waiting_for_peers
 
 TICK_SECONDS = 0.5
 # A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
 PEER_ERROR_DELAY_SECONDS = 1.0
 ANSWER_SECONDS = 8.0
 SILENT_TICKS = 6
+# How long the others wait while rank 0 reports the end.
+ENDING_MINUTES = 1
+
+
+class Ending(NamedTuple):
+    # 1 for what need not happen again, and 2 for a user's mistake.
+    code: int
+    message: str = ""
+    # The nodes of the ranks that died, hung or crashed.
+    nodes: Sequence[str] = ()
 
 
 class Watchdog:
@@ -37,13 +48,20 @@ class Watchdog:
         # Counted in ticks, not by the clock, so that a job that was suspended whole does not look stalled.
         self._tick = self._progress_tick = 0
         self._stall_minutes = float("inf")
-        # Rank 0 calls these with the exit code, however the job ends.
-        self.on_exit: list[Callable[[int], object]] = []
+        # Rank 0 calls these however the job ends. If it is lost, rank 1 calls the others in its place.
+        self.on_exit: list[Callable[[Ending], object]] = []
+        self.on_loss_of_rank_0: list[Callable[[Ending], object]] = []
+        self.evidence = Evidence(info.rank)
+        self.nodes = {info.rank: node_name()} | {rank: channel.node for rank, channel in channels.items() if rank}
+        # By rank, the last tick at which it was waiting for the others.
+        self._waited_at = dict.fromkeys([info.rank, *channels], 0)
+        self._rank_0_is_ending = False
         threading.Thread(target=self._watch, daemon=True).start()
 
     def hosts(self) -> list[str]:
         """Each rank's host. Collective."""
         others = [self._channels[rank].host for rank in sorted(self._channels)]
+        self.nodes[0] = self.broadcast(node_name())
         return self.broadcast([socket.gethostname(), *others])
 
     def is_on_one_machine(self) -> bool:
@@ -73,13 +91,18 @@ class Watchdog:
         self._progress_tick = self._tick
         self._stall_minutes = stall_minutes or self._stall_minutes
 
+    def excuse(self) -> None:
+        """Rank 0 is waiting on purpose, so no rank has stalled."""
+        self.heartbeat()
+        for channel in self._channels.values():
+            channel.send(excused=True)
+
     def run(self, work: Callable[[], None]) -> NoReturn:
         try:
             work()
         except (UserError, OSError) as error:
-            if isinstance(error, UserError) or error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT):
-                # A Slurm job is requeued after 1, and not after 2.
-                self._fail(1 if is_transient(error) else 2, f"Error: {error}")
+            if isinstance(error, UserError) or error.filename or is_disk_full(error):
+                self._fail(Ending(1 if is_transient(error) else 2, f"Error: {error}"))
             self._crash()
         except BaseException:
             self._crash()
@@ -88,18 +111,20 @@ class Watchdog:
             threading.Event().wait()
         for _ in self._channels:
             self._finished.get()
-        self._end(0)
+        self._end(Ending(0))
 
     def _crash(self) -> NoReturn:
-        report = f"Rank {self._info.rank} on {socket.gethostname()} failed:\n{traceback.format_exc().rstrip()}"
+        report = f"{self._named([self._info.rank])} failed:\n{traceback.format_exc().rstrip()}"
         time.sleep(PEER_ERROR_DELAY_SECONDS if self._channels else 0)
-        self._fail(1, report)
+        self._fail(Ending(1, report, [node_name()]))
 
-    def _fail(self, code: int, message: str) -> NoReturn:
+    def _fail(self, ending: Ending) -> NoReturn:
         if self._info.rank:
-            self._channels[0].send(failed=code, message=message)
+            self._channels[0].send(failed=ending)
             time.sleep(ANSWER_SECONDS)  # rank 0 prints the message and ends this process
-        self._end(code, message)
+            if self._rank_0_is_ending:
+                threading.Event().wait()
+        self._end(ending)
 
     def _watch(self) -> None:
         selector = selectors.DefaultSelector()
@@ -112,8 +137,10 @@ class Watchdog:
             if time.monotonic() - ticked < TICK_SECONDS:
                 continue
             ticked, self._tick = time.monotonic(), self._tick + 1
+            if is_waiting := is_waiting_for_peers():
+                self._waited_at[self._info.rank] = self._tick
             for channel in self._channels.values():
-                channel.send(alive=True)
+                channel.send(waiting=is_waiting)
             # Rank 0 knows which ranks are silent, so the others let it report first.
             grace = ANSWER_SECONDS if self._info.rank else 0
             if (self._tick - self._progress_tick) * TICK_SECONDS > self._stall_minutes * 60 + grace:
@@ -123,45 +150,79 @@ class Watchdog:
         messages = self._channels[rank].receive()
         if messages is None:
             self._lost(
-                f"Rank {rank} died or its node was lost. If no other message gives a cause, it may have run out of "
-                "memory."
+                f"{self._named([rank])} died, or its node was lost. If no other message gives a cause, it may have "
+                "run out of memory.",
+                [rank],
             )
         self._heard_at[rank] = self._tick
         for message in messages:
-            if "broadcast" in message:
+            if message.get("waiting"):
+                self._waited_at[rank] = self._tick
+            elif "broadcast" in message:
                 self._broadcasts.put(message["broadcast"])
+            elif "excused" in message:
+                self.heartbeat()
             elif "finished" in message:
                 self._finished.put(rank)
             elif "failed" in message:
-                self._end(message["failed"], message["message"])
+                self._end(Ending(*message["failed"]))
+            elif "ending" in message:
+                self._rank_0_is_ending = True
+                self.heartbeat(ENDING_MINUTES)
+                if message["ending"] == 1:
+                    self.evidence.leave()
             elif "exit" in message:
-                self._end(message["exit"])
+                self._end(Ending(message["exit"]))
 
     def _stalled(self) -> NoReturn:
-        silent = [str(rank) for rank, tick in self._heard_at.items() if self._tick - tick > SILENT_TICKS]
         message = f"The job made no progress for {self._stall_minutes:g} minutes (train.stall_minutes)."
-        if silent:
-            self._lost(f"{message} Rank {', '.join(silent)} does not respond.")
+        if silent := self._not_since(self._heard_at):
+            self._lost(f"{message} {self._named(silent)} does not respond.", silent)
+        stuck = self._not_since(self._waited_at)
+        # A rank that all others wait for is at fault. If many are busy, it is the code or the file system.
+        stuck = stuck if self._info.rank == 0 and 2 * len(stuck) <= self._info.ranks else []
+        message += f" {self._named(stuck)} hangs, and the others wait for it." if stuck else ""
         stack = "".join(traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0]))
-        self._end(1, f"Error: {message} Rank {self._info.rank} was at:\n{stack.rstrip()}")
+        message += f" Rank {self._info.rank} was at:\n{stack.rstrip()}"
+        self._end(Ending(1, f"Error: {message}", sorted({self.nodes[rank] for rank in stuck})))
 
-    def _lost(self, message: str) -> NoReturn:
-        # If rank 0 is lost, rank 1 prints the message, and the others wait for it.
-        time.sleep(PEER_ERROR_DELAY_SECONDS if self._info.rank > 1 else 0)
-        self._end(1, f"Error: {message}" if self._info.rank <= 1 else "")
+    def _not_since(self, ticks: dict[int, int]) -> list[int]:
+        return sorted(rank for rank, tick in ticks.items() if self._tick - tick > SILENT_TICKS)
 
-    def _end(self, code: int, message: str = "") -> NoReturn:
+    def _named(self, ranks: Sequence[int]) -> str:
+        return "Rank " + ", ".join(f"{rank} on {self.nodes.get(rank, 'the first node')}" for rank in ranks)
+
+    def _lost(self, message: str, ranks: Sequence[int]) -> NoReturn:
+        if self._rank_0_is_ending:
+            self._end(Ending(1))
+        ending = Ending(1, f"Error: {message}", sorted({self.nodes[rank] for rank in ranks if rank in self.nodes}))
+        if self._info.rank <= 1:
+            self._end(ending, self.on_loss_of_rank_0)
+        # Rank 1 reports the loss of rank 0, and a launcher may kill it once another rank has exited.
+        self.evidence.leave()
+        time.sleep(PEER_ERROR_DELAY_SECONDS)
+        self._end(Ending(1))
+
+    def _end(self, ending: Ending, in_place_of_rank_0: Sequence[Callable[[Ending], object]] = ()) -> NoReturn:
         self._ending.acquire()
+        others = self._channels.values() if self._info.rank == 0 else ()
+        for channel in others:
+            channel.send(ending=ending.code)
+        if ending.code == 1:
+            self.evidence.leave()
+            if ending.message and self.evidence.folder:
+                where = f"\nThe ranks' stacks and flight records are in {self.evidence.folder}."
+                ending = ending._replace(message=ending.message + where)
         with suppress(OSError):  # the log may lie on the disk that is full
-            if message:
-                print(("\n" if sys.stderr.isatty() else "") + message, file=sys.stderr)
+            if ending.message:
+                print(("\n" if sys.stderr.isatty() else "") + ending.message, file=sys.stderr)
             sys.stdout.flush()
             sys.stderr.flush()
         try:
-            for callback in self.on_exit if self._info.rank == 0 else []:
-                callback(code)
+            for callback in self.on_exit if self._info.rank == 0 else in_place_of_rank_0:
+                callback(ending)
         finally:
-            for channel in self._channels.values() if self._info.rank == 0 else []:
-                channel.send(exit=code)
+            for channel in others:
+                channel.send(exit=ending.code)
             # sys.exit could hang, because another thread may be waiting in a collective forever.
-            os._exit(code)
+            os._exit(ending.code)

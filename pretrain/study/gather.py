@@ -14,8 +14,8 @@ from pretrain.compare.csv_curves import NoValidation
 from pretrain.compare.curves import Curve, has_test_loss, read_curve
 from pretrain.config.schema import RunConfig
 from pretrain.config.stored import is_run
-from pretrain.report.results import read_result
-from pretrain.runs.records import METRICS
+from pretrain.report.results import metric_key, read_result
+from pretrain.runs.records import METRICS, read_records
 from pretrain.runs.status import final_checkpoint_digest, read_status, spike_notes, state_phrase
 from pretrain.study.index import INDEX, read_index
 from pretrain.study.tuning import Score, Search, validation_loss
@@ -219,7 +219,23 @@ def _earlier_results(runs: list[Path], curves: dict[Path, Curve], warnings: list
                 results.append(result)
             else:
                 warnings.append(f"{path} is left out: it scored other weights than those of {run.name}.")
+        results += _scores_in_metrics(run)
     return results
+
+
+def _scores_in_metrics(run: Path) -> list[dict[str, Any]]:
+    """Those of validation.tasks, in the shape of an eval.json."""
+    return [
+        {
+            "training_state": {"tokens": record["tokens"]},
+            "results": {
+                task: {metric_key(label): value for label, value in scores.items()}
+                for task, scores in record["tasks"].items()
+            },
+        }
+        for record in read_records(run / METRICS).sound
+        if record.get("tasks")
+    ]
 
 
 def is_of_run(result: dict[str, Any], run: Path, status: dict[str, Any]) -> bool:

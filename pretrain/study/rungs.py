@@ -166,7 +166,7 @@ class _VariantRuns:
 
 
 def _require_equal_budgets(trials: Sequence[Trial]) -> None:
-    budgets = [config.total_steps * config.tokens_per_step for _, config in trials]
+    budgets = [config.total_tokens for _, config in trials]
     if trials and max(budgets) - min(budgets) >= max(config.tokens_per_step for _, config in trials):
         raise UserError(
             f"The grid's runs would train on {min(budgets):,} to {max(budgets):,} tokens, so the longest would win. "

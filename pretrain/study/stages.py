@@ -19,7 +19,7 @@ from pretrain.config.plugin_files import read_plugins
 from pretrain.config.plugins import is_trusted, stored_plugins, use_plugins_of
 from pretrain.config.schema import RunConfig
 from pretrain.data.corpus import MissingData
-from pretrain.data.run_data import RunData
+from pretrain.data.phases import PhasedData
 from pretrain.evaluation.text_digests import haystack_digest, tasks_digest
 from pretrain.report.results import PAPER_SUITE, RESULT_FILES, read_result
 from pretrain.runs.branch import parent_differences
@@ -27,7 +27,7 @@ from pretrain.runs.identity import identity_differences, identity_of
 from pretrain.runs.records import last_record
 from pretrain.runs.resume import ResumeOptions, budget_bends_schedule
 from pretrain.runs.schedule import Schedule
-from pretrain.runs.status import final_checkpoint_digest, read_status, stored_config
+from pretrain.runs.status import final_checkpoint_digest, read_status, requested_config, stored_config
 from pretrain.study.gather import checkpoint_scores_folder
 from pretrain.study.spec import EvalSettings, NiahSettings
 
@@ -92,7 +92,7 @@ class Training:
 
     def differences(self, config: RunConfig, apart_from: Sequence[str] = ()) -> list[str] | None:
         """None if the run has no config of its own to compare with."""
-        if (before := stored_config(config.run_path)) is None:
+        if (before := requested_config(config.run_path)) is None:
             return None
         status = read_status(config.run_path)
         recorded = identity_of(before, status.get("made_from", {}))
@@ -112,7 +112,7 @@ class Training:
         )
         if key not in self._origins:
             try:
-                data = RunData(config).origin
+                data = PhasedData(config).origin
             except MissingData:  # finished runs outlast their data
                 data = {}
             origin = data | weights_origin(config) | plugin_origin(config, read_plugins(config.plugins))

@@ -11,7 +11,7 @@ from pretrain.config.load import config_arguments
 from pretrain.config.plugin_digest import syntax_digest
 from pretrain.config.plugin_files import EXPORTED_PREFIX, PLUGINS_FOLDER, read_plugins
 from pretrain.config.schema import RunConfig
-from pretrain.data.run_data import RunData
+from pretrain.data.phases import PhasedData
 from pretrain.runs.branch import check_branch, starts_as_branch
 from pretrain.runs.status import read_status, state_phrase
 from pretrain.study.annealing import branching_if_possible
@@ -105,7 +105,7 @@ class Sweep:
                 if not self._is_settled(config):
                     try_plugins(config)
                     named = config_arguments(rung.variant.config, [f"data.path={config.data.path}"])
-                    run_data = RunData(config, shlex.join(named))
+                    run_data = PhasedData(config, shlex.join(named))
                     for seed in (run for run in rung.example_runs() if starts_as_branch(run, None)):
                         check_branch(seed, run_data)
         for config in (*self.open_trials(), *self.runs()):

@@ -10,7 +10,7 @@ from pretrain.config.stored import is_run
 from pretrain.data import corpus
 from pretrain.data.manifest import MANIFEST
 from pretrain.report.results import read_result
-from pretrain.runs.status import read_status, state_phrase, stored_config
+from pretrain.runs.status import read_status, requested_config, state_phrase
 from pretrain.study.gather import is_of_run, origin_of_report, result_path
 from pretrain.study.index import INDEX, read_index
 from pretrain.study.stages import Training
@@ -47,7 +47,7 @@ def _run_problems(run: Path) -> Iterator[str]:
     status = read_status(run)
     if status.get("state") == "diverged":
         yield f"{run} {state_phrase(status)}."
-    if config := stored_config(run):
+    if config := requested_config(run):
         yield from (
             f"{run} was made from other inputs than it has now. {line}."
             for line in Training().differences(config) or ()

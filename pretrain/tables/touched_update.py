@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain.checkpoint.idle_rows import AdamConstants, UpdateHistory
-from pretrain.checkpoint.reader import LAST_UPDATE, StateReader, history_slices
+from pretrain.checkpoint.reader import LAST_UPDATE, StateSource, history_slices
 from pretrain.checkpoint.slices import KINDS, TensorSlice, slices_of
 from pretrain.config.schema import OptimizerConfig
 from pretrain.model.spec.roles import OptimizerGroup
@@ -58,11 +58,11 @@ class TouchedUpdate:
     def wait(self) -> None:
         self.worker.submit(self._adam.flush).result()
 
-    def load(self, reader: StateReader, updates: int) -> None:
+    def load(self, reader: StateSource, updates: int) -> None:
         if reader.history and reader.history.adam == self._constants:
-            self._tables.load(reader.stored.fill, updates)
+            self._tables.load(reader.fill_as_stored, updates)
             self._adam.restart(reader.history)
-            reader.stored.fill(list(self._last_update_slices()))
+            reader.fill_as_stored(list(self._last_update_slices()))
         else:
             # The history holds only for the betas and epsilon that it was made with.
             self._tables.load(reader.fill, updates)

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from pretrain.checkpoint.reader import StateReader
+from pretrain.checkpoint.reader import StateSource
 from pretrain.checkpoint.slices import TensorSlice
 from pretrain.tables.worker import Worker
 
@@ -29,7 +29,7 @@ class TableUpdate(Protocol):
     def wait(self) -> None:
         """Returns when every step has been applied, or raises its error."""
 
-    def load(self, reader: StateReader, updates: int) -> None:
+    def load(self, reader: StateSource, updates: int) -> None:
         """Fills the tables and their optimizer state from a checkpoint."""
 
     def extra_slices(self) -> Iterator[TensorSlice]:

@@ -50,7 +50,7 @@ class ShardedModel:
 
 def build(config: RunConfig, groups: ProcessGroups, device: Device) -> ShardedModel:
     arch, dtype = config.model.architecture, compute_dtype(config)
-    flash = uses_flash(config, device.generation)
+    flash = any(uses_flash(phase, device.generation) for phase in config.by_phase.values())
     device.prepare_for(dtype)
     layers = MegatronLayers(groups, dtype, config.parallel.sequence, device.take, _product(config, device))
     with torch.device("meta"):

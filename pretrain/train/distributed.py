@@ -4,8 +4,10 @@ import os
 import socket
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import deepspeed
+import torch
 import torch.distributed as dist
 
 from pretrain.parallel.device import Device
@@ -33,6 +35,13 @@ def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
     elif info.ranks > 1:
         store = dist.TCPStore(host, watchdog.broadcast(None), info.ranks, False, JOIN_TIMEOUT)
     join(store, info.rank, info.ranks, device, is_one_machine)
+
+
+def flight_record(device: Device) -> bytes:
+    """The last collectives of this rank, as `torchfrtrace` reads them. torch keeps 2,000 by default."""
+    c10d: Any = torch._C._distributed_c10d
+    dump = c10d._dump_nccl_trace if device.is_cuda else c10d._dump_fr_trace
+    return bytes(dump(includeCollectives=True, includeStackTraces=True, onlyActive=False))
 
 
 def join(store: dist.Store, rank: int, ranks: int, device: Device, is_one_machine: bool = True) -> None:

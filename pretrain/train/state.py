@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pretrain.checkpoint.reader import StateReader
+from pretrain.checkpoint.reader import StateReader, UntrainedState
 from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
 from pretrain.hf.folder.reader import ModelFolder
 from pretrain.train.build import ShardedModel
@@ -19,6 +19,13 @@ def initialize_weights(model: ShardedModel, seed: int) -> None:
                 else:
                     initialization.initialize(part, weight.role, seed)
         optimizer.copy_master_weights()
+
+
+def forget_training(model: ShardedModel) -> None:
+    """Leaves it as it was built."""
+    model.backbone.load(UntrainedState().fill, 0)
+    for tables in model.tables:
+        tables.update.load(UntrainedState(), 0)
 
 
 def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pretrain.config.schema import RunConfig
-from pretrain.data.batches import Batch
-from pretrain.model.block import total_of
+from pretrain.data.batches import MASKED, Batch
+from pretrain.model.block import BlockOutput, total_of
 from pretrain.model.context import Rows, training_contexts
-from pretrain.model.decoder import Decoded
+from pretrain.model.decoder import BlockGroup, Decoded
 from pretrain.model.lookback import document_depth
 from pretrain.parallel.context import own_stretch, split_contexts
 from pretrain.parallel.device import Device
@@ -43,6 +43,8 @@ class IndexedBatch(NamedTuple):
     table_rows: list[RowSelection]
     plans: list[ExchangePlan]
     usage: dict[str, dict[str, float]]
+    # Over all ranks. The loss is their mean.
+    learnt_targets: int
 
 
 class StepRows(NamedTuple):
@@ -71,14 +73,19 @@ class StepResult(NamedTuple):
     grad_norm: float
     table_grad_norm: float
     auxiliary_loss: float
-    # The maximum over the ranks of each number in their reports.
-    maxima: list[int]
+    # [ranks, numbers]: what each has reported.
+    reports: np.ndarray
     # None without experts.
     loads: Loads | None
+    is_outlier: bool = False
+
+    @property
+    def has_overflowed(self) -> bool:
+        return not math.isfinite(self.grad_norm)
 
     @property
     def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+        return self.has_overflowed or self.is_outlier
 
 
 class Trainer:
@@ -88,20 +95,23 @@ class Trainer:
         self.timer = PhaseTimer(device.is_cuda)
         self._looks_back = any(part.looks_back for part in config.model.architecture.parts)
         self._longest_ngram = config.model.architecture.longest_ngram
-        self._scaled_rotation = scaled_rotation(config, device.torch)
+        self._scaled_rotation = functools.cache(functools.partial(scaled_rotation, config, device.torch))
+        self._scaled_rotation(config.data.seq_len)
+        # If set, the first forward pass's time inside the blocks is a phase of its own. It has no wait for weights.
+        self.blocks_phase: str | None = None
         has_experts = config.model.architecture.expert_layers
         self._balance = Balance(config, self.model, groups, device.torch) if has_experts else None
 
     def index(self, batch: Batch, ranks: ProcessGroup) -> IndexedBatch:
         """It uses no weights, so any thread may call it ahead of the step, with a gloo group of all ranks to itself."""
         arch = self.model.decoder.arch
-        stretch = own_stretch(self.config.data.seq_len, self.groups.context)
+        stretch = own_stretch(batch.input_ids.shape[-1], self.groups.context)
         # N-grams are formed before the cut. The document starts stay whole, for attention.
         recent = recent_tokens_of(batch, self._longest_ngram)[:, :, stretch].contiguous()
         input_ids, targets = (np.ascontiguousarray(ids[..., stretch]) for ids in (batch.input_ids, batch.targets))
         batch = dataclasses.replace(batch, input_ids=input_ids, targets=targets)
         by_token = select_rows(batch.input_ids, arch.vocab_size)
-        indexed = IndexedBatch(batch, by_token, [], [], {})
+        indexed = IndexedBatch(batch, by_token, [], [], {}, self._learnt_targets(batch, ranks))
         for tables in self.model.tables:
             table_set = tables.set
             rows = (
@@ -115,17 +125,31 @@ class Trainer:
                 indexed.usage[usage_name(table_set)] = table_usage(table_set, recent.numpy(), rows)
         return indexed
 
-    def step(self, indexed: IndexedBatch, lr: float, report: Callable[[], Sequence[int]] = tuple) -> StepResult:
+    def _learnt_targets(self, batch: Batch, ranks: ProcessGroup) -> int:
+        if not batch.has_unlearnt:
+            return batch.global_tokens
+        count = torch.tensor(np.count_nonzero(batch.targets >= 0))
+        dist.all_reduce(count, group=ranks)
+        return max(int(count) // self.groups.tensor.size(), 1)
+
+    def step(
+        self,
+        indexed: IndexedBatch,
+        lr: float,
+        report: Callable[[], Sequence[float]] = tuple,
+        is_outlier: Callable[[float, float], bool] | None = None,
+    ) -> StepResult:
         """Gives the same update as one process with the whole model. Part of it is still running when this returns.
 
         `report` gives numbers that this rank wants the others to know, which travel with the gradient norm.
+        `is_outlier` says from the loss and that norm whether to skip the update.
         """
         model = self.model
         with self.timer.phase("backbone"):
             # 1. Ask for the step's distinct rows.
             rows = self.look_up(indexed)
             # 2. The micro-batches read them, and add up their gradients. The last one sends those to their owners.
-            loss, auxiliary_loss = self._accumulate(indexed.batch, rows)
+            loss, auxiliary_loss = self._accumulate(indexed.batch, indexed.learnt_targets, rows)
             if rows.embeddings.requires_grad:
                 rows.embeddings.backward(rows.embedded.gradient)
             table_term = sum((memory.finish() for memory in rows.memories), torch.zeros_like(loss))
@@ -133,9 +157,10 @@ class Trainer:
             model.backbone.take_gradients()
             # 3. One gradient norm clips both the tables and the backbone.
             result = self._totals(loss, auxiliary_loss, table_term, report())
+            result = result._replace(is_outlier=bool(is_outlier and is_outlier(result.loss, result.grad_norm)))
             # 4. Both updates begin.
             for tables in model.tables:
-                tables.update.start(lr, result.grad_norm)
+                tables.update.start(lr, math.nan if result.skipped else result.grad_norm)
             if not result.skipped:
                 model.backbone.step(lr, result.grad_norm)
                 if self._balance and not self.config.train.freeze_backbone:
@@ -153,7 +178,7 @@ class Trainer:
         embeddings = self.model.decoder.embeddings(put(embedding_rows.row_ids))
         return StepRows(embeddings, RowBuffer.over(embeddings, put(embedding_rows.inverse)), memories)
 
-    def _accumulate(self, batch: Batch, rows: StepRows) -> tuple[Tensor, Tensor]:
+    def _accumulate(self, batch: Batch, learnt_targets: int, rows: StepRows) -> tuple[Tensor, Tensor]:
         """Returns this rank's terms of the mean loss and of the mean auxiliary loss."""
         model, losses, auxiliary_losses = self.model, [], []
         if self._balance:
@@ -161,18 +186,18 @@ class Trainer:
         for micro in self.micro_batches(batch):
             hidden, per_token, routings = self.decode(micro, rows)
             if self._balance:
-                per_token = total_of([per_token, self._balance.add(routings, micro.targets >= 0)])
-            loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, 1 / batch.global_tokens)
+                per_token = total_of([per_token, self._balance.add(routings, micro.targets != MASKED)])
+            loss, gradient = model.loss.total_and_gradient(hidden, micro.targets, 1 / learnt_targets)
             losses.append(loss)
             gradients = {hidden: gradient}
             if per_token is not None:
-                shares = (micro.targets >= 0) / batch.global_tokens
+                shares = (micro.targets != MASKED) / batch.global_tokens
                 auxiliary_losses.append((per_token.detach() * shares).sum())
                 if per_token.requires_grad:
                     gradients[per_token] = shares
             model.sharding.before_backward(is_last=micro.number == len(batch.targets) - 1)
             torch.autograd.backward(list(gradients), list(gradients.values()))
-        mean_loss = torch.stack(losses).sum() / batch.global_tokens
+        mean_loss = torch.stack(losses).sum() / learnt_targets
         return mean_loss, sum(auxiliary_losses, torch.zeros_like(mean_loss))
 
     def micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
@@ -188,14 +213,14 @@ class Trainer:
 
     def decode(self, micro: MicroBatch, rows: StepRows) -> Decoded:
         decoder, embedded = self.model.decoder, rows.embedded.read(micro.number)
-        train, length = self.config.train, self.config.data.seq_len
+        train, length = self.config.train, micro.targets.shape[1] * self.groups.context.size()
         whole = training_contexts(
             decoder.specs,
             embedded[:, :1].expand(-1, length, -1),
             flash=self.model.flash,
             boundaries=micro.boundaries,
             depth=micro.depth,
-            scaled_rotation=self._scaled_rotation,
+            scaled_rotation=self._scaled_rotation(length),
         )
         contexts, rows_of = (
             split_contexts(whole, length, self.groups.context),
@@ -204,13 +229,20 @@ class Trainer:
         recompute = train.recomputes_blocks and torch.is_grad_enabled()
         if is_selective := train.recomputes_selectively and torch.is_grad_enabled():
             contexts = [context._replace(cheaply=recomputed) for context in contexts]
+        groups = self.model.block_groups
+        if self.blocks_phase and micro.number == 0:
+            groups = [self._timed(group, self.blocks_phase) for group in groups]
         with saving_recipes() if is_selective else nullcontext():
-            return self.model.sharding.forward(
-                lambda: decoder(embedded, rows_of, contexts, recompute, self.model.block_groups)
-            )
+            return self.model.sharding.forward(lambda: decoder(embedded, rows_of, contexts, recompute, groups))
+
+    def _timed(self, group: BlockGroup, phase: str) -> BlockGroup:
+        def call(function: Callable[..., BlockOutput], *stream: Tensor) -> BlockOutput:
+            return group.call(self.timer.phase(phase)(function), *stream)
+
+        return group._replace(call=call)
 
     def _totals(
-        self, own_loss: Tensor, own_auxiliary_loss: Tensor, table_term: Tensor, report: Sequence[int]
+        self, own_loss: Tensor, own_auxiliary_loss: Tensor, table_term: Tensor, report: Sequence[float]
     ) -> StepResult:
         """The loss, the joint gradient norm and the reports, in one collective. The host waits for it."""
         ranks = self.groups.tensor.size()
@@ -221,6 +253,5 @@ class Trainer:
         dist.all_gather_into_tensor(gathered, own)
         sums, reports, figures = np.split(self.device.take(gathered), [len(terms), len(terms) + len(report)], axis=1)
         loss, auxiliary_loss, backbone, tables = sums.sum(axis=0).tolist()
-        maxima = reports.max(axis=0).astype(np.int64).tolist()
         loads = self._balance.loads(figures[0]) if self._balance else None
-        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), auxiliary_loss, maxima, loads)
+        return StepResult(loss, math.sqrt(backbone + tables), math.sqrt(tables), auxiliary_loss, reports, loads)

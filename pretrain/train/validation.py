@@ -22,7 +22,7 @@ def validate(trainer: Trainer, run_data: RunData, layout: Layout, heartbeat: Cal
     metrics: dict[str, Any] = {}
     for split in run_data.held_out:
         metrics = _score(trainer, run_data, layout, split, heartbeat) | metrics
-    return metrics | {"val_text": run_data.validation_text}
+    return metrics
 
 
 def _score(
@@ -64,7 +64,7 @@ def _score(
     losses, tokens, text_bytes, squares = sums.cpu().split([sources, sources, 1, squares.numel()])
     metrics: dict[str, Any] = {f"{split}_loss": (losses.sum() / tokens.sum()).item()}
     metrics[f"{split}_bits_per_byte"] = (losses.sum() / text_bytes).item() / math.log(2) if text_bytes > 0 else None
-    paths = [share.path for share in trainer.config.data.shares]
+    paths = [share.path for share in run_data.config.data.shares]
     members = {path: torch.tensor([other == path for other in paths]) for path in paths}
     metrics[f"{split}_sources"] = {
         path: (losses[members[path]].sum() / tokens[members[path]].sum()).item() for path in members

@@ -1,7 +1,11 @@
 import json
+import os
+import random
 import re
 import shutil
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
@@ -11,6 +15,7 @@ from pretrain.data.prepare.pipeline import prepare
 from tests.support.commands import PRETRAIN, Job, fingerprint_of, wait_for
 from tests.support.plugins import MODEL_PARTS, TRAINING_PARTS, write_example
 from tests.support.slurm import slurm_cluster
+from tests.support.spoilt import spoil, write_long_corpus
 from tests.support.sweeps import write_sweep
 from tests.support.tasks import write_tasks
 from tests.support.texts import json_lines, paragraphs
@@ -36,32 +41,111 @@ def log_of(job):
     return "".join(path.read_text() for path in job.path.glob("slurm/*/log-*.txt"))
 
 
-def test_a_job_survives_its_time_limit_and_preemption(slurm, tmp_path, corpus):
-    calm, job = Job(tmp_path / "calm", corpus, *LONG), Job(tmp_path / "it's 100% $odd", corpus, *LONG)
-    calm.run(ranks=2).ok()
+def test_a_job_that_is_left_alone_ends_with_the_weights_of_an_undisturbed_run(slurm, tmp_path):
+    """The soak test. PRETRAIN_SOAK_STEPS makes it longer, and pytest's -s shows the time that was lost."""
+    steps, rng = int(os.environ.get("PRETRAIN_SOAK_STEPS", 600)), random.Random(5)
+    first, second = (write_long_corpus(tmp_path / name, seed, 20 * steps) for seed, name in enumerate("ab"))
+    blend = [{"path": str(first), "weight": 1}, {"path": str(second), "weight": 1}]
+    phases = [{"after_tokens": 256 * steps // 3, "blend": blend}]
+    phases.append({"after_tokens": 512 * steps // 3, "seq_len": 32, "global_batch_size": 8})
+    settings = [f"train.steps={steps}", "train.global_batch_size=16", f"data.phases={json.dumps(phases)}"]
+    settings += ["optimizer.schedule=wsd", "optimizer.eps=1e-15", f"checkpoint.every_steps={steps // 30}"]
+    settings += ["validation.every_steps=100", "train.spike_steps=5", "train.rewind_batches=10"]
+    job = Job(slurm.folder / "disk" / "it's 100% $odd", first, *settings, "train.on_spike=rewind")
+    spoil(load_config(job.config), range(steps // 2, steps // 2 + 8))
+    site = json.loads((slurm.folder / "site.json").read_text()) | {"alert_command": f"tee -a {tmp_path / 'alerts'}"}
+    (tmp_path / "site.json").write_text(json.dumps(site))
     comment = """a "b" 'c' $(d) \\ #e"""
-    number = submit(slurm, job, "--sbatch", f"comment={comment}")
+    number = submit(slurm, job, "--site", tmp_path / "site.json", "--sbatch", f"comment={comment}")
     assert slurm.run("squeue", "-h", "-j", number, "-o", "%k").out == f"{comment}\n"
     job.config.write_text("an edit after submitting")
 
-    wait_for(lambda: job.step() > 5)
-    slurm.run("scancel", "--signal=USR1", number).ok()
-    wait_for(lambda: "Resuming from" in log_of(job), pause=0.1)
-    resumed = job.step()
-    wait_for(lambda: job.step() > resumed + 5)
+    def reach(share, launches):
+        target = steps * (share + rng.uniform(0, 0.03))
+        wait_for(lambda: log_of(job).count("2 × CPU") >= launches, pause=0.1)
+        wait_for(lambda: job.step() > target, 240 + steps, pause=0.02)
+
+    reach(0, 1)
+    began = time.monotonic()
+    reach(0.08, 1)
     slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--wrap=true").ok()
+    wait_for(lambda: "launch 2" in log_of(job), pause=0.1)
+    reach(0.38, 2)
+    slurm.ranks()[1].kill()
+    reach(0.6, 3)
+    with (filler := slurm.folder / "disk" / "filler").open("wb", buffering=0) as file:
+
+        def is_noticed():
+            with suppress(OSError):
+                file.write(bytes(2**26))
+            return "The disk is full" in (tmp_path / "alerts").read_text()
+
+        wait_for(is_noticed)
+    filler.unlink()
+    reach(0.8, 3)
+    slurm.ranks()[0].kill()
+    slurm.drain(400 + steps)
+
+    log, events = log_of(job), job.events("crash", "rewind", "end", "interruption", "not_requeued")
+    print(
+        f"lost: {1 - job.metrics()[-1]['train_seconds'] / (time.monotonic() - began):.1%} of {time.monotonic() - began:.0f} s"
+    )
+    assert (slurm.field(number, "JobState"), slurm.field(number, "Restarts")) == ("COMPLETED", "3"), log
+    assert [(event["kind"], event.get("nodes")) for event in events] == [
+        *(("interruption", None), ("crash", ["n2"]), ("rewind", None), ("crash", ["n1"]), ("end", None))
+    ]
+    alerts = [json.loads(line) for line in (tmp_path / "alerts").read_text().splitlines()]
+    assert sorted(alerts, key=lambda event: event["time"]) == [
+        own for own in job.events() if own["kind"] != "interruption"
+    ]
+    assert (len(list(job.path.glob("crashes/*/stacks_*"))), log.count("set up")) == (2, 4)
+    calm = Job(tmp_path / "calm", first, *settings, f"data.skip_batches={[job.status()['rewinds'][0]['batches']]}")
+    calm.run(ranks=2).ok()
+    job.assert_same_as(calm)
+
+
+def test_a_node_that_failed_twice_is_left_out(slurm, tmp_path, corpus):
+    job = Job(tmp_path, corpus, "train.steps=100000", "checkpoint.every_steps=5", "model.attention=standard")
+    number, nodes = submit(slurm, job, "--nodes", 1), []
+    for launch in (1, 2):
+        wait_for(lambda: log_of(job).count("TP1 × DP1") == launch, pause=0.1)  # noqa: B023
+        saves = log_of(job).count("Saved")
+        wait_for(lambda: log_of(job).count("Saved") > saves, pause=0.1)  # noqa: B023
+        nodes.append(slurm.field(number, "NodeList"))
+        slurm.ranks()[0].kill()
+    wait_for(lambda: "launch 3" in log_of(job), pause=0.1)
+    assert (nodes, slurm.field(number, "NodeList"), slurm.field(number, "ExcNodeList")) == (["n1"] * 2, "n2", "n1")
+    assert [event["kind"] for event in job.events()] == ["crash", "crash", "node_left_out"]
+    slurm.run("scancel", number).ok()
     slurm.drain()
 
-    log = log_of(job)
-    assert (slurm.field(number, "JobState"), slurm.field(number, "Restarts")) == ("COMPLETED", "2"), log
-    assert (log.count("set up"), log.count("on SIGUSR1"), log.count("on SIGTERM"), log.count("deepspeed 0.")) == (
-        3,
-        1,
-        1,
-        3,
-    ), log
-    assert "were not saved" not in log
-    job.assert_same_as(calm)
+
+def test_a_requeued_job_leaves_a_node_that_fails_its_check(slurm, tmp_path, corpus):
+    job, site = Job(tmp_path, corpus), json.loads((slurm.folder / "site.json").read_text())
+    (tmp_path / "site.json").write_text(json.dumps(site | {"node_check": '[ "$SLURMD_NODENAME" != n1 ]'}))
+    number = submit(slurm, job, "--nodes", 1, "--site", tmp_path / "site.json")
+    wait_for(lambda: "launch 1" in log_of(job))
+    slurm.run("scontrol", "requeue", number).ok()
+    wait_for(lambda: "launch 3" in log_of(job), pause=0.1)
+    assert (log_of(job).count("n1 fails its check"), slurm.field(number, "NodeList")) == (2, "n2"), log_of(job)
+    slurm.run("scancel", number).ok()
+    slurm.drain()
+
+
+def test_a_queued_parent_is_amended_and_a_branch_waits_for_it(slurm, tmp_path, corpus):
+    parent = Job(tmp_path / "parent", corpus, "checkpoint.milestones=[4]")
+    held = submit(slurm, parent, "--nodes", 1, "--sbatch", "hold")
+    slurm.pretrain("amend", parent.path, "--set", "data.skip_batches=[[2,3]]").ok()
+    branch = Job(tmp_path / "branch", corpus, f"train.branch_from={parent.path}/checkpoints/step-00000004")
+    command = ["submit", "--nodes", 1, "--site", "site.json"]
+    unkept = f"train.branch_from={parent.path}/checkpoints/step-00000003"
+    slurm.pretrain(*command, *branch.arguments(unkept)).refused("will not keep a checkpoint of step 3")
+    slurm.pretrain(*command, *branch.arguments("seed=9")).refused("cannot branch", "seed")
+    submit(slurm, branch, "--nodes", 1)
+    slurm.run("scontrol", "release", held).ok()
+    slurm.drain()
+    branch.assert_same_as(parent)
+    assert parent.metrics()[-1]["batch"] == 8
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, tmp_path, corpus):
@@ -89,7 +173,7 @@ def test_starts_without_progress_run_out(slurm, tmp_path, corpus):
     slurm.run("scontrol", "release", held).ok()
     slurm.drain()
     assert (slurm.field(held, "JobState"), log_of(job).count("RuntimeError: broken snapshot")) == ("FAILED", 2)
-    assert "2 launches in a row" in log_of(job)
+    assert "2 launches in a row" in job.events("not_requeued")[0]["text"]
 
 
 def test_prepare_as_an_array(slurm, tmp_path, prepared):

@@ -47,7 +47,7 @@ def test_each_pass_has_every_token_once_as_a_target_in_a_new_order(tmp_path):
         assert np.array_equal(batch.input_ids + 1, batch.targets)
         assert abs(np.corrcoef(batch.targets[0, :, 0], np.arange(100))[0, 1]) < 0.3
     assert not np.array_equal(passes[0].targets, passes[1].targets)
-    assert run_data.passes() == [2.1]
+    assert run_data.train.order.passes(30 * 7) == [2.1]
 
 
 def test_a_blend_follows_its_weights(tmp_path):

@@ -10,7 +10,7 @@ from pretrain.evaluation.harness_model import HarnessModel
 from pretrain.report.results import AVERAGED
 from tests.support.commands import BIN, PRETRAIN, fingerprint_of, run
 from tests.support.models import load
-from tests.support.tasks import write_tasks
+from tests.support.tasks import CHOICES, write_tasks
 
 
 def test_the_papers_suite_on_a_run(cli, trained, tmp_path):
@@ -118,3 +118,29 @@ def test_gpt2_gets_its_published_winogrande_score(cli, shared, hub_model, tmp_pa
         "winogrande",
     ).ok()
     assert round(json.loads((tmp_path / "eval.json").read_text())["results"]["winogrande"]["acc,none"], 4) == 0.5162
+
+
+def test_examples_a_length_and_several_copies(cli, exports, tmp_path):
+    data = write_tasks(tmp_path / "data")
+    rows = [
+        {"question": f"What falls {'down ' * n}?", "answerKey": "AB"[n % 2]} | {"choices": CHOICES["choices"]}
+        for n in range(5)
+    ]
+    (data / "arc_easy" / "test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (data / "lambada_openai" / "test.jsonl").write_text(
+        "\n".join(json.dumps({"text": f"We are {n} states"}) for n in range(5))
+    )
+    command = ["eval", exports(), "--out", tmp_path / "out", "--data", data, "--tasks", "arc_easy,lambada_openai"]
+
+    def scored(*options):
+        cli(*command, *options).ok()
+        result = json.loads((tmp_path / "out" / "eval.json").read_text())
+        return result["results"]["lambada_openai"]["perplexity,none"], result["results"]["arc_easy"]["acc,none"], result
+
+    cli(*command, "--shots", 2).refused("train.jsonl", "--few-shot")
+    (data / "arc_easy" / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    plain, long = scored("--length", 128), scored("--shots", 2, "--length", 128)
+    assert long[2]["shots"] == {"arc_easy": 2, "lambada_openai": 2}
+    assert {"the length is 128, not 2,048.", "the prompts have 2 examples, not none."} <= set(long[2]["partial"])
+    assert scored("--shots", 2, "--length", 128, "--gpus", 2)[:2] == pytest.approx(long[:2], rel=1e-5)
+    assert len({round(score[0], 1) for score in (plain, long, scored("--shots", 2))}) == 3

@@ -9,6 +9,7 @@ from pretrain.checkpoint import store
 from pretrain.compare.curves import read_curve
 from pretrain.config.layout import layout_for
 from pretrain.config.load import read_config
+from pretrain.data.phases import PhasedData
 from pretrain.data.run_data import RunData
 from pretrain.runs.branch import open_branch
 from tests.support.commands import Job, fingerprint_of
@@ -133,10 +134,12 @@ def test_other_initial_weights_replace_an_inherited_parent(branch):
     assert read_config(branch.config, ["train.init_from=model"]).train.branch_from is None
 
 
-def drawn(config, data, start, stop):
+def drawn(config, data, history, start, stop):
     """The (corpus, token) pairs that a run predicts between two token counts."""
     length = config.data.seq_len
-    corpora, sequences = data.train.order.at(np.arange(data.position(start), data.position(stop)))
+    corpora, sequences = data.train_after(history).order.at(
+        np.arange(history.position(start, length), history.position(stop, length))
+    )
     names = data.corpus_fingerprints
     return [(names[c], s * length + t) for c, s in zip(corpora, sequences, strict=True) for t in range(length)]
 
@@ -160,9 +163,7 @@ def test_nothing_repeats_through_changes_of_blend_batch_and_context(tmp_path):
         job.run().ok()
         saved = store.read_metadata(job.checkpoints()[10 * number + 10])
         data = RunData(saved.config)
-        if saved.branch:
-            data.continue_after(saved.branch.data)
-        read += drawn(saved.config, data, tokens, saved.train_state.tokens)
+        read += drawn(saved.config, data, saved.place.history, tokens, saved.train_state.tokens)
         tokens, source = saved.train_state.tokens, [f"train.branch_from={job.path}"]
     assert len(set(read)) == len(read) == tokens == 10 * (7 * 16 + 5 * 16 + 7 * 32)
     assert [line["step"] for line in job.metrics()] == list(range(1, 31))
@@ -184,8 +185,8 @@ def test_a_first_release_checkpoint_can_be_branched(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree("tests/formats/v1", tmp_path / "sample"))
     settings = ["run_dir=new", "train.branch_from=run", "train.stop_at_step=null", "data.seq_len=32"]
     config = read_config("run", settings)
-    start = open_branch(config, RunData(config), RunData(config).origin)
-    (reading,) = start.metadata.branch.data.readings.values()
+    start = open_branch(config, PhasedData(config), PhasedData(config).origin)
+    (reading,) = start.metadata.place.history.readings.values()
     assert reading.stretches[0].draws == 2 * config.train.global_batch_size
     assert [record["step"] for record in start.records] == [1, 2]
 

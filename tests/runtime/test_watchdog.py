@@ -1,10 +1,14 @@
 """Real ranks that fail, die, stall or are told to stop."""
 
+import pickle
 import signal
+import socket
+import time
 
 import pytest
 
 from tests.support.commands import FAULTY, is_gone, wait_for
+from tests.support.wandb_files import wandb_alerts
 
 
 @pytest.mark.slow
@@ -29,6 +33,37 @@ def test_one_ranks_error_ends_the_job_with_that_error(job):
     assert (outcome.code, outcome.err.count("Traceback"), job.status()["state"]) == (1, 1, "failed")
     assert "Rank 1 on" in outcome.err
     assert "the planted fault" in outcome.err
+    (event,), (folder,) = job.events(), job.path.glob("crashes/*")
+    assert (event["kind"], event["nodes"], "the planted fault" in event["text"]) == (
+        "crash",
+        [socket.gethostname()],
+        True,
+    )
+    assert ["in step" in (folder / f"stacks_{rank}.txt").read_text() for rank in range(3)] == [True, False, True]
+    assert all(pickle.loads((folder / f"flight_{rank}").read_bytes())["entries"] for rank in range(3))
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_is_the_one_that_the_others_wait_for(job):
+    fault = {"FAULT": "hang", "FAULT_STEPS": "[3]", "SLURMD_NODENAME": "n7"}
+    with job.start_ranks("train.stall_minutes=0.1", "wandb.mode=offline", program=FAULTY, env=fault) as running:
+        assert "Rank 1 on n7 hangs" in running.finish(60).err
+    assert "in faulty" in next(job.path.glob("crashes/*/stacks_1.txt")).read_text()
+    assert [(alert.level, "Rank 1 on n7" in alert.text) for alert in wandb_alerts(job.path)] == [("ERROR", True)]
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_paused_again_and_again_is_named_as_slow(job, cli):
+    with job.start("train.steps=100000", "checkpoint.every_steps=0", "validation.every_steps=0") as running:
+        running.until(lambda: job.step() >= 2)
+        victim, deadline = running.children()[1], time.monotonic() + 90
+        while not (job.events() and "slow_ranks" in job.metrics()[-2]["seconds"]) and time.monotonic() < deadline:
+            victim.suspend()
+            time.sleep(0.6)
+            victim.resume()
+            time.sleep(0.05)
+        assert f"Rank 1 on {socket.gethostname()} is slow" in cli("status", job.path).ok().out
+        assert [(event["kind"], event["ranks"]) for event in job.events()] == [("slow_node", [1])]
 
 
 @pytest.mark.slow
@@ -50,5 +85,7 @@ def test_a_dead_or_stalled_rank_ends_the_job_and_leaves_no_process(job, victim, 
         ranks[victim].send_signal(number)
         outcome = running.finish(60)
     assert outcome.code == 1
-    assert f"Rank {victim} {message}" in outcome.err
+    assert f"Rank {victim} on {socket.gethostname()} {message}" in outcome.err
+    assert [event["kind"] for event in job.events()] == ["crash"]
+    assert [file.name for file in job.path.glob("crashes/*/stacks_*")] == [f"stacks_{1 - victim}.txt"]
     wait_for(lambda: all(map(is_gone, everyone)), 30)

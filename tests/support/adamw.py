@@ -27,7 +27,7 @@ def batch_loss(weights, config, loader, position, size):
             for ids, own in zip(inputs, documents, strict=True)
         ]
     )
-    z_loss = config.optimizer.z_loss * logits.logsumexp(1).square().mean()
+    z_loss = config.optimizer.z_loss * logits[targets.flatten() >= 0].logsumexp(1).square().mean()
     unreported, loads = z_loss + sum(losses.sum() for losses in auxiliary) / len(logits), {}
     for router, sequences in routed.items():
         router_logits, scores, is_chosen = map(torch.cat, zip(*sequences, strict=True))
@@ -36,7 +36,7 @@ def batch_loss(weights, config, loader, position, size):
         if arch.balance == "loss":
             mean_shares = (scores / scores.sum(1, keepdim=True)).mean(0)
             unreported = unreported + config.optimizer.balance_loss * weights[f"{router}.load"] @ mean_shares
-    return torch.nn.functional.cross_entropy(logits, targets.flatten()), unreported, loads
+    return torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1), unreported, loads
 
 
 def rebalance(weights, loads, config):

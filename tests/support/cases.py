@@ -108,6 +108,8 @@ def run_case(case, device, folder):
     from pretrain.data.run_data import RunData
     from pretrain.runs.schedule import Schedule
     from pretrain.train import state
+    from pretrain.train.likelihoods import Examiner
+    from pretrain.train.scorer import Question
     from pretrain.train.start.init_from import initial_model
     from pretrain.train.trainer import Trainer
     from pretrain.train.validation import validate
@@ -139,6 +141,9 @@ def run_case(case, device, folder):
         if step % 3 == 0 or step == schedule.stop_step:
             validation = validate(trainer, run_data, layout, lambda: None)
     result = {"losses": [s.loss for s in steps], "norms": [s.grad_norm for s in steps], **validation}
+    if questions := case.get("questions"):
+        examiner = Examiner(trainer, layout, config.data.seq_len, lambda: None)
+        result["likelihoods"] = examiner._likelihoods([Question(*question) for question in questions])
     result["loads"] = [s.loads and s.loads._asdict() for s in steps]
     result["table_norms"] = [s.table_grad_norm for s in steps]
     result |= {name: dict(getattr(watcher, name)) for name in ("calls", "shapes", "in_backward")}

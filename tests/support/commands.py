@@ -15,6 +15,7 @@ import torch
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.tensors import TensorReader
+from pretrain.runs.events import read_events
 from tests.support.forking import ROOT, fork_python
 from tests.support.small import small_settings
 
@@ -156,6 +157,9 @@ class Job:
 
     def status(self):
         return json.loads((self.path / "status.json").read_text())
+
+    def events(self, *kinds):
+        return [event for event in read_events(self.path) if event["kind"] in kinds or not kinds]
 
     def checkpoints(self):
         return store.checkpoints_in(self.path)

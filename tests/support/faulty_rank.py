@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+import time
 
 from pretrain.cli.rank import main
 from pretrain.runtime import toolchain
@@ -29,6 +30,8 @@ def faulty(self, transfer, gradient):
             signal.raise_signal(signal.SIGTERM)
         if os.environ["FAULT"] == "raise":
             raise RuntimeError("the planted fault")
+        if os.environ["FAULT"] == "hang":
+            time.sleep(1000)
         gradient[0, 0, 0, 0] = float("nan")
     send_back(self, transfer, gradient)
 

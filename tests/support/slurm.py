@@ -67,8 +67,18 @@ class Slurm:
     def field(self, job, name):
         return self.run("scontrol", "show", "job", job).out.split(f" {name}=")[1].split()[0]
 
-    def drain(self):
-        wait_for(lambda: not self.run("squeue", "--noheader").ok().out, 400, pause=0.5)
+    def ranks(self):
+        """By their numbers."""
+        found = {}
+        for process in psutil.Process(self._pid).children(recursive=True):
+            with suppress(psutil.Error):
+                words = process.cmdline()
+                if len(words) > 1 and words[1].endswith("launch/pretrain.py"):
+                    found[int(process.environ()["SLURM_PROCID"])] = process
+        return found
+
+    def drain(self, seconds=400):
+        wait_for(lambda: not self.run("squeue", "--noheader").ok().out, seconds, pause=0.5)
 
 
 @contextmanager
@@ -89,6 +99,9 @@ def slurm_cluster():
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null Flags=no_gpu_env\n")
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
+        # Now, since the cluster sees no later mount.
+        (folder / "disk").mkdir()
+        run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder / "disk"]).ok()
         command = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-c", START]
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(
@@ -101,6 +114,7 @@ def slurm_cluster():
         finally:
             process.kill()
             process.wait()
+            run(["umount", "--lazy", folder / "disk"])
             wait_for(_remove_freezers, 20, pause=0.2)
 
 

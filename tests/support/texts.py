@@ -18,6 +18,21 @@ def paragraphs(count):
     return [line.strip() for speech in speeches(30) for line in speech.split("\n") if len(line) > 80][:count]
 
 
+def conversations(count):
+    """Made of real sentences, with answers of very different lengths."""
+    texts = paragraphs(4 * count)
+    return [
+        [
+            {
+                "role": ("user", "assistant")[turn % 2],
+                "content": texts[4 * number + turn][: 9 + 7 * number * turn % 60].strip(),
+            }
+            for turn in range(2 + number % 2 * 2)
+        ]
+        for number in range(count)
+    ]
+
+
 def json_lines(texts, field="text"):
     return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts).encode()
 

@@ -14,7 +14,7 @@ def main():
     rows, seconds_by_work = [], {}
     for name in presets():
         config = load_config(name)
-        if config.total_steps * config.tokens_per_step < FULL_SIZE_TOKENS or config.train.init_from:
+        if config.total_tokens < FULL_SIZE_TOKENS or config.train.init_from:
             continue
         row = [name]
         for gpus in (8, 64):

@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -10,8 +11,10 @@ import pyarrow.parquet as pq
 
 from pretrain.common.errors import UserError
 from pretrain.config.schema import DataConfig
+from pretrain.data.prepare.chat import TOKENIZERS
+from pretrain.data.prepare.conversations import MESSAGES, conversation_text
 from pretrain.data.prepare.formats import READ_ERRORS, SourceFile
-from pretrain.data.prepare.records import MAX_DOCUMENT_BYTES, require_field, texts_of, too_long
+from pretrain.data.prepare.records import MAX_DOCUMENT_BYTES, MissingField, require_field, texts_of, too_long
 
 PARQUET_BATCH_ROWS = 256
 END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -50,6 +53,29 @@ def segments_of(file: SourceFile, target_size: int) -> list[Segment]:
 
 
 def read(segment: Segment, data: DataConfig) -> Iterator[Document]:
+    for value, place, progress in _values(segment, data):
+        yield Document(_encoded(conversation_text(value, place) if data.chat_template else value, place), progress)
+
+
+def as_its_records_are(data: DataConfig, segments: Sequence[Segment]) -> DataConfig:
+    """With the settings for conversations, if the first record is one."""
+    for field in dict.fromkeys([data.text_field, MESSAGES if data.text_field == "text" else data.text_field]):
+        tried = data.model_copy(update={"text_field": field})
+        with suppress(MissingField):
+            values = (value for segment in segments for value, _, _ in _values(segment, tried) if value is not None)
+            first = next(values, None)
+            is_spelt = isinstance(first, str) and field == MESSAGES and re.match(r'\s*\[\s*\{\s*"', first)
+            if is_spelt or (isinstance(first, list) and all(isinstance(message, dict) for message in first)):
+                return tried.model_copy(update={"chat_template": data.chat_template or TOKENIZERS})
+            if not data.chat_template:
+                break
+    if data.chat_template:
+        raise UserError(f"A chat template needs conversations, but the first record has no list of {MESSAGES}.")
+    return data
+
+
+def _values(segment: Segment, data: DataConfig) -> Iterator[tuple[Any, str, int]]:
+    """Each with its place for messages, and the progress."""
     file = segment.file
     try:
         if file.format == "parquet":
@@ -59,12 +85,12 @@ def read(segment: Segment, data: DataConfig) -> Iterator[Document]:
         else:
             with file.path.open("rb") as raw:
                 for text, place in texts_of(file, raw, data):
-                    yield Document(_encoded(text, place), raw.tell())
+                    yield text, place, raw.tell()
     except READ_ERRORS as error:
         raise file.unreadable(error) from None
 
 
-def _arrow_documents(file: SourceFile, field: str) -> Iterator[Document]:
+def _arrow_documents(file: SourceFile, field: str) -> Iterator[tuple[Any, str, int]]:
     with pa.OSFile(str(file.path)) as raw:
         # Arrow would read a stream that is cut between two batches as a whole one.
         if raw.read_at(len(END_OF_ARROW_STREAM), max(raw.size() - len(END_OF_ARROW_STREAM), 0)) != END_OF_ARROW_STREAM:
@@ -73,10 +99,10 @@ def _arrow_documents(file: SourceFile, field: str) -> Iterator[Document]:
         batches = pa.ipc.open_stream(raw)
         require_field(field, batches.schema.names, str(file.path))
         for row, text in enumerate((text for batch in batches for text in _column(batch[field])), start=1):
-            yield Document(_encoded(text, f"{file.path}, row {row}"), raw.tell())
+            yield text, f"{file.path}, row {row}", raw.tell()
 
 
-def _parquet_documents(segment: Segment, field: str) -> Iterator[Document]:
+def _parquet_documents(segment: Segment, field: str) -> Iterator[tuple[Any, str, int]]:
     from datasets.packaged_modules.parquet.parquet import Parquet
 
     path, groups = segment.file.path, segment.row_groups
@@ -91,7 +117,7 @@ def _parquet_documents(segment: Segment, field: str) -> Iterator[Document]:
     streams = (by_group.shard(metadata.num_row_groups, group).with_format("arrow") for group in groups)
     tables = (table for stream in streams for table in stream.iter(PARQUET_BATCH_ROWS))
     for done, text in enumerate((text for table in tables for text in _column(table[field])), start=1):
-        yield Document(_encoded(text, f"{path}, row {first_row + done}"), segment.size * done // rows)
+        yield text, f"{path}, row {first_row + done}", segment.size * done // rows
 
 
 def _column(column: pa.ChunkedArray) -> list[Any]:

@@ -1,7 +1,8 @@
 """Trains a tokenizer on the sources, and encodes their chunks in many threads."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from pretrain.data import sentencepiece_models, tokenizer
 from pretrain.data.indexed import id_dtype
 from pretrain.data.manifest import SPLITS
 from pretrain.data.prefetch import prefetch
+from pretrain.data.prepare.chat import ChatEncoder
 from pretrain.data.prepare.units import Chunk, Unit, sample_texts
 from pretrain.data.tokenizer import TokenizerFiles
 
@@ -21,10 +23,16 @@ TOKENIZER_SAMPLE_BYTES = 64 * 2**20
 Encoded = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
+def encoder_for(files: TokenizerFiles, settings: Mapping[str, Any]) -> tokenizer.Encoder:
+    """`settings` are the manifest's."""
+    template = settings.get("chat_template")
+    return ChatEncoder(files, template) if template else tokenizer.Encoder(files)
+
+
 def encode_chunks(
     chunks: Iterator[Chunk], encoder: tokenizer.Encoder, workers: int
 ) -> Generator[tuple[Chunk, Encoded], None, None]:
-    dtype = id_dtype(encoder.vocab_size)
+    dtype = id_dtype(encoder.vocab_size, encoder.has_marks)
 
     def encode(chunk: Chunk) -> tuple[Chunk, Encoded]:
         documents = encoder.documents(chunk.texts)

@@ -17,9 +17,18 @@ from pretrain.config.schema import DataConfig
 from pretrain.data import tokenizer
 from pretrain.data.corpus import open_listed_shard
 from pretrain.data.indexed import ShardWriter, id_dtype
-from pretrain.data.manifest import DATA_FORMAT_VERSION, MANIFEST, SPLITS, fingerprint_of, read_manifest
+from pretrain.data.manifest import (
+    DATA_FORMAT_VERSION,
+    MANIFEST,
+    SPLITS,
+    TEXT_FORMAT_VERSION,
+    fingerprint_of,
+    read_manifest,
+)
 from pretrain.data.prepare import sources
-from pretrain.data.prepare.encoding import Encoded, encode_chunks, train_tokenizer
+from pretrain.data.prepare.chat import chat_template
+from pretrain.data.prepare.documents import as_its_records_are
+from pretrain.data.prepare.encoding import Encoded, encode_chunks, encoder_for, train_tokenizer
 from pretrain.data.prepare.repair import repair
 from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of, plan_units
 from pretrain.data.prepare.workspace import Receipt, Workspace, require_same_settings, stamps
@@ -38,14 +47,16 @@ def prepare(
     folder = user_path(data.path)
     given = tokenizer.tokenizer_files(data.tokenizer) if data.tokenizer else None
     found = sources.resolve(data)
+    units = plan_units(found.files, shard_bytes)
+    data = as_its_records_are(data, [segment for unit in units for segment in unit.segments])
     settings = {
         "files": [file.path.name for file in found.files],
         "commits": found.commits,
         "tokenizer": tokenizer.fingerprint(given) if given else f"trained, {data.train_tokenizer} pieces",
         "shard_bytes": shard_bytes,
         **data.model_dump(include={"text_field", "split_text", "validation_fraction"}),
+        **({"chat_template": chat_template(data)} if data.chat_template else {}),
     }
-    units = plan_units(found.files, shard_bytes)
     # Each worker is one thread; the library's own pool would multiply them.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     workers = workers or len(os.sched_getaffinity(0))
@@ -70,14 +81,15 @@ def _make(
 ) -> dict[str, Any] | None:
     workspace = Workspace(folder, settings)
     files = given or workspace.tokenizer_files() or train_tokenizer(units, data)
-    encoder = tokenizer.Encoder(workspace.begin(files))
+    encoder = encoder_for(workspace.begin(files), settings)
     of_part = units[part[0] - 1 :: part[1]] if part else units
     job = _Job(workspace, data, encoder, settings["shard_bytes"], workers)
     try:
         with Progress("tokenizing", sum(unit.size for unit in of_part), "B") as progress:
             shards = [shard for unit in of_part for shard in job.shards_of(unit, progress)]
         if not part and not any(shard[split]["documents"] for shard in shards for split in SPLITS):
-            raise UserError(f"The sources have no text: every {data.text_field!r} is empty or null.")
+            lacks = ", or has no answer" if data.chat_template else ""
+            raise UserError(f"The sources have no text: every {data.text_field!r} is empty or null{lacks}.")
     except UserError:
         if not part:
             workspace.remove_if_no_shards()
@@ -94,7 +106,7 @@ class _Job:
         self, workspace: Workspace, data: DataConfig, encoder: tokenizer.Encoder, shard_bytes: int, workers: int
     ) -> None:
         self._workspace, self._encoder, self._workers = workspace, encoder, workers
-        self._dtype = id_dtype(encoder.vocab_size)
+        self._dtype = id_dtype(encoder.vocab_size, encoder.has_marks)
         self._token_bytes = TokenBytes(workspace.folder / "tokenizer", encoder.vocab_size)
         self._chunks: Callable[[Unit], Iterator[Chunk]] = lambda unit: chunks_of(unit, data, shard_bytes)
 
@@ -140,6 +152,7 @@ class _Job:
         """Takes results up to the end of one shard."""
         workspace, empty, real_bytes, counted_bytes = self._workspace, 0, 0, 0
         writers: dict[str, ShardWriter] = {}
+        learnt = dict.fromkeys(SPLITS, 0)
         with ExitStack() as cleanup:
             for chunk, encoded in results:
                 name = unit.shard_name(chunk.shard)
@@ -148,15 +161,19 @@ class _Job:
                         writers[split] = ShardWriter(workspace.folder / split / name, workspace.staging, self._dtype)
                         cleanup.callback(writers[split].discard)
                     writers[split].add(*encoded[split])
+                    learnt[split] += int(np.count_nonzero(encoded[split][0] >= 0))
                 empty += chunk.empty
-                held_out = np.concatenate([[self._encoder.eos_id], encoded["validation"][0]])
-                real_bytes += sum(map(len, itertools.compress(chunk.texts, chunk.held_out)))
-                counted_bytes += self._token_bytes.count(held_out[:-1], held_out[1:])
+                if not self._encoder.has_marks:
+                    held_out = np.concatenate([[self._encoder.eos_id], encoded["validation"][0]])
+                    real_bytes += sum(map(len, itertools.compress(chunk.texts, chunk.held_out)))
+                    counted_bytes += self._token_bytes.count(held_out[:-1], held_out[1:])
                 progress.reach(start + chunk.progress)
                 if chunk.text_hash:
                     break
             workspace.drop_receipt(name)
             receipt: Receipt = {split: writer.publish() for split, writer in writers.items()}
+        for split in SPLITS if self._encoder.has_marks else ():
+            receipt[split]["learnt_tokens"] = learnt[split]
         receipt |= {"text": chunk.text_hash, "empty": empty, "tokenizer": self._encoder.description["sha256"]}
         receipt |= {"real_bytes": real_bytes, "counted_bytes": counted_bytes}
         if any(receipt[split]["documents"] for split in SPLITS):
@@ -168,11 +185,12 @@ def _manifest(settings: dict[str, Any], encoder: tokenizer.Encoder, shards: list
     splits: dict[str, Any] = {}
     for split in SPLITS:
         entries = [shard[split] for shard in shards if shard[split]["documents"]]
-        splits[split] = {key: sum(entry[key] for entry in entries) for key in ("documents", "tokens")}
+        counts = ("documents", "tokens", *(["learnt_tokens"] if encoder.has_marks else []))
+        splits[split] = {key: sum(entry[key] for entry in entries) for key in counts}
         splits[split]["shards"] = entries
     real_bytes, counted_bytes = (sum(shard.get(key, 0) for shard in shards) for key in ("real_bytes", "counted_bytes"))
     return {
-        "format_version": DATA_FORMAT_VERSION,
+        "format_version": DATA_FORMAT_VERSION if encoder.has_marks else TEXT_FORMAT_VERSION,
         "fingerprint": fingerprint_of(splits),
         "text_sha256": digest([shard["text"] for shard in shards]),
         "settings": settings,

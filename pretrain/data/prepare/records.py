@@ -22,6 +22,10 @@ JSON_SPACE = re.compile("[ \t\r\n\ufeff]*")
 DELIMITERS = ",;\t"
 
 
+class MissingField(UserError):
+    pass
+
+
 def texts_of(file: SourceFile, raw: IO[bytes], data: DataConfig) -> Iterator[tuple[Any, str]]:
     with _decoded(file, raw) as stream:
         if file.format == "json":
@@ -209,7 +213,7 @@ def _plain_texts(lines: Iterator[tuple[str, str]], split: str) -> Iterator[tuple
 def require_field(field: str, fields: Any, place: str) -> None:
     if field not in fields:
         found = ", ".join(name[:40] for name in itertools.islice(fields, 30)) or "none"
-        raise UserError(f"{place} has no field {field!r}. Its fields are {found}. Choose one with --text-field.")
+        raise MissingField(f"{place} has no field {field!r}. Its fields are {found}. Choose one with --text-field.")
 
 
 def too_long(place: str) -> UserError:

@@ -16,7 +16,7 @@ from pretrain.data.block_sums import sums_path
 from pretrain.data.corpus import damage
 from pretrain.data.indexed import ShardWriter, id_dtype, write_sums
 from pretrain.data.manifest import SPLITS, UNFINISHED, read_manifest
-from pretrain.data.prepare.encoding import Encoded, encode_chunks, train_tokenizer
+from pretrain.data.prepare.encoding import Encoded, encode_chunks, encoder_for, train_tokenizer
 from pretrain.data.prepare.units import SHARD_BYTES, Chunk, Unit, chunks_of
 from pretrain.data.prepare.workspace import ELSEWHERE, remove_working_files
 from pretrain.data.tokenizer import TokenizerFiles
@@ -43,13 +43,18 @@ def repair(folder: Path, units: Sequence[Unit], data: DataConfig, given: Tokeniz
         _keep(folder, [f"tokenizer/{name}" for name in tokenizer.read_files(folder / "tokenizer")])
         tokenizer.write_files(files, folder / "tokenizer")
     entries = {folder / split / entry["name"]: entry for split in SPLITS for entry in manifest[split]["shards"]}
-    encoder = tokenizer.Encoder(tokenizer.read_files(folder / "tokenizer"))
+    encoder = encoder_for(tokenizer.read_files(folder / "tokenizer"), manifest["settings"])
     for prefix, entry in entries.items():
         if prefix in damaged:
             log.warning("Making the damaged shard %s again.", prefix)
             unit, shard = map(int, prefix.name.split("-"))
             own = (chunk for chunk in chunks_of(units[unit], data, shard_bytes) if chunk.shard == shard)
-            _remake(prefix, entry["sha256"], encode_chunks(own, encoder, workers), id_dtype(encoder.vocab_size))
+            _remake(
+                prefix,
+                entry["sha256"],
+                encode_chunks(own, encoder, workers),
+                id_dtype(encoder.vocab_size, encoder.has_marks),
+            )
         elif not sums_path(prefix).exists() and os.access(prefix.parent, os.W_OK):
             write_sums(prefix, entry["sha256"])
     remove_working_files(folder, [UNFINISHED])

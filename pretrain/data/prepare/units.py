@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -91,6 +92,8 @@ def sample_texts(units: Sequence[Unit], data: DataConfig, budget: int) -> Iterat
         share = budget // (len(segments) - done)
         for chunk in chunks_of(Unit(0, [segment]), data, SHARD_BYTES):
             for text in itertools.compress(chunk.texts, (not held for held in chunk.held_out)):
+                if data.chat_template:
+                    text = "\n".join(message["content"] for message in json.loads(text)).encode()
                 taken = text[: max(share, 0)]
                 share, budget = share - len(taken), budget - len(taken)
                 yield taken.decode(errors="ignore")  # the cut may split a character

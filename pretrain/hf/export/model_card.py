@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import pretrain
+from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.common.errors import UserError
 from pretrain.common.files import user_path
 from pretrain.config.effects import training_settings
 from pretrain.config.schema import RunConfig
 from pretrain.data.hub import is_hub_name
 from pretrain.data.manifest import read_manifest
+from pretrain.data.phases import origin_in_phase
 from pretrain.hf.folder.plugins import listed_files
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.counts import active_parameters, count_parameters
@@ -32,7 +34,21 @@ def recipe_of(config: RunConfig) -> dict[str, Any]:
     """The settings in force when the checkpoint was saved."""
     settings = {key: value for key, value in training_settings(config).items() if not key.startswith("model.")}
     settings["train.init_from"] = config.train.init_from and _public_name(config.train.init_from)
-    return {key: value for key, value in settings.items() if value is not None}
+    settings.pop("data.phases")  # the data's part of the card has them
+    return {key: value for key, value in settings.items() if value not in (None, [])}
+
+
+def phases_of(saved: CheckpointMetadata) -> list[dict[str, Any]]:
+    """Those that the checkpoint has been trained on."""
+    config, tokens, phases = saved.config, saved.train_state.tokens, []
+    starts = [config.pace.tokens_after(config.pace.steps_until(start)) for start in config.pace.starts]
+    for number, phase in list(config.by_phase.items())[: saved.place.phase]:
+        end = starts[number] if number < saved.place.phase else tokens
+        if end > starts[number - 1]:
+            sizes = {"seq_len": phase.data.seq_len, "global_batch_size": phase.train.global_batch_size}
+            data = data_of(phase, origin_in_phase(saved.origin, number)["data fingerprint"])
+            phases.append({"phase": number, "from_tokens": starts[number - 1], "to_tokens": end, **sizes, "data": data})
+    return phases
 
 
 def data_of(config: RunConfig, fingerprint: str) -> dict[str, Any]:
@@ -61,6 +77,12 @@ def model_card(arch: Architecture, config: dict[str, Any]) -> str:
     """`config` is the export's config.json."""
     count, tokens = count_parameters(arch), config["training_state"].get("tokens")
     trained = f" after {tokens:,} tokens of pretraining" if tokens else ""
+    has_conversations = (config.get("training_data") or {}).get("conversations")
+    tuning = (
+        "Its data has conversations, but it has had no"
+        if has_conversations
+        else "Pretraining includes no instruction or"
+    )
     trust = ", trust_remote_code=True" if "auto_map" in config else ""
     return f"""---
 library_name: transformers
@@ -70,7 +92,7 @@ pipeline_tag: text-generation
 # {arch.attention.capitalize()} attention language model
 
 A model of {count.total:,} parameters in {config["dtype"]}{trained}: {arch.num_layers} layers, hidden size \
-{arch.hidden_size}, context {config["max_position_embeddings"]}. Pretraining includes no instruction or safety tuning.
+{arch.hidden_size}, context {config["max_position_embeddings"]}. {tuning} safety tuning.
 {_layers(arch)}{_tables(arch, config) if arch.has_tables else ""}{_unused_ids(config)}{_plugins(config)}
 ## Running it
 

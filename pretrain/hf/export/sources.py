@@ -16,8 +16,8 @@ from pretrain.common.errors import UserError
 from pretrain.common.provenance import Origin
 from pretrain.config.plugin_files import Plugin, copies_in, exported_plugins, read_plugins
 from pretrain.data import hub
-from pretrain.hf.export.model_card import data_of, recipe_of
-from pretrain.hf.folder.companions import inherited_folder
+from pretrain.hf.export.model_card import data_of, phases_of, recipe_of
+from pretrain.hf.folder.companions import CHAT_TEMPLATE, inherited_folder
 from pretrain.hf.folder.origin import recorded_model_code, verified_origin
 from pretrain.hf.folder.plugins import use_stored_plugins
 from pretrain.hf.folder.reader import ModelFolder
@@ -94,8 +94,10 @@ def _checkpoint(path: Path) -> Source:
     if train_state.step < (last_step := Schedule(config, train_state).last_step):
         log.warning("%s is at step %d of %d, so its training had not finished.", path, train_state.step, last_step)
     # Not its steps times its batch, which may have changed.
-    budget = {"train.tokens": train_state.tokens + (last_step - train_state.step) * config.tokens_per_step}
+    budget = {"train.tokens": Schedule(config, train_state).tokens(last_step)}
     data = saved.origin["data fingerprint"]
+    described = {"phases": phases_of(saved)} if saved.place.phase > 1 else data_of(config, data)
+    described |= {"conversations": True} if (path / "tokenizer" / CHAT_TEMPLATE).is_file() else {}
     rope = {"rope_parameters": config.model.scaled_rope} if config.model.scaled_rope else {}
     return Source(
         path=path,
@@ -103,11 +105,11 @@ def _checkpoint(path: Path) -> Source:
         rows=lambda name, rows: reader.rows(f"weights/{name}", rows),
         folded=False,
         dtype=config.train.dtype,
-        context=config.data.seq_len,
+        context=saved.phase_config.data.seq_len,
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
-        settings={"recipe": recipe_of(config) | budget, "training_data": data_of(config, data), **rope},
+        settings={"recipe": recipe_of(config) | budget, "training_data": described, **rope},
         companions=inherited_folder(path),
         plugins=plugins,
         needed_plugins=needed_plugins,

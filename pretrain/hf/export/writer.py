@@ -75,6 +75,8 @@ def _with_companions(files: tokenizers.TokenizerFiles, source: Source) -> dict[s
     templates = companions.chat_templates(source.companions)
     # A model that was tuned on a template must go on getting the same IDs for it.
     keeps_spaces = bool(templates) and companions.has_space_after_special_tokens(source.companions)
+    if source.tokenizer != source.companions and (trained_on := companions.chat_templates(source.tokenizer)):
+        templates, keeps_spaces = templates | trained_on, False
     return tokenizers.for_export(files, keeps_spaces) | templates | companions.special_tokens(source.companions, files)
 
 

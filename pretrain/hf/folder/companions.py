@@ -20,7 +20,7 @@ from pretrain.data.leading_space import only_at_the_start
 from pretrain.data.tokenizer import TokenizerFiles
 from pretrain.hf.folder.reader import weights_digest
 
-INITIAL_MODEL = "initial-model"
+INITIAL_MODEL, CHAT_TEMPLATE = "initial-model", "chat_template.jinja"
 # transformers reads this after tokenizer_config.json, which therefore stays as the data has it.
 SPECIAL_TOKENS = "special_tokens_map.json"
 
@@ -68,7 +68,7 @@ def chat_templates(folder: Path | None) -> dict[str, bytes]:
     files = {}
     for name, template in ({"default": inline} if isinstance(inline, str) else inline).items():
         named = "additional_chat_templates/{}.jinja".format(re.sub(r"[^\w-]", "_", name))
-        files["chat_template.jinja" if name == "default" else named] = text_bytes(template)
+        files[CHAT_TEMPLATE if name == "default" else named] = text_bytes(template)
     return files | _files(folder, hub.TEMPLATE_FILES)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.checkpoint.reader import StateReader
+from pretrain.checkpoint.reader import StateSource
 from pretrain.checkpoint.slices import TensorSlice
 from pretrain.optim.weights import Weight
 from pretrain.parallel.device import Device
@@ -44,7 +44,7 @@ class DenseUpdate:
     def wait(self) -> None:
         self.worker.wait()
 
-    def load(self, reader: StateReader, updates: int) -> None:
+    def load(self, reader: StateSource, updates: int) -> None:
         self._engine.load(reader.fill, updates)
 
     def extra_slices(self) -> Iterator[TensorSlice]:

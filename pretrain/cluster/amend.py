@@ -1,0 +1,57 @@
+"""`pretrain amend`: gives a running or queued job other later phases, or batches to skip."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pretrain.checkpoint import store
+from pretrain.cluster.checks import check_memory
+from pretrain.cluster.jobs import job_size
+from pretrain.cluster.queue import TRAINING_JOBS, queued_jobs
+from pretrain.cluster.site import Site
+from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import read_json
+from pretrain.common.provenance import require_same
+from pretrain.config.effects import training_settings
+from pretrain.config.layout import layout_for
+from pretrain.config.load import differing_keys, read_config, with_overrides
+from pretrain.data.phases import PhasedData
+from pretrain.runs.amending import amended, amendment_of, check_amendment
+from pretrain.runs.lock import is_locked
+from pretrain.runs.requests import ask
+
+OTHER_CHANGES = "To change anything else, stop the run and start it again."
+
+
+def amend(run: Path, name: str | None, overrides: Sequence[str], site: Site) -> str:
+    jobs, is_running = queued_jobs([run], TRAINING_JOBS).get(run, []), is_locked(run)
+    if not (is_running or jobs):
+        raise UserError(f"No job is running or queued in {run}. Resume it with the edited config.")
+    if not is_running and not all(job.is_pending for job in jobs):
+        raise UserError(f"The job in {run} is starting, and may have read its config. Try again once it trains.")
+    current = read_config((jobs[-1].folder if jobs else run) / "config.json")
+    given = read_config(name) if name else current
+    edited = with_overrides(given, overrides)
+    amendment = amendment_of(site.placed(edited) if jobs else edited)
+    problem = f"Only {' and '.join(amendment)} can be amended"
+    if others := [key for key in differing_keys(given, edited) if key not in amendment]:
+        raise UserError(f"{problem}, and not {others[0]}. {OTHER_CHANGES}")
+    config = amended(current, amendment, ())
+    require_same(training_settings(config), training_settings(edited), problem, OTHER_CHANGES)
+
+    if is_running:
+        outcome = f"The job takes up the change after step {ask(run, {'amendment': amendment})['step']}."
+    else:
+        outcome = f"Job {', '.join(job.number for job in jobs)} will start with the change."
+        PhasedData(config).verify()
+        for job in jobs:
+            nodes, tasks = job_size(job.folder)
+            layout_for(config, nodes * tasks, tasks)
+            check_memory(config, site.model_copy(update={"tasks_per_node": tasks}), nodes)
+        if newest := next(iter(store.checkpoints_in(run).values()), None):
+            check_amendment(saved := store.read_metadata(newest), amended(current, amendment, saved.rewinds))
+    for file in (job.folder / "config.json" for job in jobs):
+        settings = read_json(file)
+        settings["data"] |= {key.removeprefix("data."): value for key, value in amendment.items()}
+        write_json(file, settings)
+    return outcome

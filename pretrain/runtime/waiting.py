@@ -1,0 +1,51 @@
+"""Tells the time that a rank waits for the others from the time that it spends on its own, by sampling its stack.
+
+Timers cannot do that, because collectives are spread through the step and through other people's code.
+"""
+
+import functools
+import linecache
+import sys
+import threading
+import time
+from types import FrameType
+
+SAMPLE_SECONDS = 0.05
+
+
+def is_waiting_for_peers() -> bool:
+    """Whether the main thread is in a collective, or waits for another thread that is."""
+    frames = sys._current_frames()
+    main = frames[threading.main_thread().ident or 0]
+    if main.f_code.co_filename == threading.__file__:
+        return any(map(_is_in_collective, frames.values()))
+    return _is_in_collective(main)
+
+
+def _is_in_collective(frame: FrameType) -> bool:
+    return _is_wait(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+@functools.cache
+def _is_wait(file: str, line: int) -> bool:
+    """A call into C has no frame, so its caller's line decides. On a GPU, the host waits when it reads a result."""
+    text = linecache.getline(file, line)
+    return file.endswith("distributed_c10d.py") or ".wait()" in text or ".cpu()" in text
+
+
+class OwnTime:
+    def __init__(self) -> None:
+        self._total = self._taken = 0.0
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def take(self) -> float:
+        """The seconds since the last call in which this rank was not waiting for another."""
+        before, self._taken = self._taken, self._total
+        return self._taken - before
+
+    def _sample(self) -> None:
+        while True:
+            start = time.monotonic()
+            time.sleep(SAMPLE_SECONDS)
+            # A late wake-up means that the process was paused or starved, wherever it stood.
+            self._total += time.monotonic() - start - (SAMPLE_SECONDS if is_waiting_for_peers() else 0)
