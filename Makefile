@@ -7,16 +7,23 @@ PRETRAIN := $(PYTHON) -m pretrain
 # A file stays with one worker, because its tests share launches.
 PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 
-.PHONY: docs demo test test-slow test-vllm test-transformers lint install gpu-check
+.PHONY: docs demo test test-slow test-thorough test-vllm test-transformers lint install gpu-check
 
 demo: $(INSTALLED)
 	$(PRETRAIN) demo
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
-test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+test-slow: $(INSTALLED) .venv-triton
+	$(PYTEST) -m "slow and not thorough"
+
+test-thorough: $(INSTALLED)
+	$(PYTEST) --dist=load -m thorough
+
+# Apart from the other packages, since torch and DeepSpeed would take it for a sign of a GPU.
+.venv-triton: | $(INSTALLED)
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ triton==3.9.0
 
 test-vllm: $(INSTALLED) .venv-vllm/.installed
 	PRETRAIN_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(PYTHON) -m pytest tests/hf/ecosystem/test_vllm.py

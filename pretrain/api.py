@@ -73,6 +73,8 @@ def export(
     dtype: Literal["fp32", "bf16"] | None = None,
     unfolded: bool = False,
     table_bits: Literal[8, 4] | None = None,
+    tables: Literal["device", "host", "mapped"] | None = None,
+    cache: Literal["kv", "recall"] | None = None,
     overwrite: bool = False,
     trust_plugins: bool = False,
 ) -> Path:
@@ -81,9 +83,18 @@ def export(
 
     _require_one_of("dtype", dtype, "fp32", "bf16")
     _require_one_of("table_bits", table_bits, 8, 4)
+    _require_one_of("tables", tables, "device", "host", "mapped")
+    _require_one_of("cache", cache, "kv", "recall")
     with _trusting(trust_plugins):
         writer.export(
-            str(source), user_path(out), dtype=dtype, fold=not unfolded, table_bits=table_bits, overwrite=overwrite
+            str(source),
+            user_path(out),
+            dtype=dtype,
+            fold=not unfolded,
+            table_bits=table_bits,
+            overwrite=overwrite,
+            tables=tables,
+            cache=cache,
         )
     return user_path(out)
 

@@ -38,6 +38,7 @@ BUILD_HOST_ADAM = [
 ]
 # The first steps compile and touch fresh memory. The last one is profiled.
 WARMUP_STEPS, STEPS = 3, 10
+RECALL_TARGET = 0.9
 LINES_OF_A_FAILURE, SECONDS_TO_END = 8, 5
 
 
@@ -77,12 +78,14 @@ def parts(config: Path, ranks: int, scratch: Path) -> list[Part]:
     on_ranks, out = ["--config", config, "--ranks", ranks], ["--out", scratch]
     llama = ["--lines", "llama_compiled", "--steps", 3]
     inference = ["--config", config, "--batches", 8, "--contexts", 2048, "--rounds", 2]
+    recall = ["--config", config, "--batches", 8, "--contexts", 8192, "--prefills", 0, "--line", "MA-Recall static"]
     return [
         Part("train", 140, [*PRETRAIN, "train", *on_ranks]),
         Part("tests", 300, [*PYTEST, "--basetemp", scratch / "tests", Path(__file__).parents[1] / "tests" / "gpu"]),
         Part("doctor", 400, [*PRETRAIN, "doctor", *on_ranks, "--out", scratch / "doctor"]),
-        Part("llama", 490, [*PRETRAIN, "bench", "train", *on_ranks, *llama, *out]),
-        Part("inference", 520, [*PRETRAIN, "bench", "inference", *inference, *out]),
+        Part("llama", 480, [*PRETRAIN, "bench", "train", *on_ranks, *llama, *out]),
+        Part("recall", 510, [*PRETRAIN, "bench", "inference", *recall, "--out", scratch / "recall"]),
+        Part("inference", 530, [*PRETRAIN, "bench", "inference", *inference, *out]),
     ]
 
 
@@ -149,6 +152,9 @@ def report(title: str, steps: Table, results: list[Result]) -> str:
     sections = [title, steps.as_text(), Table(["part", "result", "seconds"], verdicts).as_text()]
     sections += re.findall("Attention uses .*", "".join(result.log for result in results))[:1]
     for result in results:
+        if result.name == "recall" and result.verdict == "ok":
+            table = result.log[result.log.index("batch 8, context") :].strip()
+            sections.append(f"{table}\nThe target for MA-Recall static is {RECALL_TARGET}×.")
         if result.verdict != "ok":
             sections.append(
                 "\n".join([f"The end of {result.name}.log:", *result.log.splitlines()[-LINES_OF_A_FAILURE:]])
@@ -161,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="ma_2048_20B")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
-    parser.add_argument("--only", nargs="+", metavar="PART", help="train, tests, doctor, llama or inference")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="train, tests, doctor, llama, recall or inference")
     parser.add_argument("--cpu", action="store_true", help="Try this script itself without a GPU.")
     options = parser.parse_args()
     if not (options.cpu or torch.cuda.is_available()):

@@ -15,7 +15,9 @@ from transformers import DynamicCache, LlamaForCausalLM, StaticCache
 
 from pretrain.bench.llama import llama_config
 from pretrain.bench.llama_twin import require_llama_twin
+from pretrain.bench.text import real_tokens
 from pretrain.bench.timing import machine, summary
+from pretrain.common.errors import UserError
 from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.hf.model.configuration import MemoryAttentionConfig
@@ -23,6 +25,7 @@ from pretrain.hf.model.decoder_layer import CUDA_ATTENTION
 from pretrain.hf.model.keys import config_keys
 from pretrain.hf.model.modeling import MemoryAttentionForCausalLM
 from pretrain.hf.model.recall import RecallCache
+from pretrain.hf.model.recall_trial import VERDICTS
 from pretrain.parallel.device import Device
 
 log = logging.getLogger(__name__)
@@ -59,7 +62,7 @@ LINES = {
 DECODE_STEPS, UNTIMED_STEPS = 6, 2
 
 
-def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def build_models(config: RunConfig, names: Sequence[str], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The models share their tensors, so that no weight is initialised twice."""
     weights: dict[tuple[str, torch.Size], torch.Tensor] = {}
 
@@ -72,7 +75,7 @@ def build_models(config: RunConfig, device: torch.device, dtype: torch.dtype) ->
         return weights[name, shape]
 
     models = {}
-    for name, line in LINES.items():
+    for name, line in ((name, LINES[name]) for name in names):
         model = models[name] = _empty_model(config, line).eval()
         model.load_state_dict(
             {key: random_like(key, blank.shape) for key, blank in model.state_dict().items()}, assign=True
@@ -98,8 +101,9 @@ def _empty_model(config: RunConfig, line: Line) -> Any:
         return MemoryAttentionForCausalLM(settings, tables=line.tables, recall=line.recall)
 
 
-def filled_cache(model: Any, batch: int, tokens: int, static: bool = False) -> Any:
-    """Fills the cache with random values. A decode step costs the same as on real history, and no prefill is needed."""
+def filled_cache(model: Any, ids: torch.Tensor, static: bool = False) -> Any:
+    """With random keys. A decode step costs the same as after a prefill of those IDs."""
+    batch, tokens = ids.shape
     config, options = model.config, {"device": model.device, "dtype": model.dtype}
     recall, size = getattr(model, "recall", False), tokens + DECODE_STEPS if static else None
     cache = (
@@ -109,8 +113,7 @@ def filled_cache(model: Any, batch: int, tokens: int, static: bool = False) -> A
     for layer in range(config.num_hidden_layers):
         cache.update(keys, keys[..., :0] if recall else keys, layer)
     if recall:
-        ids, positions = _random_ids(model, batch, tokens)[..., None], torch.arange(tokens, device=model.device)[None]
-        cache.append_tokens(ids, positions, config.window_size)
+        cache.append_tokens(ids[..., None], torch.arange(tokens, device=model.device)[None], config.window_size)
     return cache
 
 
@@ -118,36 +121,61 @@ def cache_bytes(cache: Any) -> int:
     return sum(part.untyped_storage().nbytes() for layer in cache.layers for part in (layer.keys, layer.values))
 
 
-def _random_ids(model: Any, batch: int, tokens: int) -> torch.Tensor:
-    """Uniform, which touches more rows than text does."""
-    return torch.randint(model.config.vocab_size, (batch, tokens), device=model.device)
+def _passages(text: torch.Tensor, batch: int, tokens: int) -> torch.Tensor:
+    return text[(torch.randint(len(text), (batch, 1)) + torch.arange(tokens)).to(text.device) % len(text)]
+
+
+def _with_their_baselines(names: Sequence[str]) -> list[str]:
+    wanted = {*names, *(LINES[name].against for name in names)}
+    return [name for name in LINES if name in wanted]
 
 
 @torch.inference_mode()
 def bench_inference(
-    config: RunConfig, dtype: str | None, batches: Sequence[int], contexts: Sequence[int], rounds: int, prefills: int
+    config: RunConfig,
+    dtype: str | None,
+    batches: Sequence[int],
+    contexts: Sequence[int],
+    rounds: int,
+    prefills: int,
+    names: Sequence[str] = tuple(LINES),
 ) -> dict[str, Any]:
     require_llama_twin(config.model.architecture)
+    if unknown := [name for name in names if name not in LINES]:
+        raise UserError(f"There is no line {unknown[0]!r}. Choose from: {', '.join(LINES)}.")
     device = Device(0)
     kind = torch.bfloat16 if (dtype == "bf16" if dtype else device.is_cuda) else torch.float32
     device.prepare_for(kind)
-    models = build_models(config, device.torch, kind)
+    models, (ids, source) = build_models(config, _with_their_baselines(names), device.torch, kind), real_tokens(config)
+    text = torch.from_numpy(ids).to(device.torch)
     points = []
     for batch in batches:
         for context in contexts:
             log.info("Batch %d, context %d", batch, context)
             points.append(
-                {"batch": batch, "context": context, "lines": _point(models, device, batch, context, rounds, prefills)}
+                {
+                    "batch": batch,
+                    "context": context,
+                    "lines": _point(models, text, device, batch, context, rounds, prefills),
+                }
             )
     shape = config.model.model_dump()
-    return {"format_version": 1, "machine": machine(device.name), "dtype": str(kind), "model": shape, "points": points}
+    return {
+        "format_version": 1,
+        "machine": machine(device.name),
+        "dtype": str(kind),
+        "model": shape,
+        "text": source,
+        "recall_kernel": any(VERDICTS.values()),
+        "points": points,
+    }
 
 
 def _point(
-    models: dict[str, Any], device: Device, batch: int, context: int, rounds: int, prefills: int
+    models: dict[str, Any], text: torch.Tensor, device: Device, batch: int, context: int, rounds: int, prefills: int
 ) -> dict[str, Any]:
     def timed(model: Any, tokens: int, cache: Any) -> float:
-        ids = _random_ids(model, batch, tokens)
+        ids = _passages(text, batch, tokens)
         device.synchronize()
         start = time.perf_counter()
         with sdpa_kernel(CUDA_ATTENTION):  # our models avoid cuDNN's plans, so Llama must be spared them too
@@ -156,7 +184,7 @@ def _point(
         return time.perf_counter() - start
 
     def decode_steps(name: str, history: int, steps: int) -> list[float]:
-        cache = filled_cache(models[name], batch, history, LINES[name].static)
+        cache = filled_cache(models[name], _passages(text, batch, history), LINES[name].static)
         return [timed(models[name], 1, cache) for _ in range(steps)]
 
     lines = {}
@@ -166,10 +194,10 @@ def _point(
         )
         host = getattr(model, "host_tables", None)
         lines[name] = {
-            "against": LINES[name].against,
+            "against": LINES[name].against if LINES[name].against in models else name,
             "device_weight_bytes": weights,
             "host_weight_bytes": sum(table.nbytes for table in host.tensors.values()) if host else 0,
-            "cache_bytes": cache_bytes(filled_cache(model, batch, context, LINES[name].static)),
+            "cache_bytes": cache_bytes(filled_cache(model, _passages(text, batch, context), LINES[name].static)),
             "peak_decode_bytes": weights + _extra_memory(device, functools.partial(decode_steps, name, context, 2)),
         }
         timed(model, context if device.is_cuda else min(context, 64), None)

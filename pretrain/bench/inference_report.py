@@ -39,7 +39,7 @@ def inference_plot(result: dict[str, Any]) -> Plot:
         "decode, ms per token": lambda line: 1e3 * line["decode"]["median"],
         "decode peak, MiB": lambda line: line["peak_decode_bytes"] / 2**20,
     }
-    measures = {label: read for label, read in measures.items() if read(points[0]["lines"]["MA"]) is not None}
+    measures = {label: read for label, read in measures.items() if any(map(read, points[0]["lines"].values()))}
     figure, all_axes = panels(len(measures), len(batches), size=(3.6, 3.0))
     rows: list[Any] = [("batch", "measure", "line", "context", "value")]
     for axes, (batch, label) in zip(all_axes, [(batch, label) for batch in batches for label in measures], strict=True):
@@ -47,8 +47,8 @@ def inference_plot(result: dict[str, Any]) -> Plot:
         contexts = [point["context"] for point in of_batch]
         for name in of_batch[0]["lines"]:
             values = [measures[label](point["lines"][name]) for point in of_batch]
-            if name in PLOTTED:
-                axes.plot(contexts, values, marker=PLOTTED[name], markersize=4, linewidth=1, label=name)
+            if (name in PLOTTED or len(of_batch[0]["lines"]) <= len(PLOTTED)) and None not in values:
+                axes.plot(contexts, values, marker=PLOTTED.get(name, "."), markersize=4, linewidth=1, label=name)
             rows += [(batch, label, name, *pair) for pair in zip(contexts, values, strict=True)]
         axes.set(xlabel="context", ylabel=label, title=f"batch {batch}", xticks=contexts)
         axes.set_ylim(0, 1.08 * axes.dataLim.ymax)

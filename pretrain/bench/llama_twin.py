@@ -1,16 +1,36 @@
-"""Which models a benchmark can compare with a Llama."""
+"""The models that a benchmark compares a config's with."""
 
 from pretrain.common.errors import UserError
+from pretrain.config.load import with_changes
+from pretrain.config.schema import TABLE_OPTIONS, ModelConfig, RunConfig
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.attention import AttentionSpec
 from pretrain.model.spec.mlp import MLPSpec
 
 
-def require_llama_twin(arch: Architecture) -> None:
+def has_llama_twin(arch: Architecture) -> bool:
     """The benchmarks swap the model's attention, so nothing else may differ in kind."""
-    if arch.layer_types or not all(isinstance(part, AttentionSpec | MLPSpec) and not part.reach for part in arch.parts):
+    return not arch.layer_types and all(
+        isinstance(part, AttentionSpec | MLPSpec) and not part.reach for part in arch.parts
+    )
+
+
+def require_llama_twin(arch: Architecture) -> None:
+    if not has_llama_twin(arch):
         raise UserError(
-            "This benchmark compares plain MA and Standard with a Llama, so its config can have no n-grams, Engram, "
-            "per-layer embeddings, latent attention, layer types, experts or plugin layers. To time such a model's "
-            "training, use `pretrain tune`."
+            "This compares plain MA and Standard with a Llama, so the config can have no n-grams, Engram, per-layer "
+            "embeddings, latent attention, layer types, experts or plugin layers. `pretrain bench train --lines "
+            "ma,standard` takes those."
         )
+
+
+def with_tables(config: RunConfig) -> RunConfig:
+    return config if config.model.architecture.has_tables else with_changes(config, {"model.attention": "memory"})
+
+
+def without_tables(config: RunConfig) -> RunConfig:
+    defaults = {f"model.{key}": ModelConfig.model_fields[key].default for key in TABLE_OPTIONS}
+    attention = "standard" if config.model.attention == "memory" else config.model.attention
+    return with_changes(
+        config, defaults | {"model.attention": attention, "train.graft": False, "train.freeze_backbone": False}
+    )

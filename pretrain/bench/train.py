@@ -8,13 +8,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from pretrain.bench.llama_twin import require_llama_twin
+from pretrain.bench.llama_twin import has_llama_twin, require_llama_twin, with_tables, without_tables
 from pretrain.bench.timing import machine, summary
 from pretrain.bench.worker_group import WorkerFailed, WorkerGroup
 from pretrain.common.errors import UserError
 from pretrain.common.files import write_json
 from pretrain.config.layout import layout_for
-from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.plan.flops import flops_per_token
 from pretrain.report.table import Table
@@ -30,16 +29,19 @@ LINES = {
     "llama_compiled": "Llama, ZeRO-1, compiled",
     "stock_ma": "Llama with MA, ZeRO-3 offload",
 }
+OUR_LINES = ("ma", "standard")
 
 
-def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int, warmup: int) -> dict[str, Any]:
-    require_llama_twin(config.model.architecture)
+def bench_train(config: RunConfig, ranks: int, lines: Sequence[str] | None, steps: int, warmup: int) -> dict[str, Any]:
+    lines = lines or list(LINES if has_llama_twin(config.model.architecture) else OUR_LINES)
+    if set(lines) - set(OUR_LINES):
+        require_llama_twin(config.model.architecture)
     layout = layout_for(config, ranks)
     if config.train.global_batch_size % (ranks * layout.micro_batch_size // layout.tensor):
         raise UserError(
             f"The batch must divide into whole micro-batches on {ranks} ranks, so that all trainers do the same work."
         )
-    toolchain.require_compiler(with_overrides(config, ["model.attention=memory"]))
+    toolchain.require_compiler(with_tables(config))
     if "stock_ma" in lines:
         toolchain.require_host_adam("To go on without it, leave stock_ma out of --lines.")
     toolchain.use_node_local_caches()
@@ -75,6 +77,7 @@ def bench_train(config: RunConfig, ranks: int, lines: Sequence[str], steps: int,
     return {
         "machine": machine(device),
         "ranks": ranks,
+        "is_plain_ma": has_llama_twin(config.model.architecture),
         "interleaved": len(rounds) == 1,
         "peak_flops": max(peaks),
         "lines": measured,
@@ -92,7 +95,7 @@ def _line(config: RunConfig, line: str, taken: list[dict[str, Any]], warmup: int
     timed = taken[warmup:]
     seconds = summary([step["seconds"] for step in timed])
     speed = config.tokens_per_step / seconds["median"]
-    model = with_overrides(config, [f"model.attention={'memory' if line in ('ma', 'stock_ma') else 'standard'}"])
+    model = with_tables(config) if line in ("ma", "stock_ma") else without_tables(config)
     return {
         "seconds": seconds,
         "first_step_seconds": taken[0]["seconds"],
@@ -111,7 +114,7 @@ def train_table(result: dict[str, Any]) -> Table:
     sizes |= {"peak_device_bytes": "device MiB", "host_device_bytes": "host↔device MiB"} if on_gpu else {}
     rows = [
         [
-            LINES[name],
+            LINES[name] if result["is_plain_ma"] or name != "ma" else "our model with tables",
             f"{line['tokens_per_second']:,.0f}",
             f"{line['seconds']['spread']:.1%}",
             f"{line['ma_over_this']:.2f}×" if line["ma_over_this"] else "–",
@@ -124,7 +127,7 @@ def train_table(result: dict[str, Any]) -> Table:
         f"{result['ranks']} × {result['machine']['device']}",
         "tokens/s",
         "spread",
-        "MA's speedup",
+        "MA's speedup" if result["is_plain_ma"] else "speedup with tables",
         "of peak",
         *sizes.values(),
     ]

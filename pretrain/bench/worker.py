@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pretrain.bench.batches import random_batch
+from pretrain.bench.llama_twin import with_tables, without_tables
 from pretrain.bench.speeds import measure_speeds
 from pretrain.bench.timing import summary
 from pretrain.bench.traffic import Traffic
@@ -34,19 +35,21 @@ from pretrain.train.trainer import Trainer
 # The first step compiles, and the second is the first to follow an update.
 WARMUP_STEPS = 2
 # The lines that our own trainer runs, and what each changes in the config.
-OUR_LINES = {"ma": ["model.attention=memory"], "standard": ["model.attention=standard"], "as_configured": []}
+OUR_LINES: dict[str, Callable[[RunConfig], RunConfig]] = {
+    "ma": with_tables,
+    "standard": without_tables,
+    "as_configured": lambda config: config,
+}
+DATA_PARALLEL = ["parallel.tensor=1", "parallel.context=1", "parallel.expert=1"]
 
 
 class Worker:
     def __init__(self, line: str, config: RunConfig, device: Device) -> None:
         """The line "peak" has no trainer, and only times kernels."""
-        ours, changes = (
-            line in OUR_LINES,
-            OUR_LINES.get(
-                line, [] if line == "peak" else ["parallel.tensor=1", "parallel.context=1", "parallel.expert=1"]
-            ),
+        ours, self._device, self._steps = line in OUR_LINES, device, 0
+        self._config = (
+            OUR_LINES[line](config) if ours else with_overrides(config, [] if line == "peak" else DATA_PARALLEL)
         )
-        self._config, self._device, self._steps = with_overrides(config, changes), device, 0
         self._layout = layout_for(self._config, dist.get_world_size())
         self._batch_share = dist.get_rank() // (self._layout.tensor * self._layout.context)
         self._trainer, self._traffic = None, Traffic()
@@ -159,7 +162,7 @@ def serve(line: str, folder: Path, answers: TextIO) -> None:
     config = load_config(folder / "config.json")
     if config.train.deterministic:
         device.make_deterministic()
-    if line == "stock_ma" or (line in OUR_LINES and toolchain.needs_host_adam(with_overrides(config, OUR_LINES[line]))):
+    if line == "stock_ma" or (line in OUR_LINES and toolchain.needs_host_adam(OUR_LINES[line](config))):
         toolchain.build_host_adam()
     join(dist.FileStore(str(folder / f"{line}.store"), ranks), rank, ranks, device)
     worker = Worker(line, config, device)

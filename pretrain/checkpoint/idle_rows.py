@@ -69,6 +69,8 @@ class UpdateHistory:
         if kind != "weights":
             beta = self.adam.beta1 if kind == "exp_avg" else self.adam.beta2
             return (state[kind] * beta ** (self.updates - last[:, None]).double()).float()
+        if "exp_avg" not in state:  # under the row-wise rule, an idle row only decays
+            return (torch.from_numpy(self.table)[last, KEEP, None] * state["weights"]).float()
         weights, moment, root = (
             state["weights"].double(),
             state["exp_avg"].double(),

@@ -102,7 +102,8 @@ class StateReader(StateSource):
     def _fill_caught_up(self, part: TensorSlice) -> None:
         assert self.history is not None
         (wanted, _, name), (rows, width) = part.key.partition("/"), part.values.shape
-        state = {kind: torch.empty(rows, width) for kind in (KINDS if wanted == "weights" else [wanted])}
+        needed = KINDS if wanted == "weights" and f"exp_avg/{name}" in self._shapes else [wanted]
+        state = {kind: torch.empty(rows, width) for kind in needed}
         last_update = torch.empty(rows, dtype=torch.int32)
         self.stored.fill(
             [

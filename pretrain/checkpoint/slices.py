@@ -1,7 +1,7 @@
 """A rank's state as rectangles of whole tensors, which is what makes a checkpoint independent of the layout."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,8 @@ class TensorSlice(NamedTuple):
     whole: tuple[int, ...]
     offset: tuple[int, ...]
     values: Tensor
+    # If training goes on changing `values`, this gives them as they are to be saved.
+    read: Callable[[], Tensor] | None = None
 
     @property
     def box(self) -> tuple[slice, ...]:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 CHECKPOINT_FORMAT_VERSION = 6
 DESCRIPTION = "checkpoint.json"
 CHECKSUMS = "checksums.json"
+TOKEN_CLASSES = "token_classes.txt"
 
 
 @dataclass(frozen=True)

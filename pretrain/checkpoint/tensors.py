@@ -45,7 +45,8 @@ class _Writing(dcp.DefaultSavePlanner):
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
-        return self._slices[write_item.index].values
+        part = self._slices[write_item.index]
+        return part.read() if part.read else part.values
 
 
 class _Reading(dcp.DefaultLoadPlanner):

@@ -30,16 +30,24 @@ def bench() -> None:
 @click.option(
     "--lines",
     type=options.Several(click.Choice(LINES)),
-    default=",".join(LINES),
-    help="The trainers to compare, separated by commas. Each is one line of the table.",
+    help="The trainers to compare, separated by commas.  [default: all that the model has]",
 )
 @click.option("--steps", type=options.COUNT, default=5, help="The number of timed steps for each trainer.")
 @click.option("--warmup", type=options.COUNT, default=2, help="The number of untimed steps before them.")
 @out_option
 def train(
-    name: str, overrides: tuple[str, ...], ranks: list[int] | None, lines: list[str], steps: int, warmup: int, out: Path
+    name: str,
+    overrides: tuple[str, ...],
+    ranks: list[int] | None,
+    lines: list[str] | None,
+    steps: int,
+    warmup: int,
+    out: Path,
 ) -> None:
-    """Compare our MA and Standard training with transformers' Llama under stock DeepSpeed."""
+    """Compare our MA and Standard training with transformers' Llama under stock DeepSpeed.
+
+    A model with n-grams, Engram or other layers is compared with our Standard alone: the same model without tables.
+    """
     from pretrain.bench.train import bench_train, train_table
     from pretrain.common.ownership import Outputs
     from pretrain.config.load import load_config
@@ -92,6 +100,7 @@ def overlap(name: str | None, overrides: tuple[str, ...], ranks: int | None, ste
     default=5,
     help="The number of rounds. Each round measures four decode steps of every model.",
 )
+@click.option("--line", "lines", multiple=True, help="Time only this line and its baseline. It can be repeated.")
 @click.option("--prefills", type=click.IntRange(min=0), default=3, help="The number of timed prefills for each model.")
 @click.option(
     "--dtype",
@@ -105,11 +114,13 @@ def inference(
     batches: list[int],
     contexts: list[int],
     rounds: int,
+    lines: tuple[str, ...],
     prefills: int,
     dtype: str | None,
     out: Path,
 ) -> None:
     """Compare prefill, decode and memory with transformers' Llama, for each cache and each way to hold the tables."""
+    from pretrain.bench.inference import LINES as ALL_LINES
     from pretrain.bench.inference import bench_inference
     from pretrain.bench.inference_report import inference_plot, inference_table
     from pretrain.common.ownership import Outputs
@@ -117,9 +128,13 @@ def inference(
     from pretrain.report.figures import plot_names
 
     outputs = Outputs(out, "inference", ["inference.json", *plot_names("inference")])
-    result = bench_inference(load_config(name, overrides), dtype, batches, contexts, rounds, prefills)
+    result = bench_inference(
+        load_config(name, overrides), dtype, batches, contexts, rounds, prefills, lines or list(ALL_LINES)
+    )
     outputs.publish({"inference.json": json_bytes(result)} | inference_plot(result).files("inference"))
     click.echo("\n\n".join(inference_table(point).as_text() for point in result["points"]))
+    kernel = "used its Triton kernel" if result["recall_kernel"] else "ran in plain torch"
+    click.echo(f"The tokens are {result['text']}. MA-Recall {kernel}.")
 
 
 @bench.command()

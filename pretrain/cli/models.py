@@ -10,6 +10,16 @@ DTYPES = click.Choice(["fp32", "bf16"])
 dtype_option = click.option(
     "--dtype", type=DTYPES, help="The dtype to compute in.  [default: the model's on a GPU, fp32 on a CPU]"
 )
+tables_option = click.option(
+    "--tables",
+    type=click.Choice(["device", "host", "mapped"]),
+    help="Keep the tables on the device, in host memory, or mapped from files.  [default: the export's, or device]",
+)
+cache_option = click.option(
+    "--cache",
+    type=click.Choice(["kv", "recall"]),
+    help="The usual KV cache, or MA-Recall's keys and token IDs.  [default: the export's, or kv]",
+)
 text_field_option = click.option("--text-field", default="text", help="The field or column that holds the text.")
 split_text_option = click.option(
     "--split-text",
@@ -30,6 +40,8 @@ context_option = click.option(
 @click.option("--table-bits", type=click.Choice([8, 4]), help="Quantise the folded tables to this many bits.")
 @click.option("--tokenizer", metavar="TOKENIZER", help="The tokenizer to include, if the source has none.")
 @click.option("--trim-vocabulary", is_flag=True, help="Leave out the IDs that the tokenizer lacks, as vLLM needs.")
+@tables_option
+@cache_option
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in the output directory.")
 @options.trust_plugins
 def export(
@@ -40,12 +52,14 @@ def export(
     table_bits: int | None,
     tokenizer: str | None,
     trim_vocabulary: bool,
+    tables: str | None,
+    cache: str | None,
     overwrite: bool,
 ) -> None:
     """Export a model in Hugging Face format.
 
     The source is a run, one of its checkpoints, a model in the paper author's format, or an earlier export, which
-    this brings up to date.
+    this brings up to date. --tables and --cache are stored, for whoever loads the export without choosing.
     """
     from pretrain.hf.export.writer import export
 
@@ -58,6 +72,8 @@ def export(
         tokenizer=tokenizer,
         overwrite=overwrite,
         trim_vocabulary=trim_vocabulary,
+        tables=tables,
+        cache=cache,
     )
     click.echo(out)
 
@@ -66,18 +82,8 @@ def export(
 @click.argument("model")
 @click.option("--prompt", required=True, help="The text to continue.")
 @click.option("--max-new-tokens", type=options.COUNT, default=64, help="The maximum number of tokens to generate.")
-@click.option(
-    "--tables",
-    type=click.Choice(["device", "host", "mapped"]),
-    default="device",
-    help="Keep the tables on the device, in host memory, or memory-mapped from their files.",
-)
-@click.option(
-    "--cache",
-    type=click.Choice(["kv", "recall"]),
-    default="kv",
-    help="Use the usual KV cache, or MA-Recall, which stores only keys and token IDs.",
-)
+@tables_option
+@cache_option
 @click.option(
     "--temperature",
     type=options.Number(0, 100),
@@ -97,8 +103,8 @@ def generate(
     model: str,
     prompt: str,
     max_new_tokens: int,
-    tables: str,
-    cache: str,
+    tables: str | None,
+    cache: str | None,
     temperature: float,
     top_p: float,
     seed: int,
@@ -110,7 +116,7 @@ def generate(
     from pretrain.hf.generate import continuation
     from pretrain.hf.load import load_model
 
-    loaded = load_model(model, tables=tables, recall=cache == "recall", dtype=dtype)
+    loaded = load_model(model, tables=tables, recall=cache == "recall" if cache else None, dtype=dtype)
     click.echo(continuation(loaded, prompt, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed))
 
 

@@ -5,7 +5,12 @@ from typing import Any
 
 from pretrain.config.schema import RunConfig
 
-TABLE_KEYS = ("optimizer.table_lr_scale", "optimizer.table_weight_decay", "optimizer.table_betas")
+TABLE_KEYS = (
+    "optimizer.table_lr_scale",
+    "optimizer.table_weight_decay",
+    "optimizer.table_betas",
+    "optimizer.table_optimizer",
+)
 # Fixed within a run, but they shape no weight, so a branch may change them.
 ROPE_SETTINGS = ("model.rope_theta", "model.sliding_rope_theta", "model.rope_scaling")
 SCHEDULE_KEYS = ("optimizer.decay_fraction", "optimizer.final_lr_ratio")
@@ -19,6 +24,7 @@ def fixed_settings(config: RunConfig) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value in vars(config.model.architecture).items()}
     model["model.rope_scaling"] = config.model.scaled_rope
     optimizer = {"optimizer.name": config.optimizer.name, "train.freeze_backbone": config.train.freeze_backbone}
+    optimizer["optimizer.table_optimizer"] = "rowwise" if config.has_rowwise_tables else "adamw"
     return {"seed": config.seed, **model, **optimizer}
 
 

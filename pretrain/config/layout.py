@@ -62,6 +62,11 @@ class Layout:
         return f"{self.split}, micro-batch size {self.micro_batch_size}, gradient accumulation {self.accumulation}"
 
 
+def snapshot_bytes(state_bytes: float) -> float:
+    """The most that a set of host tables puts aside of its old rows, while a save reads it."""
+    return min(max(state_bytes / 8, 2**28), 2 * state_bytes)
+
+
 def table_groups(tables: TableSet) -> int:
     return max(min(TABLE_GROUPS, len(tables.module_names), tables.parameters // SMALLEST_TABLE_GROUP), 1)
 

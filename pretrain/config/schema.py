@@ -36,7 +36,7 @@ PART_OPTIONS = {
 }
 TABLE_OPTIONS = (
     *("attention", "memory_norm_eps", *MEMORY_OPTIONS, *PART_OPTIONS["ngram_orders"]),
-    *("engram_layers", *PART_OPTIONS["engram_layers"], "per_layer_size"),
+    *("engram_layers", *PART_OPTIONS["engram_layers"], "per_layer_size", "merge_tokens"),
 )
 LAYER_TYPE_OPTIONS = {
     SLIDING: ("window", "sliding_rope_theta"),
@@ -191,6 +191,8 @@ class ModelConfig(Section):
     """Those layers all read one table, so a step moves fewer rows."""
     ngram_index: Text = BUILT_IN_INDEX
     """Or a plugin's function."""
+    merge_tokens: bool = False
+    """N-grams and Engram hash tokens that differ only in case or accents alike."""
     engram_layers: LayerList | None = None
     """The layers with Engram before their attention."""
     engram_orders: Annotated[list[Order], Field(min_length=1)] = [2, 3]
@@ -299,6 +301,8 @@ class ModelConfig(Section):
         for switch, options in PART_OPTIONS.items():
             if (changed := self._changed(options)) and not getattr(self, switch):
                 raise ValueError(f"{changed[0]} has no effect without {switch}")
+        if self.merge_tokens and not (self.ngram_orders or self.engram_layers):
+            raise ValueError("merge_tokens has no effect without ngram_orders or engram_layers")
         for key in ("ngram_orders", "engram_orders"):
             if len(set(orders := getattr(self, key))) < len(orders):
                 raise ValueError(f"{key} must list each order once, but is {orders}")
@@ -574,6 +578,8 @@ class OptimizerConfig(Section):
     """By default `weight_decay`."""
     table_betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] | None = None
     """By default `[beta1, beta2]`."""
+    table_optimizer: Literal["adamw", "rowwise"] = "adamw"
+    """`rowwise` keeps one second moment for each row and no momentum, and keeps the tables on the host."""
 
     @property
     def betas_of_tables(self) -> tuple[float, float]:
@@ -717,6 +723,17 @@ class RunConfig(Section):
         if not self.model.architecture.has_tables:
             return self
         reason = self._why_no_touched_update()
+        if self.has_rowwise_tables:
+            reason = reason or next(
+                (
+                    f"does not work with parallel.{key} {value!r}"
+                    for key, value in (("table_update", "dense"), ("table_weights", "device"))
+                    if getattr(self.parallel, key) == value
+                ),
+                None,
+            )
+            if reason:
+                raise ValueError(f"optimizer.table_optimizer 'rowwise' {reason}")
         if reason and self.parallel.table_update == "touched":
             raise ValueError(f"parallel.table_update 'touched' {reason}. Set it to auto")
         if self.parallel.table_weights == "host" and (reason or self.parallel.table_update == "dense"):
@@ -730,18 +747,26 @@ class RunConfig(Section):
         if self.parallel.table_exchange != "rows":
             return "needs parallel.table_exchange 'rows'"
         beta1, beta2 = self.optimizer.betas_of_tables
-        if beta1 >= beta2:
+        if beta1 >= beta2 and not self.has_rowwise_tables:
             names = "optimizer.beta1 to be below optimizer.beta2"
             names = "the first of optimizer.table_betas to be below the second" if self.optimizer.table_betas else names
             return f"needs {names}, so that an idle row comes to rest"
         return None
 
     @property
+    def has_rowwise_tables(self) -> bool:
+        return self.optimizer.table_optimizer == "rowwise" and self.model.architecture.has_tables
+
+    @property
     def updates_touched_rows(self) -> bool:
         """Whether the tables' update is `touched`, once `auto` is resolved."""
         if not self.model.architecture.has_tables or self._why_no_touched_update():
             return False
-        choice = "touched" if self.parallel.table_weights == "host" else self.parallel.table_update
+        choice = (
+            "touched"
+            if self.parallel.table_weights == "host" or self.has_rowwise_tables
+            else self.parallel.table_update
+        )
         return choice == "touched" or (choice == "auto" and self.optimizer.eps <= TOUCHED_UPDATE_MAX_EPS)
 
     @property
@@ -751,7 +776,8 @@ class RunConfig(Section):
             self.parallel.table_weights,
             any(tables.is_hashed for tables in self.model.architecture.table_sets),
         )
-        return self.updates_touched_rows and (choice == "host" or (choice == "auto" and is_hashed))
+        is_chosen = choice == "host" or (choice == "auto" and is_hashed) or self.has_rowwise_tables
+        return self.updates_touched_rows and is_chosen
 
     @property
     def masks_attention(self) -> bool:

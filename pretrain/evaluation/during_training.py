@@ -12,7 +12,6 @@ from typing import Any
 import datasets
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
-from lm_eval.tasks import TaskManager
 from transformers import AutoTokenizer
 
 from pretrain.common.errors import UserError
@@ -20,7 +19,7 @@ from pretrain.common.files import user_path
 from pretrain.config.schema import ValidationConfig
 from pretrain.data import tokenizer as tokenizers
 from pretrain.evaluation.harness_model import PAPER_LENGTH, simple_evaluate
-from pretrain.evaluation.tasks import load_tasks
+from pretrain.evaluation.tasks import load_tasks, task_manager
 from pretrain.report.results import metric_label, metrics_of
 from pretrain.train.scorer import Likelihoods, Question
 
@@ -33,7 +32,7 @@ class HarnessScorer:
             raise UserError("validation.tasks needs data that `pretrain prepare` made, for its tokenizer.")
         datasets.disable_progress_bars()
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
-        self._manager, self._limit = TaskManager(), settings.task_limit
+        self._manager, self._limit = task_manager(), settings.task_limit
         data = user_path(settings.task_data) if settings.task_data else None
         self._tasks = load_tasks(self._manager, settings.tasks, data, data_option="--set validation.task_data=")
         for name, task in self._manager.load(self._tasks)["tasks"].items():

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import datasets
-from lm_eval.tasks import TaskManager
 
 from pretrain.common.errors import UserError
 from pretrain.common.files import write_text
 from pretrain.data import hub
 from pretrain.evaluation.splitter import fetch_splitter
-from pretrain.evaluation.tasks import example_split, scored_split, stock_settings
+from pretrain.evaluation.tasks import example_split, scored_split, stock_settings, task_manager
 from pretrain.evaluation.text_digests import ESSAYS_FILE
 from pretrain.report.results import PAPER_SUITE
 
@@ -23,7 +22,7 @@ ESSAYS = "baber/paul_graham_essays"
 
 def fetch_evaluation_data(folder: Path, tasks: Sequence[str] = PAPER_SUITE, few_shot: bool = False) -> None:
     """Each file appears whole, and one that is there is not fetched again."""
-    manager = TaskManager()
+    manager = task_manager()
     for task in tasks:
         settings = stock_settings(manager, task)
         for split in filter(None, [scored_split(settings), example_split(settings) if few_shot else None]):

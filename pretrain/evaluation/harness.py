@@ -9,7 +9,6 @@ from typing import Any
 
 import datasets
 import torch
-from lm_eval.tasks import TaskManager
 
 from pretrain.common.errors import UserError
 from pretrain.evaluation.evaluated_model import (
@@ -20,7 +19,7 @@ from pretrain.evaluation.evaluated_model import (
     write_result,
 )
 from pretrain.evaluation.harness_model import PAPER_LENGTH, HarnessModel, SeveralModels, simple_evaluate
-from pretrain.evaluation.tasks import load_tasks
+from pretrain.evaluation.tasks import load_tasks, task_manager
 from pretrain.evaluation.text_digests import tasks_digest
 from pretrain.report.results import FULL_SIZES, PAPER_SUITE, average, data_sizes
 
@@ -45,7 +44,7 @@ def evaluate(
     outputs = outputs_for(out, "eval")
     if gpus > (torch.cuda.device_count() or os.cpu_count() or 1):
         raise UserError(f"--gpus {gpus} is more than this machine has.")
-    loaded, manager, names = load_for_evaluation(name, out, dtype), TaskManager(), list(tasks or PAPER_SUITE)
+    loaded, manager, names = load_for_evaluation(name, out, dtype), task_manager(), list(tasks or PAPER_SUITE)
     text = tasks_digest(data, names)
     length = length or min(PAPER_LENGTH, loaded.context or PAPER_LENGTH)
     loaded.require_positions(length)

@@ -1,6 +1,7 @@
 """lm-eval's own tasks, reading local files where a directory of them is given."""
 
 import difflib
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,12 @@ from pretrain.common.errors import UserError
 from pretrain.data import hub
 
 SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_split")
+
+
+@functools.cache
+def task_manager() -> TaskManager:
+    """It reads thousands of files."""
+    return TaskManager()
 
 
 def stock_settings(manager: TaskManager, task: str) -> dict[str, Any]:

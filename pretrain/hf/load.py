@@ -35,7 +35,7 @@ class Loaded(NamedTuple):
 
 
 def load_model(
-    name: str, *, tables: str = "device", recall: bool = False, dtype: str | None = None, gpu: int = 0
+    name: str, *, tables: str | None = None, recall: bool | None = None, dtype: str | None = None, gpu: int = 0
 ) -> Loaded:
     folder = hub.model_folder(name)
     options, origin = _checked_options(folder, tables, recall), verified_origin(folder)
@@ -64,7 +64,7 @@ def _avoid_cudnn(decoder: Any) -> None:
     decoder.forward = sdpa_kernel(CUDA_ATTENTION)(decoder.forward)
 
 
-def _checked_options(folder: Path, tables: str, recall: bool) -> dict[str, Any]:
+def _checked_options(folder: Path, tables: str | None, recall: bool | None) -> dict[str, Any]:
     kind = model_settings(folder)["model_type"]
     if kind == AUTHORS_TYPE:
         raise UserError(
@@ -74,7 +74,7 @@ def _checked_options(folder: Path, tables: str, recall: bool) -> dict[str, Any]:
     tensor_files(folder)
     if not any(folder.glob("tokenizer.*")) and not any(folder.glob("vocab.*")):
         raise UserError(f"{folder} has no tokenizer. Copy or export the model again.")
-    if not has_tables and (tables != "device" or recall):
+    if not has_tables and (tables not in (None, "device") or recall):
         option = "--cache recall" if recall else f"--tables {tables}"
         raise UserError(f"{option} needs a Memory Attention model, but {folder} has no tables. Remove that option.")
     return {"tables": tables, "recall": recall} if has_tables else {}

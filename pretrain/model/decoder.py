@@ -17,6 +17,8 @@ from pretrain.model.part import Routing
 from pretrain.model.residual import Stream, residual_for
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.roles import INPUT_EMBEDDING, LM_HEAD
+from pretrain.model.spec.tables import TableSet
+from pretrain.model.token_classes import TokenClasses
 from pretrain.model.weights import declare, declared_weights
 
 
@@ -38,6 +40,8 @@ class BlockGroup(NamedTuple):
 class Decoder(nn.Module):
     def __init__(self, arch: Architecture, layers: Layers, folded: bool = False, **for_other_bases: Any) -> None:
         super().__init__(**for_other_bases)
+        # Whoever loads a model that merges tokens sets its own.
+        self.token_classes = TokenClasses()
         self.arch, self.specs, self._sharding = arch, arch.blocks, layers
         self._keeps_embedding = any(part.reads_embedding for part in arch.parts)
         embedding = layers.tied_embedding if arch.tie_embeddings else layers.embedding
@@ -55,6 +59,12 @@ class Decoder(nn.Module):
     @property
     def blocks(self) -> Sequence[Block]:
         return cast(Sequence[Block], self.layers)
+
+    def indexed_tokens(self, tables: TableSet, recent: Tensor) -> Tensor:
+        return self.token_classes.of(recent) if tables.merges_tokens else recent
+
+    def row_ids(self, tables: TableSet, recent: Tensor) -> Tensor:
+        return tables.row_ids(self.indexed_tokens(tables, recent))
 
     def first_stream(self, embedded: Tensor) -> Stream:
         return (embedded, embedded) if self._keeps_embedding else (embedded,)
@@ -92,7 +102,7 @@ class Decoder(nn.Module):
         def rows_of(layer: int) -> Rows:
             return {
                 kind: self.blocks[layer].finished_rows(
-                    tables, self.get_submodule(tables.module_name(layer))(tables.row_ids(recent))
+                    tables, self.get_submodule(tables.module_name(layer))(self.row_ids(tables, recent))
                 )
                 for kind, tables in self.arch.tables_of(layer).items()
             }

@@ -80,7 +80,7 @@ def _plan_of_phase(config: RunConfig, cluster: Cluster, speeds: Speeds | None) -
         },
         "distinct_ids_per_rank": step_rows(config, layout),
         "traffic_bytes_per_rank": traffic_bytes(config, layout, gpu is not None),
-        "checkpoint_bytes": 12 * count.total - 4 * muon_parameters(config),
+        "checkpoint_bytes": round(12 * count.dense + memory.table_state_bytes(config)) - 4 * muon_parameters(config),
         "tokens_per_second": prediction and prediction["tokens_per_second"],
         "hours": prediction and prediction["hours"],
         "speeds": speeds and speeds.model_dump(),

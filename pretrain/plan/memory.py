@@ -2,14 +2,16 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pretrain.checkpoint.blocks import BLOCK
-from pretrain.config.layout import Layout, is_one_graph, micro_batch_tokens
+from pretrain.config.layout import Layout, is_one_graph, micro_batch_tokens, snapshot_bytes
 from pretrain.config.schema import RunConfig
 from pretrain.model.spec.block import BlockSpec
 from pretrain.model.spec.counts import count_parameters
 from pretrain.model.spec.part import Computing, Form
+from pretrain.model.spec.tables import TableSet
 from pretrain.plan.backbone import backbone_of
 from pretrain.plan.flops import muon_parameters
 from pretrain.plan.masks import mask_bytes
@@ -39,6 +41,12 @@ class MemoryEstimate(NamedTuple):
     host: dict[str, int]
 
 
+def table_state_bytes(config: RunConfig, sets: Sequence[TableSet] | None = None) -> float:
+    """The weights and moments, by default of all tables."""
+    sets = sets or config.model.architecture.table_sets
+    return sum(tables.parameters * (4 + 4 / tables.width if config.has_rowwise_tables else 12) for tables in sets)
+
+
 def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEstimate:
     count, size = count_parameters(config.model.architecture), config.train.bytes_per_value
     backbone, whole = backbone_of(config, layout), config.parallel.table_exchange == "whole"
@@ -55,7 +63,7 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
     if touched:
         # It keeps no gradient but that of the touched rows, and no copy of the tables on the device.
         table_states = (
-            table_share * 12
+            table_state_bytes(config) / layout.ranks
             + ROW_BYTES * sum(table_set.parameters / table_set.width for table_set in sets) / layout.ranks
         )
         gradients_and_reads = owned_values(config, layout, config.tokens_per_step) * (4 + size)
@@ -81,9 +89,13 @@ def estimate_memory(config: RunConfig, layout: Layout, on_gpu: bool) -> MemoryEs
         "rows in transit": gradients_and_reads,
         # torch rounds each pinned buffer up to a power of two. This is the worst case.
         "pinned rounding": (gradients_and_reads or table_states / 2) * (on_gpu and config.parallel.offload_tables),
-        "checkpoint copy": 0 if stays_on_host else 12 * (dense_share + table_share) - 4 * muon_share,
+        "checkpoint copy": 12 * (dense_share + table_share * (not stays_on_host)) - 4 * muon_share,
+        "rows changed while saving": sum(
+            snapshot_bytes(table_state_bytes(config, [own]) / layout.ranks) for own in sets
+        )
+        * stays_on_host,
         # torch's writer keeps the last block of each tensor until its file is complete.
-        "blocks being saved": 12
+        "blocks being saved": (4 if config.has_rowwise_tables else 12)
         * min(BLOCK * sum(len(table_set.module_names) for table_set in sets), table_share)
         * stays_on_host,
         "libraries": PROCESS_BYTES + COMPILER_BYTES * config.train.compile + CUDA_BYTES * on_gpu,

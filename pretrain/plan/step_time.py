@@ -27,6 +27,8 @@ from pretrain.plan.traffic import (
 NANO, MICRO, GIGA, TERA = 1e-9, 1e-6, 1e9, 1e12
 # AdamW reads a weight, two moments and a gradient, and writes the first three.
 ADAM_BYTES = 28
+# The row-wise rule reads a weight and a gradient, and writes the weight.
+ROWWISE_BYTES = 12
 # Uncompiled code makes about this many times as many passes over memory. An allowance: not measured on a GPU.
 EAGER_PASSES = 3
 # A GPU idles this long between two kernels. An allowance too.
@@ -258,7 +260,8 @@ class StepModel:
         for tables in self._arch.table_sets:
             rows = distinct_rows(self._config, tables, tokens) * len(tables.module_names) / self._layout.ranks
             values += rows * busiest_owner(tables, self._layout, tokens) * tables.width
-        return values * (ADAM_BYTES + self._size) / (self._speeds.host_memory_bandwidth * GIGA)
+        moved = ROWWISE_BYTES if self._config.has_rowwise_tables else ADAM_BYTES
+        return values * (moved + self._size) / (self._speeds.host_memory_bandwidth * GIGA)
 
     def _latency(self, ranks: int, on_a_node: int) -> float:
         """Of once round a ring of `ranks`."""

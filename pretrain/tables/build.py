@@ -61,7 +61,7 @@ def build_tables(
         return TouchedUpdate(state, config.optimizer, compute_dtype(config), device, threads)
 
     if config.keeps_tables_on_host:
-        shards = HostShards(weights, groups.data.rank(), groups.data.size())
+        shards = HostShards(weights, groups.data.rank(), groups.data.size(), config.has_rowwise_tables)
         update = touched(shards)
         return Tables(tables, norms, shards, RowExchange(tables, weights, update, groups, device), update)
     lookup = TableLookup([decoder.get_submodule(name) for name in tables.module_names], own_heads)

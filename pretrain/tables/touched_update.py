@@ -5,7 +5,7 @@ and the rows that the next step needs first are updated first.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -22,6 +22,7 @@ from pretrain.optim.norms import clip_factor
 from pretrain.optim.optimizers import group_settings
 from pretrain.optim.sharded import ShardedOptimizer
 from pretrain.parallel.device import Device
+from pretrain.tables.snapshot import Snapshot
 from pretrain.tables.touched_adamw import TouchedAdamW
 from pretrain.tables.worker import Worker
 
@@ -34,9 +35,14 @@ class TouchedUpdate:
         self._tables, self._clip, self._dtype, self._device = tables, config.clip, dtype, device
         settings = group_settings(config)[OptimizerGroup.TABLE]
         self._lr_scale, self._weight_decay = settings.lr_scale, settings.weight_decay
-        width = tables.weights[0].placement.local[1]
-        state = {kind: [tables.shard(table, kind)[0].view(-1, width) for table in tables.weights] for kind in KINDS}
-        self._constants = AdamConstants(*settings.betas, config.eps)
+        rows = len(tables.shard(tables.weights[0], "weights")[0]) // tables.weights[0].placement.local[1]
+        self._state = state = {
+            kind: [tables.shard(table, kind)[0].view(rows, -1) for table in tables.weights]
+            for kind in tables.kinds_of(tables.weights[0])
+        }
+        beta1, beta2 = settings.betas
+        self._constants = AdamConstants(beta1 if "exp_avg" in state else 0.0, beta2, config.eps)
+        self._snapshot: Snapshot | None = None
         self._adam = TouchedAdamW(state, UpdateHistory.starting_at(0, self._constants), threads)
         self.worker = Worker(device.enter_thread)
         self._gradients: list[tuple[np.ndarray, Tensor]] = []
@@ -53,7 +59,7 @@ class TouchedUpdate:
         gradients, self._gradients = self._gradients, []
         if math.isfinite(grad_norm):
             scale = clip_factor(grad_norm, self._clip)
-            self.worker.submit(self._adam.step, gradients, lr * self._lr_scale, self._weight_decay, scale)
+            self.worker.submit(self._step, gradients, lr * self._lr_scale, scale)
 
     def wait(self) -> None:
         self.worker.submit(self._adam.flush).result()
@@ -73,6 +79,22 @@ class TouchedUpdate:
         yield from self._last_update_slices()
         if dist.get_rank() == 0:
             yield from history_slices(self._adam.history)
+
+    def snapshot(self) -> tuple[list[TensorSlice], Callable[[], None]]:
+        """All that a checkpoint needs, without a copy, and what to call once it is written. Call `wait` first."""
+        last_update, history = self._adam.last_update, self._adam.history
+        matrices = list(zip(*self._state.values(), last_update, strict=True))
+        self._snapshot = Snapshot(matrices, last_update, history.updates)
+        live = [part for kind in KINDS for part in self._tables.slices(kind)]
+        blocks = list(self._snapshot.blocks([*live, *self._last_update_slices()]))
+        return blocks + list(history_slices(history) if dist.get_rank() == 0 else ()), self._snapshot.release
+
+    def _step(self, gradients: list[tuple[np.ndarray, Tensor]], lr: float, scale: float) -> None:
+        self._adam.flush()
+        if self._snapshot:
+            for rows, _ in gradients:
+                self._snapshot.before_changing(rows)
+        self._adam.step(gradients, lr, self._weight_decay, scale)
 
     def _read(self, rows: np.ndarray) -> Tensor:
         return self._adam.read(rows, self._device.host_buffer((len(rows), self._adam.width), self._dtype))

@@ -15,7 +15,6 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pretrain.bench.batches import on_random_corpus
-from pretrain.checkpoint.slices import KINDS
 from pretrain.common.files import write_json
 from pretrain.config.layout import layout_for
 from pretrain.config.load import load_config
@@ -54,7 +53,7 @@ def follow_step(config: RunConfig, groups: ProcessGroups, generation: int | None
 
 def _table_states(trainer: Trainer) -> Iterator[Tensor]:
     for state in (tables.state for tables in trainer.model.tables):
-        yield from (state.shard(weight, kind)[0] for weight in state.weights for kind in KINDS)
+        yield from (state.shard(weight, kind)[0] for weight in state.weights for kind in state.kinds_of(weight))
         if isinstance(state, Engine):
             yield from state.zero.gradient_buffers()
 

@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -33,10 +33,13 @@ class AsyncSaver:
         self._saving: Future[None] | None = None
         self._has_failed = False
 
-    def start(self, copy_state: Callable[[], list[TensorSlice]], metadata: CheckpointMetadata, is_last: bool) -> None:
+    def start(
+        self, copy_state: Callable[[ExitStack], list[TensorSlice]], metadata: CheckpointMetadata, is_last: bool
+    ) -> None:
         """Waits for the previous save first, so that there is never more than one copy of the state."""
         self.wait()
-        self._saving = self._thread.submit(self._save, copy_state(), metadata, is_last)
+        until_written = ExitStack()
+        self._saving = self._thread.submit(self._save, copy_state(until_written), until_written, metadata, is_last)
 
     def raise_if_failed(self) -> None:
         if self._saving is not None and self._saving.done():
@@ -47,10 +50,13 @@ class AsyncSaver:
             self._saving.result()
             self._saving = None
 
-    def _save(self, slices: list[TensorSlice], metadata: CheckpointMetadata, is_last: bool) -> None:
+    def _save(
+        self, slices: list[TensorSlice], until_written: ExitStack, metadata: CheckpointMetadata, is_last: bool
+    ) -> None:
         staging = store.staging_folder(self._run, metadata.train_state.step)
         try:
-            self._write_patiently(slices, staging, metadata)
+            with until_written:
+                self._write_patiently(slices, staging, metadata)
         except OSError as error:
             raise self._explained(error, staging) from error
         slices.clear()
@@ -63,8 +69,10 @@ class AsyncSaver:
                 pass
             return
         self._prune(metadata)  # the last checkpoint may have proved sound since it was saved
-        directory.disk.patiently(lambda: self._lead(directory, slices, staging, metadata))
-        dist.broadcast_object_list([True], src=0, group=self._group)
+        try:
+            directory.disk.patiently(lambda: self._lead(directory, slices, staging, metadata))
+        finally:  # the others' tables may be waiting for the save to end
+            dist.broadcast_object_list([True], src=0, group=self._group)
         directory.note_checkpoint(metadata.train_state.step)
         folder = store.step_folder(self._run, metadata.train_state.step)
         log.info("Saved %s", folder)
@@ -88,9 +96,8 @@ class AsyncSaver:
     def _follow(self, slices: list[TensorSlice], staging: Path) -> bool:
         with suppress(CheckpointException):  # rank 0 has the same exception
             self._write(slices, staging)
-        is_saved = [False]
-        dist.broadcast_object_list(is_saved, src=0, group=self._group)
-        return is_saved[0]
+        dist.broadcast_object_list(is_over := [False], src=0, group=self._group)
+        return is_over[0]
 
     def _write(self, slices: list[TensorSlice], staging: Path) -> dict[str, str]:
         """Returns the checksums of all ranks' files."""

@@ -1,6 +1,7 @@
 """The training loop, from a checkpoint or from initialisation until the run ends, rewinds or is amended."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -20,6 +21,7 @@ from pretrain.common.errors import UserError
 from pretrain.config.schema import RunConfig
 from pretrain.data.phases import StepData, validation_text
 from pretrain.data.prefetch import prefetch
+from pretrain.model.token_classes import TokenClasses
 from pretrain.plan.flops import size_of
 from pretrain.runs.amending import amended
 from pretrain.runs.branch import require_still_there
@@ -38,6 +40,7 @@ from pretrain.train.likelihoods import Examiner
 from pretrain.train.orders import order_for
 from pretrain.train.profiling import Profiler
 from pretrain.train.start.init_from import initial_model
+from pretrain.train.start.merged_tokens import token_classes_of
 from pretrain.train.step_log import Report, StepLog
 from pretrain.train.trainer import IndexedBatch, StepResult, Trainer
 from pretrain.train.validation import validate
@@ -58,7 +61,10 @@ class Loop:
         self._finder: SpikeFinder = self._trainer.groups.from_rank_0(job.directory and job.directory.finder)
         self._profiler = Profiler(job.config, dist.get_rank())
         self._load(is_trained)
-        self._saver = AsyncSaver(job.config.run_path, job.directory, carried_files(job), trainer.groups.saving)
+        tokenizer = job.data.first.tokenizer_folder
+        classes = token_classes_of(job.config, job.start.checkpoint, tokenizer) if job.directory else None
+        trainer.model.decoder.token_classes = TokenClasses(trainer.groups.from_rank_0(classes))
+        self._saver = AsyncSaver(job.config.run_path, job.directory, carried_files(job, classes), trainer.groups.saving)
         self._saved_at, self._save_owed = time.monotonic(), False
         self._metrics, self._validation_put_off = None, False
         self._stop_signal = 0
@@ -241,10 +247,7 @@ class Loop:
         if routine or stopping or self._goes_on_with or settings.is_milestone(step):
             if self._metrics:
                 self._metrics.sync()
-            copies = not self._config.keeps_tables_on_host
-            self._saver.start(lambda: state.host_state(self._trainer.model, copy=copies), self._metadata(), stopping)
-            if not copies:  # a second copy of such tables may not fit, so training waits until they are written
-                self._saver.wait()
+            self._saver.start(functools.partial(state.host_state, self._trainer.model), self._metadata(), stopping)
             self._saved_at, self._save_owed = time.monotonic(), False
 
     def _metadata(self) -> CheckpointMetadata:

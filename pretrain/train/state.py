@@ -1,10 +1,13 @@
 """Initialises, loads and copies out a model's weights and optimizer state."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 from pretrain.checkpoint.reader import StateReader, UntrainedState
 from pretrain.checkpoint.slices import KINDS, TensorSlice, in_blocks
 from pretrain.hf.folder.reader import ModelFolder
+from pretrain.tables.host_shards import HostShards
+from pretrain.tables.touched_update import TouchedUpdate
 from pretrain.train.build import ShardedModel
 from pretrain.train.start import initialization
 from pretrain.train.start.graft import grafted_roles
@@ -35,14 +38,26 @@ def load_checkpoint(model: ShardedModel, folder: Path, updates: int) -> None:
         tables.update.load(reader, updates)
 
 
-def host_state(model: ShardedModel, copy: bool = True) -> list[TensorSlice]:
-    """This rank's shards for a checkpoint. Without `copy`, the next step may change them."""
+def host_state(model: ShardedModel, until_written: ExitStack | None = None) -> list[TensorSlice]:
+    """This rank's shards for a checkpoint, which later steps do not change.
+
+    With `until_written`, host tables are not copied, and training keeps their old rows until that is closed.
+    """
     model.wait()
-    slices = [part for held in model.optimizers for kind in KINDS for part in held.slices(kind, primary_only=True)]
+    slices = [part for kind in KINDS for part in model.backbone.slices(kind, primary_only=True)]
+    live: list[TensorSlice] = []
+    for tables in model.tables:
+        if until_written and isinstance(tables.state, HostShards) and isinstance(tables.update, TouchedUpdate):
+            blocks, release = tables.update.snapshot()
+            until_written.callback(release)
+            live += blocks
+        else:
+            slices += [part for kind in KINDS for part in tables.state.slices(kind, primary_only=True)]
+            slices += tables.update.extra_slices()
+    blocks = [block for part in slices for block in in_blocks(part)]
+    copies = [block._replace(values=block.values.to("cpu", copy=True)) for block in blocks]
     # Every set of tables has the same history of updates, which is stored once.
-    extra = {(part.key, part.offset): part for tables in model.tables for part in tables.update.extra_slices()}
-    blocks = [block for part in (*slices, *extra.values()) for block in in_blocks(part)]
-    return [block._replace(values=block.values.to("cpu", copy=copy)) for block in blocks]
+    return list({(part.key, part.offset): part for part in (*copies, *live)}.values())
 
 
 def import_weights(model: ShardedModel, folder: ModelFolder, seed: int) -> None:

@@ -113,16 +113,16 @@ class Trainer:
         by_token = select_rows(batch.input_ids, arch.vocab_size)
         indexed = IndexedBatch(batch, by_token, [], [], {}, self._learnt_targets(batch, ranks))
         for tables in self.model.tables:
-            table_set = tables.set
+            table_set, tokens = tables.set, self.model.decoder.indexed_tokens(tables.set, recent)
             rows = (
-                select_rows(hashed_rows(table_set, recent), table_set.index.num_rows)
+                select_rows(hashed_rows(table_set, tokens), table_set.index.num_rows)
                 if table_set.is_hashed
                 else by_token
             )
             indexed.table_rows.append(rows)
             indexed.plans.append(tables.exchange.plan(rows, ranks))
             if ranks.rank() == 0:  # no other rank logs it
-                indexed.usage[usage_name(table_set)] = table_usage(table_set, recent.numpy(), rows)
+                indexed.usage[usage_name(table_set)] = table_usage(table_set, tokens.numpy(), rows)
         return indexed
 
     def _learnt_targets(self, batch: Batch, ranks: ProcessGroup) -> int:

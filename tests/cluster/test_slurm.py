@@ -87,9 +87,8 @@ def test_a_job_that_is_left_alone_ends_with_the_weights_of_an_undisturbed_run(sl
     slurm.drain(400 + steps)
 
     log, events = log_of(job), job.events("crash", "rewind", "end", "interruption", "not_requeued")
-    print(
-        f"lost: {1 - job.metrics()[-1]['train_seconds'] / (time.monotonic() - began):.1%} of {time.monotonic() - began:.0f} s"
-    )
+    seconds = time.monotonic() - began
+    print(f"Of {seconds:.0f} s from the first step, {1 - job.metrics()[-1]['train_seconds'] / seconds:.1%} were lost.")
     assert (slurm.field(number, "JobState"), slurm.field(number, "Restarts")) == ("COMPLETED", "3"), log
     assert [(event["kind"], event.get("nodes")) for event in events] == [
         *(("interruption", None), ("crash", ["n2"]), ("rewind", None), ("crash", ["n1"]), ("end", None))

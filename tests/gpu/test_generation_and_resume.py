@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pretrain.hf.model.recall_trial import VERDICTS
 from tests.support.commands import Job
 from tests.support.gpu import BF16, NEEDS_GPU
 from tests.support.launches import TOUCHED
@@ -33,6 +34,7 @@ def test_host_tables_and_recall(tmp_path, prepared, variant):
         assert torch.equal(generated(model)[1], logits)
     recalled_text, recalled = generated(load(folder, recall=True).cuda())
     assert torch.equal(recalled_text, text)
+    assert variant == "every_table" or (VERDICTS and all(VERDICTS.values())), "the kernel must have passed its trial"
     assert relative_error(recalled, logits) < 1e-5
     first_steps = [
         generated(load(folder, recall=recall, dtype=torch.bfloat16).cuda())[1][:2] for recall in (True, False)

@@ -58,9 +58,24 @@ def rate(config, step):
     return floor + (settings.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
+class RowWise(torch.optim.Optimizer):
+    """It steps every row, whether it has a gradient or not."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            (values,), beta = group["params"], group["betas"][1]
+            state = self.state[values]
+            state["step"] = state.get("step", 0) + 1
+            squares = values.grad.square().mean(1, keepdim=True)
+            state["exp_avg_sq"] = beta * state.get("exp_avg_sq", 0) + (1 - beta) * squares
+            root = (state["exp_avg_sq"] / (1 - beta ** state["step"])).sqrt()
+            values -= group["lr"] * (group["weight_decay"] * values + values.grad / (root + group["eps"]))
+
+
 def plain_optimizers(weights, settings):
     """It goes by the weights' names, where training goes by their roles."""
-    groups, matrices = [], []
+    groups, matrices, rowwise = [], [], []
     for name, values in weights.items():
         if not values.requires_grad:
             continue
@@ -70,6 +85,9 @@ def plain_optimizers(weights, settings):
             group["scale"] = settings.table_lr_scale
             group |= {} if settings.table_weight_decay is None else {"weight_decay": settings.table_weight_decay}
             group |= {"betas": settings.table_betas} if settings.table_betas else {}
+            if settings.table_optimizer == "rowwise":
+                rowwise.append(group)
+                continue
         elif "embeddings" in name:
             group["scale"] = settings.embedding_lr_scale
         elif settings.name == "muon" and ".layers." in name and is_matrix:
@@ -78,8 +96,9 @@ def plain_optimizers(weights, settings):
         elif ".layers." in name and is_matrix:
             group["scale"] = settings.matrix_lr_scale
         groups.append(group)
-    adam = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
-    return [adam, torch.optim.Muon(matrices)] if matrices else [adam]
+    defaults = {"betas": (settings.beta1, settings.beta2), "eps": settings.eps}
+    others = ([torch.optim.Muon(matrices)] if matrices else []) + ([RowWise(rowwise, defaults)] if rowwise else [])
+    return [torch.optim.AdamW(groups, **defaults), *others]
 
 
 def unstacked(tensors):

@@ -13,8 +13,10 @@ from pretrain.checkpoint.model_code import model_code
 from pretrain.common.provenance import MODEL_CODE
 from pretrain.config.plugin_files import read_plugins, write_copies
 from pretrain.config.plugins import use_plugins_of
+from pretrain.data.similar_tokens import token_classes
 from pretrain.hf.export.writer import export
 from pretrain.hf.folder.foreign import llama_name
+from pretrain.model.token_classes import spelt
 from tests.support.small import random_weights, small_config
 
 
@@ -23,6 +25,8 @@ def write_checkpoint(folder, config, weights, tokenizer):
     state = {f"weights/{name}": values for name, values in weights.items()}
     torch.distributed.checkpoint.save(state, checkpoint_id=staging, no_dist=True)
     shutil.copytree(tokenizer, staging / "tokenizer")
+    if config.model.merge_tokens:
+        (staging / store.TOKEN_CLASSES).write_text(spelt(token_classes(tokenizer)))
     write_copies(staging, read_plugins(config.plugins))
     origin = {"data fingerprint": "none", MODEL_CODE: model_code(config.model.architecture)}
     return store.publish(staging, folder, store.CheckpointMetadata(store.TrainState(1, 112), config, origin), {})

@@ -13,6 +13,7 @@ from pretrain.optim.norms import clip_factor
 from pretrain.runs.lr_schedule import WarmupCosine
 from pretrain.runtime import toolchain
 from pretrain.tables.touched_adamw import TouchedAdamW
+from tests.support.adamw import RowWise
 
 # The width is more than one of the kernel's blocks, and not a multiple of any vector size.
 TABLES, ROWS, WIDTH, STEPS, DECAY = 2, 100, 133, 1000, 0.1
@@ -103,6 +104,27 @@ def test_a_checkpoints_reader_catches_rows_up_to_the_same_state(name):
 def test_leaving_idle_rows_as_they_are_would_be_noticed():
     _, state, start, wanted, _ = both_runs("presets")
     assert worst_row(state["weights"], wanted["weights"], start) > 0.5
+
+
+@pytest.mark.parametrize("width", [WIDTH, 64])
+def test_the_rowwise_rule_gives_its_dense_form_with_no_row_read_stale(width):
+    toolchain.use_node_local_caches()
+    weights = 0.02 * torch.randn(len(ALL_ROWS), width, generator=torch.Generator().manual_seed(0))
+    state, start = {"weights": weights, "exp_avg_sq": torch.zeros(len(ALL_ROWS), 1)}, weights.double()
+    history = UpdateHistory.starting_at(0, SETTINGS["no_momentum"])
+    optimizer = TouchedAdamW({kind: values.chunk(TABLES) for kind, values in state.items()}, history, 1)
+    plain = RowWise([dense := start.clone()], {"betas": (0, 0.95), "eps": 1e-15, "weight_decay": DECAY})
+    for rows, gradient, lr, scale in updates():
+        gradient = gradient[:, :width].contiguous()
+        dense.grad = torch.zeros_like(dense).index_copy_(0, torch.from_numpy(rows), gradient.double() * scale)
+        plain.param_groups[0]["lr"] = lr
+        plain.step()
+        optimizer.step([(rows, gradient)], lr, DECAY, scale)
+        assert (optimizer.read(ALL_ROWS[::9], torch.empty(23, width)) - dense[::9]).abs().max() < 1e-6
+    optimizer.flush()
+    for kind, wanted in (("weights", dense), ("exp_avg_sq", plain.state[dense]["exp_avg_sq"])):
+        found = optimizer.history.catch_up(kind, state, optimizer.last_update.flatten())
+        assert worst_row(found, wanted, start if kind == "weights" else 0) < 1e-5, kind
 
 
 def test_reading_changes_no_bit_of_the_result():

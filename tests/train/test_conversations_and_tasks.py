@@ -83,5 +83,5 @@ def test_a_runs_scores_are_those_of_eval(prepared, tmp_path, cli):
 
     (data / "triviaqa").mkdir()
     (data / "triviaqa" / "validation.jsonl").write_text(json.dumps({"question": "Why?", "answer": {"aliases": ["a"]}}))
-    for task, message in (("triviaqa", "generates text"), ("pika", "Did you mean piqa")):
+    for task, message in (("triviaqa", "generates text"), ("hellaswagg", "Did you mean hellaswag")):
         cli("submit", *job.arguments(f"validation.tasks={task}"), "--nodes", 1).refused(message)

@@ -9,6 +9,12 @@ from tests.support.parity import EVERY, LATENT, MUON, MUON_WEIGHTS_TOLERANCE, TO
 from tests.support.small import NGRAMS, VARIANTS
 
 HOST, MASKED = "parallel.table_weights=host", "data.mask_documents=true"
+ROWWISE = [
+    "optimizer.table_optimizer=rowwise",
+    "optimizer.table_weight_decay=0.5",
+    "optimizer.table_lr_scale=2",
+    *EVERY,
+]
 SHARED = VARIANTS["ngrams_shared_key_gate_window"]
 CASES = {
     **{f"{layout}-host": (ranks, [*settings, HOST, *EVERY, MASKED]) for layout, (ranks, settings) in LAYOUTS.items()},
@@ -22,6 +28,7 @@ CASES = {
     "dp2-more_rows_than_reads": (2, [HOST, "model.ngram_orders=[2]", "model.ngram_rows=5003"]),
     "tp2_dp2-latent-sequence": (4, [TP2, SEQUENCE, *LATENT]),
     "tp2_dp2-muon": (4, [TP2, SEQUENCE, HOST, *MUON, *EVERY]),
+    **{f"{name}-rowwise": (LAYOUTS[name][0], [*LAYOUTS[name][1], *ROWWISE]) for name in ("one_rank", "dp2", "tp2_dp2")},
     "tp2-latent-muon": (2, [TP2, *MUON, *LATENT]),
 }
 COMPILED = {

@@ -34,6 +34,8 @@ def recipe_of(config: RunConfig) -> dict[str, Any]:
     """The settings in force when the checkpoint was saved."""
     settings = {key: value for key, value in training_settings(config).items() if not key.startswith("model.")}
     settings["train.init_from"] = config.train.init_from and _public_name(config.train.init_from)
+    if not config.model.architecture.has_tables:
+        del settings["optimizer.table_optimizer"]
     settings.pop("data.phases")  # the data's part of the card has them
     return {key: value for key, value in settings.items() if value not in (None, [])}
 
@@ -136,9 +138,13 @@ def _tables(arch: Architecture, config: dict[str, Any]) -> str:
     form = "with their norm folded in where it can be" if config["folded"] else "unfolded"
     bits = f", in {config['table_bits']} bits" if config.get("table_bits") else ""
     recall = "" if arch.why_not_cache(Cache.RECALL) else ", and `recall=True` for a\ncache that holds no values"
+    location, has_recall = config.get("table_location", "device"), config.get("cache_kind") == "recall"
+    stored = (
+        f'Its defaults are `tables="{location}", recall={has_recall}`.\n' if location != "device" or has_recall else ""
+    )
     return (
         f"\n{count_parameters(arch).tables:,} of the parameters are {kinds}, stored {form}{bits}.\n"
-        f'`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU{recall}.\n'
+        f'`from_pretrained` takes `tables="host"` or `"mapped"` to keep them off the GPU{recall}.\n{stored}'
     )
 
 

@@ -28,7 +28,15 @@ from pretrain.runs.status import read_status, spike_notes, state_phrase
 
 log = logging.getLogger(__name__)
 
-KEPT_SETTINGS = ("recipe", "training_data", "initializer_range", "use_cache")
+KEPT_SETTINGS = (
+    "recipe",
+    "training_data",
+    "initializer_range",
+    "use_cache",
+    "token_classes",
+    "table_location",
+    "cache_kind",
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +106,7 @@ def _checkpoint(path: Path) -> Source:
     data = saved.origin["data fingerprint"]
     described = {"phases": phases_of(saved)} if saved.place.phase > 1 else data_of(config, data)
     described |= {"conversations": True} if (path / "tokenizer" / CHAT_TEMPLATE).is_file() else {}
+    classes = {"token_classes": (path / store.TOKEN_CLASSES).read_text()} if config.model.merge_tokens else {}
     rope = {"rope_parameters": config.model.scaled_rope} if config.model.scaled_rope else {}
     return Source(
         path=path,
@@ -109,7 +118,7 @@ def _checkpoint(path: Path) -> Source:
         tokenizer=path / "tokenizer" if (path / "tokenizer").is_dir() else None,
         training={"step": train_state.step, "tokens": train_state.tokens, "data_fingerprint": data},
         origin={"checkpoint": store.digest_of(path)},
-        settings={"recipe": recipe_of(config) | budget, "training_data": described, **rope},
+        settings={"recipe": recipe_of(config) | budget, "training_data": described, **rope, **classes},
         companions=inherited_folder(path),
         plugins=plugins,
         needed_plugins=needed_plugins,

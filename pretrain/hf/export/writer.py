@@ -24,6 +24,7 @@ from pretrain.hf.folder import companions
 from pretrain.hf.folder.foreign import llama_name
 from pretrain.hf.folder.origin import record_export
 from pretrain.hf.folder.reader import DTYPES, INDEX, ModelFolder, stored_parts, stored_shapes
+from pretrain.hf.model.keys import why_no_recall
 from pretrain.model.decoder import tensor_shapes
 
 SHARD_BYTES = 2**30
@@ -39,6 +40,8 @@ def export(
     tokenizer: str | None = None,
     overwrite: bool = False,
     trim_vocabulary: bool = False,
+    tables: str | None = None,
+    cache: str | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     require_free(out, user_path(name), overwrite)
@@ -50,6 +53,7 @@ def export(
     if table_bits and not (fold and source.arch.has_tables):
         reason = "--unfolded keeps them for training" if source.arch.has_tables else f"{source.path} has none"
         raise UserError(f"--table-bits quantises folded tables, but {reason}. Remove that option.")
+    source = _with_defaults(source, tables, cache)
     files = _tokenizer_files(source, tokenizer)
     encoder = tokenizers.Encoder(files)
     if encoder.vocab_size > source.arch.vocab_size:
@@ -69,6 +73,16 @@ def export(
         _write_tensors(folder, source, storage, shard_bytes)
         check_export(ModelFolder(folder, source.arch.plugin_parts), source, storage.dtype)
         record_export(folder, source.origin)
+
+
+def _with_defaults(source: Source, tables: str | None, cache: str | None) -> Source:
+    """For `from_pretrained`. Without a new choice, an export keeps its own."""
+    if tables in ("host", "mapped") and not source.arch.has_tables:
+        raise UserError(f"--tables {tables} needs a model with tables, but {source.path} has none. Remove that option.")
+    if cache == "recall" and (reason := why_no_recall(source.arch, source.settings)):
+        raise UserError(f"--cache recall cannot be used: {reason}. Remove that option.")
+    chosen = {key: value for key, value in (("table_location", tables), ("cache_kind", cache)) if value}
+    return source if source.arch.is_llama else dataclasses.replace(source, settings=source.settings | chosen)
 
 
 def _with_companions(files: tokenizers.TokenizerFiles, source: Source) -> dict[str, bytes]:

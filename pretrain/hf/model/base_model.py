@@ -30,6 +30,7 @@ from pretrain.hf.model.keys import architecture_of, rope_parameters
 from pretrain.hf.model.recall import RecallCache, require_recall
 from pretrain.hf.model.recurrent_state import use_state_layers
 from pretrain.hf.model.transformers_versions import CACHE, given_cache
+from pretrain.hf.model.vllm_engine import Engine, ServedHostTable, SlotLookback
 from pretrain.model.block import Block, total_of
 from pretrain.model.decoder import Decoder
 from pretrain.model.layers import Layers
@@ -40,6 +41,7 @@ from pretrain.model.rope import Rotation, rotation_at
 from pretrain.model.spec.architecture import FULL, SLIDING
 from pretrain.model.spec.part import Cache, Rope
 from pretrain.model.spec.tables import TableSet
+from pretrain.model.token_classes import TokenClasses
 from pretrain.model.weights import fill_with_constants, roles_of
 
 logger = logging.get_logger("transformers")
@@ -140,13 +142,14 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
     def __init__(
         self,
         config: MemoryAttentionConfig,
-        tables: str = "device",
-        recall: bool = False,
+        tables: str | None = None,
+        recall: bool | None = None,
         prefill_prefetch: Sequence[int] = (1, 2),
         decode_prefetch: Sequence[int] = (4, 4),
     ) -> None:
-        """`from_pretrained` passes these on. A prefetch is (layers per group, groups in flight)."""
-        arch = architecture_of(config)
+        """`from_pretrained` passes these on, and None is the config's choice. A prefetch is (layers, groups)."""
+        arch, tables = architecture_of(config), tables or config.table_location
+        recall = config.cache_kind == "recall" if recall is None else recall
         if tables not in TABLE_LOCATIONS or min(*prefill_prefetch, *decode_prefetch) < 1:
             raise ValueError(
                 f"tables must be one of {', '.join(TABLE_LOCATIONS)}, and each prefetch must be two positive integers."
@@ -155,11 +158,17 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             raise ValueError("This model has no tables to keep on the host.")
         if recall:
             require_recall(config)
-        _require_usable_kernel(arch.why_not_cache(Cache.PAGED), config._attn_implementation)
+        is_vllm = config._attn_implementation == "vllm"
+        why_not_paged = arch.why_not_cache(Cache.SLOTTED if is_vllm else Cache.PAGED)
+        _require_usable_kernel(why_not_paged, config._attn_implementation)
         _require_servable(config)
         super().__init__(arch, Layers(), config.folded, config=config)
+        if arch.merge_tokens and not config.token_classes:
+            raise ValueError("A model with merge_tokens needs the token_classes that it was trained with.")
+        self.token_classes = TokenClasses(config.token_classes)
         self._table_sets, self.reach, self._longest_ngram = arch.table_sets, Reach.of(arch), arch.longest_ngram
-        self._why_no_cache, self._why_not_paged = arch.why_not_cache(Cache.KV), arch.why_not_cache(Cache.PAGED)
+        self._why_no_cache, self._why_not_paged = arch.why_not_cache(Cache.KV), why_not_paged
+        self._is_vllm = is_vllm
         self._ropes = list(dict.fromkeys(block.mixer.rope for block in self.specs))
         self._windows, self.state_layers = arch.windows, arch.state_layers
         # The tables whose rows MA-Recall reads again for the cached tokens.
@@ -176,6 +185,8 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         if self.rotary_emb is not None and arch.attention == "latent":
             raise ValueError("Latent attention works only with unscaled RoPE.")
         self._place_tables(tables)
+        if is_vllm and (self.reach or self.host_tables):
+            Engine(self.reach.layer if self.reach else 0, self.host_tables)
         self.post_init()
         self._tp_plan = tensor_parallel_plan(arch)
 
@@ -189,7 +200,9 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             self._keys_to_ignore_on_load_unexpected = [rf"{name}\." for own in sets for name in own.module_names]
         for tables in sets:
             for name in tables.module_names:
-                if location != "device":
+                if location != "device" and self._is_vllm:
+                    self.set_submodule(name, ServedHostTable(name, tables.width))
+                elif location != "device":
                     self.set_submodule(name, HostTable(self._host_tables, name))
                 elif bits:
                     self.set_submodule(name, QuantizedTable(*tables.shape, tables.head_dim, bits))
@@ -218,9 +231,12 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
             position_ids = (torch.arange(tokens, device=embedded.device) + past)[None]
         # Without the new cache, beside which transformers would not look for packed samples.
         masks = {window: self._mask(window, embedded, attention_mask, position_ids, given) for window in self._windows}
-        cache, lookback, lookups = self._cache(given, use_cache), None, []
+        lookback: Any = None
+        cache, lookups = self._cache(given, use_cache), []
         histories: dict[int | None, History] = {}
-        if self.reach:
+        if self.reach and self._is_vllm:
+            lookback = SlotLookback(position_ids)
+        elif self.reach:
             packs = attention_mask is None and given is None
             farthest = _mask_of(attention_mask, self.reach.window)
             lookback = cached_lookback(self.reach, farthest, position_ids, len(embedded), cache, packs)
@@ -291,9 +307,9 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
         }
 
     def _lookup(self, tables: TableSet, recent: Tensor, embedded: Tensor) -> Lookup:
-        row_ids = tables.row_ids(recent)
+        row_ids = self.row_ids(tables, recent)
         table = functools.partial(self.get_submodule(tables.module_names[0])) if tables.shared else None
-        if self.host_tables:
+        if not self._is_vllm and self.host_tables:
             return self._prefetched(tables, row_ids, embedded)._replace(table=table)
         # How many rows are distinct depends on the data, which a compiled graph cannot follow.
         if row_ids.shape[1] > embedded.shape[1] and not torch.compiler.is_compiling():

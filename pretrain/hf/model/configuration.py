@@ -30,6 +30,11 @@ class MemoryAttentionConfig(PreTrainedConfig):
     folded: bool = False
     # 8 or 4 if the tables are quantised.
     table_bits: int | None = None
+    # What `from_pretrained` takes for `tables` and `recall` when it is not told.
+    table_location: str = "device"
+    cache_kind: str = "kv"
+    # With merge_tokens.
+    token_classes: str | None = None
     norm_eps: float = 1e-6
     rope_parameters: dict[str, Any] | None = None
     attention_dropout: float = 0.0
@@ -50,6 +55,8 @@ class MemoryAttentionConfig(PreTrainedConfig):
             )
         self.format_version = EXPORT_FORMAT_VERSION  # the one that `save_pretrained` writes
         require_supported(vars(self) | kwargs)
+        if self.cache_kind not in ("kv", "recall"):
+            raise ValueError(f"cache_kind must be kv or recall, not {self.cache_kind!r}.")
         super().__post_init__(**kwargs)
         self.num_kv_heads = self.num_kv_heads or self.num_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_heads

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 from pretrain.model.spec.architecture import FULL, LINEAR, SLIDING, Architecture
+from pretrain.model.spec.part import Cache
 
 MODEL_TYPE = "memory_attention"
-# Version 2 may have quantised tables, and RoPE's settings under `rope_parameters`.
-EXPORT_FORMAT_VERSION = 2
+# Version 2 may have quantised tables, and RoPE's settings under `rope_parameters`. Version 3 may merge tokens.
+EXPORT_FORMAT_VERSION = 3
 RENAMED = {
     "num_layers": "num_hidden_layers",
     "gate": "use_gate",
@@ -68,6 +69,12 @@ def why_unsupported(settings: dict[str, Any]) -> str | None:
     if kinds and bool(window) != (SLIDING in kinds):
         return "it has layer_types that differ from its window, since either needs the other to slide"
     return None
+
+
+def why_no_recall(arch: Architecture, settings: dict[str, Any]) -> str | None:
+    if (rope_type := rope_parameters(settings)["rope_type"]) in ("dynamic", "longrope"):
+        return f"{rope_type} RoPE turns a key by the length at which it was cached, which the cache does not store"
+    return arch.why_not_cache(Cache.RECALL)
 
 
 def require_supported(settings: dict[str, Any]) -> None:

@@ -40,8 +40,8 @@ class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin
     def __init__(
         self,
         config: MemoryAttentionConfig,
-        tables: str = "device",
-        recall: bool = False,
+        tables: str | None = None,
+        recall: bool | None = None,
         prefill_prefetch: Sequence[int] = (1, 2),
         decode_prefetch: Sequence[int] = (4, 4),
     ) -> None:
@@ -135,7 +135,7 @@ class MemoryAttentionForCausalLM(MemoryAttentionPreTrainedModel, GenerationMixin
 
 
 class MemoryAttentionForSequenceClassification(GenericForSequenceClassification, MemoryAttentionPreTrainedModel):
-    def __init__(self, config: MemoryAttentionConfig, tables: str = "device") -> None:
+    def __init__(self, config: MemoryAttentionConfig, tables: str | None = None) -> None:
         PreTrainedModel.__init__(self, config)
         self.model, self.num_labels = MemoryAttentionModel(config, tables), config.num_labels
         self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
@@ -143,7 +143,7 @@ class MemoryAttentionForSequenceClassification(GenericForSequenceClassification,
 
 
 class MemoryAttentionForTokenClassification(GenericForTokenClassification, MemoryAttentionPreTrainedModel):
-    def __init__(self, config: MemoryAttentionConfig, tables: str = "device") -> None:
+    def __init__(self, config: MemoryAttentionConfig, tables: str | None = None) -> None:
         PreTrainedModel.__init__(self, config)
         self.model, self.num_labels = MemoryAttentionModel(config, tables), config.num_labels
         rate = getattr(config, "classifier_dropout", None)
@@ -158,7 +158,7 @@ class MemoryAttentionForQuestionAnswering(GenericForQuestionAnswering, MemoryAtt
     get_input_embeddings = MemoryAttentionPreTrainedModel.get_input_embeddings
     set_input_embeddings = MemoryAttentionPreTrainedModel.set_input_embeddings
 
-    def __init__(self, config: MemoryAttentionConfig, tables: str = "device") -> None:
+    def __init__(self, config: MemoryAttentionConfig, tables: str | None = None) -> None:
         PreTrainedModel.__init__(self, config)
         self.model, self.qa_outputs = MemoryAttentionModel(config, tables), nn.Linear(config.hidden_size, 2)
         self.post_init()

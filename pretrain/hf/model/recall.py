@@ -7,16 +7,11 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, StaticCache
 
-from pretrain.hf.model.keys import architecture_of, rope_parameters
-from pretrain.model.spec.part import Cache as CacheKind
+from pretrain.hf.model.keys import architecture_of, why_no_recall
 
 
 def require_recall(config: Any) -> None:
-    reason = architecture_of(config).why_not_cache(CacheKind.RECALL)
-    rope_type = rope_parameters(vars(config))["rope_type"]
-    if rope_type in ("dynamic", "longrope"):
-        reason = f"{rope_type} RoPE turns a key by the length at which it was cached, which the cache does not store"
-    if reason:
+    if reason := why_no_recall(architecture_of(config), vars(config)):
         raise ValueError(f"The recall cache cannot be used: {reason}.")
 
 

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.hf.model.recall import paired, unpaired
+from pretrain.hf.model.recall_kernel import Step, weighted_keys_and_rows
+from pretrain.hf.model.recall_trial import VERDICTS, is_trusted
 from pretrain.model.mixers.attention import Attention
+from pretrain.model.norm import RMSNorm
 from pretrain.model.rope import Rotation
 
 # A decode step works in chunks of about this many key elements, which fit in a CPU's cache.
 CPU_BLOCK = 2**20
+KERNEL_DEVICES = ("cuda",)
 
 
 class TableRows(NamedTuple):
@@ -29,7 +33,7 @@ def bare_table(attention: Any) -> Tensor | None:
     is_plain = type(table) is nn.Embedding and not table._forward_hooks and not table._forward_pre_hooks
     if is_plain and isinstance(attention.m_norm, nn.Identity) and "forward" not in vars(table):
         weight = table.get_parameter("weight")
-        return attention.split_heads(weight) if weight.is_cpu else None
+        return attention.split_heads(weight) if weight.is_cpu or any(VERDICTS.values()) else None
     return None
 
 
@@ -46,13 +50,31 @@ def attend_without_values(
     attention: Attention, q: Tensor, keys: Tensor, memory: TableRows, rotation: Rotation, mask: Tensor | None
 ) -> Tensor:
     """O = A·K + A·Ē[ids]. `keys`, as `append_keys` returns them, and `rotation` cover the whole history."""
-    batch, kv_heads, _, head_dim = keys.shape
-    scores = _scores(attention, paired(q).view(batch, kv_heads, -1, head_dim), keys, rotation) * head_dim**-0.5
-    weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
-    recalled = _weighted_rows(memory, weights).reshape(q.shape)
-    if attention.value_source != "key":
-        return attention.m_mix(torch.zeros_like(q), recalled).to(q.dtype)
-    return attention.m_mix(unpaired(weights.to(keys.dtype) @ keys).view(q.shape), recalled).to(q.dtype)
+    (batch, kv_heads, _, head_dim), has_keys = keys.shape, attention.value_source == "key"
+    if step := _for_the_kernel(attention, q.view(batch, kv_heads, -1, head_dim), keys, memory, rotation, mask):
+        with torch.cuda.device_of(keys):
+            of_keys, recalled = weighted_keys_and_rows(step)
+    else:
+        scores = _scores(attention, paired(q).view(batch, kv_heads, -1, head_dim), keys, rotation) * head_dim**-0.5
+        weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
+        of_keys, recalled = weights.to(keys.dtype) @ keys if has_keys else q, _weighted_rows(memory, weights)
+    from_context = unpaired(of_keys).view(q.shape) if has_keys else torch.zeros_like(q)
+    return attention.m_mix(from_context, recalled.reshape(q.shape)).to(q.dtype)
+
+
+def _for_the_kernel(
+    attention: Attention, queries: Tensor, keys: Tensor, memory: TableRows, rotation: Rotation, mask: Tensor | None
+) -> Step | None:
+    """None unless it may take this step. It has no backward pass, and its trial cannot be compiled."""
+    if keys.device.type not in KERNEL_DEVICES or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return None
+    norm: Any = attention.k_norm
+    if memory.places is None or type(norm) not in (nn.Identity, RMSNorm):
+        return None
+    weight, eps = (norm.weight, norm.eps) if type(norm) is RMSNorm else (None, 0.0)
+    step = Step(queries, keys, *rotation, memory.rows, memory.places, mask, weight, eps)
+    with torch.cuda.device_of(keys):
+        return step if is_trusted(step) else None
 
 
 def _weighted_rows(memory: TableRows, weights: Tensor) -> Tensor:

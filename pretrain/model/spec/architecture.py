@@ -85,6 +85,7 @@ class Architecture:
     router_renormalise: bool = True
     router_scale: float = 1.0
     balance: str = "loss"
+    merge_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -264,6 +265,7 @@ def _memory(arch: Architecture, layer: int, heads: int, head_dim: int) -> Memory
     ngrams = None
     if arch.ngram_orders and _is_chosen(layer, arch.ngram_layers):
         ngrams = replace(tokens, kind=NGRAMS, index=_ngram_index(arch), shared=arch.ngram_shared, starts_at_zero=True)
+        ngrams = replace(ngrams, merges_tokens=arch.merge_tokens)
     mix: Mix | None = MIXES.get(arch.memory_mix) or LOADED.by_name.get((VALUE_RULE, arch.memory_mix))
     mix_size, mix_start = 0, 0.0
     if mix and mix.start is not None:
@@ -309,7 +311,8 @@ def _before(arch: Architecture, layer: int) -> NamedParts:
     # Each layer has hashes of its own, so each of these tables is a set.
     orders = tuple(order for order in arch.engram_orders for _ in range(arch.engram_heads))
     index = NgramIndex(orders, arch.engram_rows, first_seed=(layer + 1) * len(orders))
-    return (("engram", EngramSpec(arch.hidden_size, arch.norm_eps, TableSet(ENGRAM, index, 1, arch.engram_head_dim))),)
+    table = TableSet(ENGRAM, index, 1, arch.engram_head_dim, merges_tokens=arch.merge_tokens)
+    return (("engram", EngramSpec(arch.hidden_size, arch.norm_eps, table)),)
 
 
 def _after(arch: Architecture) -> NamedParts:

@@ -44,4 +44,4 @@ class LatentAttentionSpec(Mixer):
         return self.why_not_heads(ranks)
 
     def why_not_cache(self, cache: Cache) -> str | None:
-        return "latent attention caches a latent in place of keys and values" if cache is Cache.PAGED else None
+        return "latent attention caches a latent in place of keys and values" if cache.is_an_engines else None

@@ -82,7 +82,7 @@ class LinearAttentionSpec(MemoryMixer):
         return None
 
     def why_not_cache(self, cache: Cache) -> str | None:
-        return "linear attention keeps a state in place of keys and values" if cache is Cache.PAGED else None
+        return "linear attention keeps a state in place of keys and values" if cache.is_an_engines else None
 
     @property
     def label(self) -> str:

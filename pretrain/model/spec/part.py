@@ -47,10 +47,17 @@ def norm(size: int, eps: float, sum_over: SumOver = SumOver.SEQUENCE) -> Weight:
 
 
 class Cache(Enum):
-    # transformers' own, MA-Recall's, and that of an engine such as vLLM, which sees only the new tokens.
+    # transformers' own, and MA-Recall's.
     KV = auto()
     RECALL = auto()
+    # That of an engine which shows the model only the new tokens.
     PAGED = auto()
+    # vLLM's, which is paged too, but tells where each earlier token lies.
+    SLOTTED = auto()
+
+    @property
+    def is_an_engines(self) -> bool:
+        return self in (Cache.PAGED, Cache.SLOTTED)
 
 
 class Computing(NamedTuple):

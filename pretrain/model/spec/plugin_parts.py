@@ -70,7 +70,7 @@ class PluginPart(Part):
         return True
 
     def why_not_cache(self, cache: Cache) -> str | None:
-        return f"{self.label} runs as plain torch code" if cache is Cache.PAGED else None
+        return f"{self.label} runs as plain torch code" if cache.is_an_engines else None
 
     @property
     def label(self) -> str:

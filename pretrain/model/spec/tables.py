@@ -28,6 +28,8 @@ class TableSet:
     # Whether those layers all read one table, which then belongs to the decoder.
     shared: bool = False
     starts_at_zero: bool = False
+    # Whether its index is given each token's class in place of its ID.
+    merges_tokens: bool = False
     # The layers that read them. A part leaves it empty, and the architecture fills it in.
     layers: tuple[int, ...] = ()
 

@@ -18,7 +18,11 @@ def watch_table_kernel(patch, memory):
             memory.use_bytes("visit_rows", None, [own for use in uses for own in _in_blocks(blocks, *use)])
         kernel.visit_rows(settings, previous, rows, count, out, bf16)
 
-    patch.setattr(touched_adamw, "_kernel", lambda: types.SimpleNamespace(visit_rows=visit_rows))
+    patch.setattr(
+        touched_adamw,
+        "_kernel",
+        lambda: types.SimpleNamespace(visit_rows=visit_rows, note_gradients=kernel.note_gradients),
+    )
 
 
 def _integers(address, count):
