@@ -15,11 +15,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow and not thorough"
 
+# Three workers, since the tests under Slurm mostly wait.
 test-slow: $(INSTALLED) .venv-triton
-	$(PYTEST) -m "slow and not thorough"
+	$(PYTEST) --numprocesses=3 -m "slow and not thorough"
 
 test-thorough: $(INSTALLED)
-	$(PYTEST) --dist=load -m thorough
+	$(PYTEST) -m thorough
 
 # Apart from the other packages, since torch and DeepSpeed would take it for a sign of a GPU.
 .venv-triton: | $(INSTALLED)

@@ -9,13 +9,14 @@ from transformers import LlamaForCausalLM
 
 from pretrain.bench.baselines import add_memory
 from pretrain.bench.llama import llama_config
+from pretrain.bench.llama_twin import with_tables, without_tables
 from pretrain.bench.worker_group import time_steps
 from pretrain.hf.folder.foreign import llama_name
 from pretrain.model.spec.counts import count_parameters
 from tests.support import reference
 from tests.support.commands import PRETRAIN, Job, run
 from tests.support.models import relative_error
-from tests.support.small import random_weights, small_config
+from tests.support.small import VARIANTS, random_weights, small_config
 
 
 def test_the_stock_baseline_computes_memory_attention():
@@ -91,3 +92,13 @@ def test_real_steps_are_timed_by_phase_and_traced(tmp_path):
     assert len(timed["seconds"]["all"]) == 3
     events = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert {"backbone", "rows", "table_update"} <= events & timed["phase_seconds"].keys()
+
+
+def test_a_model_with_hashed_tables_is_compared_with_itself_without_them(cli):
+    config, standard = (
+        small_config(*VARIANTS["every_table"], "optimizer.table_optimizer=rowwise"),
+        small_config("model.attention=standard"),
+    )
+    assert (with_tables(config), without_tables(config).model) == (config, standard.model)
+    assert with_tables(standard) == small_config()
+    cli("bench", "train", "--config", "engram_tiny", "--lines", "ma,stock_ma").refused("--lines ma,standard")

@@ -209,6 +209,7 @@ def test_a_sweep_as_dependent_jobs(slurm, tmp_path, prepared):
     assert "nothing to submit" in slurm.pretrain(*command).ok().out
 
 
+@pytest.mark.thorough
 def test_a_job_submits_a_grids_winner(slurm, tmp_path, prepared):
     job = Job(tmp_path, prepared, "model.vocab_size=400", "model.attention=standard", "train.max_skipped_steps=2")
     variants = [{"name": "a", "config": job.config.name, "grid": {"optimizer.lr": [1e30, 0.01]}}]
@@ -231,6 +232,7 @@ def test_the_scaling_benchmark(slurm, tmp_path, corpus):
     assert (one["nodes"], two["nodes"], two["last_loss"]) == (1, 2, pytest.approx(one["last_loss"], rel=1e-5))
 
 
+@pytest.mark.thorough
 def test_tuning_as_a_job(slurm, tmp_path, corpus):
     job, out = Job(tmp_path, corpus, "train.global_batch_size=1", "model.attention=standard"), tmp_path / "fast.json"
     slurm.pretrain("tune", *job.arguments(), "--out", out, "--submit", "--site", "site.json").ok()
@@ -328,6 +330,7 @@ def test_status_and_stop_follow_a_run_through_the_queue(slurm, tmp_path, corpus)
     assert list(job.checkpoints()) == [job.step()]
 
 
+@pytest.mark.thorough
 def test_an_annealed_run_waits_for_its_trunk(slurm, tmp_path, prepared):
     command = ["sweep", write_sweep(tmp_path, prepared, anneal=True), "--out", tmp_path / "out", "--site", "site.json"]
     slurm.pretrain(*command, "--nodes", 1).ok()

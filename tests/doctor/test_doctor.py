@@ -74,7 +74,7 @@ def test_it_passes_this_machine_and_plan_takes_the_speeds(cli, tmp_path):
     assert plan["speeds"].items() >= measured.items()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_passes_split_sequences_and_sharded_weights_in_fp8(tmp_path):
     settings = ["parallel.context=2", "parallel.sharding=full", "train.precision=fp8", "train.compile=false"]
     options = ["--config", "ma_tiny", *(f"--set={setting}" for setting in settings)]
@@ -91,7 +91,7 @@ def test_it_finds_a_wrong_gradient_that_the_loss_hides(tmp_path):
     assert "attn.m_" in outcome.out and not (tmp_path / "runs").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_passes_a_plugins_layer_that_routes_tokens_in_bf16(tmp_path):
     (tmp_path / "routed.py").write_text(ROUTED)
     settings = ["plugins=routed.py", "model.feed_forward=routed", "train.precision=bf16", "train.compile=false"]

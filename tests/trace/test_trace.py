@@ -20,6 +20,7 @@ CASES = {
     "standard": ("std_2048_20B", 64),
     "n-grams and Muon": ("ngram_2048_20B", 64),
     "engram": ("engram_2048_20B", 64),
+    "row-wise tables": ("ngram_2048_20B_rowwise", 32),
     "per-layer embeddings": ("ple_1024_10B", 64),
     "latent": ("mla_1024_10B", 64),
     "attention residuals": ("ma_attnres", 64),
@@ -33,6 +34,7 @@ CASES = {
     "experts over ranks": ("ma_moe_hybrid_30B", 64, *SPREAD),
     "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
 }
+IN_CI = ("ma on 64", "row-wise tables", "8B in FP8, sharded within nodes", "experts over ranks")
 
 
 def traced_plan(cli, preset, gpus, *settings):
@@ -40,8 +42,9 @@ def traced_plan(cli, preset, gpus, *settings):
     return json.loads(cli("plan", *options, "--trace", "--json").ok().out)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.thorough) for name in CASES]
+)
 def test_the_estimate_agrees_with_the_trace(cli, name):
     (preset, gpus, *settings), plan = CASES[name], traced_plan(cli, *CASES[name])
     traced, traffic = plan["traced"], plan["traffic_bytes_per_rank"]

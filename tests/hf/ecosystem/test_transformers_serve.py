@@ -13,7 +13,9 @@ def test_from_a_run_to_a_chat_server(prepared, tmp_path):
     assert reply_as_the_page_says(BIN / "transformers", tmp_path) == "It is strong."
 
 
-def test_it_completes_a_text_as_generate_does(either, tmp_path):
+@pytest.mark.parametrize("kind", ["llama", "ma with host tables and recall"])
+def test_it_completes_a_text_as_generate_does(exports, tmp_path, kind):
+    either = exports("model.attention=standard") if kind == "llama" else exports(tables="host", cache="recall")
     tokenizer = AutoTokenizer.from_pretrained(either)
     prompt = tokenizer("The", return_tensors="pt")
     wanted = tokenizer.decode(load(either).generate(**prompt, max_new_tokens=8)[0, prompt.input_ids.shape[1] :])
