@@ -201,7 +201,8 @@ def publish(staging: Path, run: Path, metadata: CheckpointMetadata, known_checks
     write_json(staging / DESCRIPTION, description_of(metadata))
     checksums = dict(known_checksums)
     for path in staging.rglob("*"):
-        if (name := str(path.relative_to(staging))) not in checksums:
+        # An earlier try may have left the file of checksums.
+        if (name := str(path.relative_to(staging))) not in (*known_checksums, CHECKSUMS):
             sync(path)
             if path.is_file():
                 checksums[name] = checksum(path)

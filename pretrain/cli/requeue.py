@@ -1,5 +1,6 @@
 """What launch/train.sbatch runs before and after the ranks, and on each node to check it."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def main(moment: str, job: str, max_idle_starts: str = "") -> int:
 if __name__ == "__main__":
     show_messages()
     try:
-        sys.exit(main(*sys.argv[1:]))
+        # On a full disk, Python's last flush of the log would replace the exit code.
+        os._exit(main(*sys.argv[1:]))
     except UserError as error:
         sys.exit(f"Error: {error}")

@@ -9,18 +9,12 @@ from pretrain.cluster.jobs import job_size
 from pretrain.cluster.queue import TRAINING_JOBS, queued_jobs
 from pretrain.cluster.site import Site
 from pretrain.common.errors import UserError
-from pretrain.common.files import write_json
-from pretrain.common.json_files import read_json
-from pretrain.common.provenance import require_same
-from pretrain.config.effects import training_settings
 from pretrain.config.layout import layout_for
 from pretrain.config.load import differing_keys, read_config, with_overrides
 from pretrain.data.phases import PhasedData
-from pretrain.runs.amending import amended, amendment_of, check_amendment
+from pretrain.runs.amending import amended, amendment_of, check_amendment, write_into_job
 from pretrain.runs.lock import is_locked
 from pretrain.runs.requests import ask
-
-OTHER_CHANGES = "To change anything else, stop the run and start it again."
 
 
 def amend(run: Path, name: str | None, overrides: Sequence[str], site: Site) -> str:
@@ -33,11 +27,14 @@ def amend(run: Path, name: str | None, overrides: Sequence[str], site: Site) -> 
     given = read_config(name) if name else current
     edited = with_overrides(given, overrides)
     amendment = amendment_of(site.placed(edited) if jobs else edited)
-    problem = f"Only {' and '.join(amendment)} can be amended"
-    if others := [key for key in differing_keys(given, edited) if key not in amendment]:
-        raise UserError(f"{problem}, and not {others[0]}. {OTHER_CHANGES}")
+    # A job has a directory and copies of plugins of its own, which the file need not name.
+    in_file = differing_keys(current, site.placed(edited) if jobs else edited).keys() - {"run_dir", "plugins"}
+    if others := sorted((in_file if name else differing_keys(given, edited).keys()) - amendment.keys()):
+        raise UserError(
+            f"Only {' and '.join(amendment)} can be amended, and not {others[0]}. Give every --set that the job was "
+            "started with. To change anything else, stop the run and start it again."
+        )
     config = amended(current, amendment, ())
-    require_same(training_settings(config), training_settings(edited), problem, OTHER_CHANGES)
 
     if is_running:
         outcome = f"The job takes up the change after step {ask(run, {'amendment': amendment})['step']}."
@@ -50,8 +47,6 @@ def amend(run: Path, name: str | None, overrides: Sequence[str], site: Site) -> 
             check_memory(config, site.model_copy(update={"tasks_per_node": tasks}), nodes)
         if newest := next(iter(store.checkpoints_in(run).values()), None):
             check_amendment(saved := store.read_metadata(newest), amended(current, amendment, saved.rewinds))
-    for file in (job.folder / "config.json" for job in jobs):
-        settings = read_json(file)
-        settings["data"] |= {key.removeprefix("data."): value for key, value in amendment.items()}
-        write_json(file, settings)
+    for job in jobs:
+        write_into_job(job.folder, amendment)
     return outcome

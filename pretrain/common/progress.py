@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from contextlib import suppress
 from typing import Self
 
 from tqdm import tqdm
@@ -50,8 +51,9 @@ class AboveTheBar(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=sys.stderr)
-        sys.stderr.flush()
+        with suppress(OSError):  # the log may lie on a disk that is full
+            tqdm.write(prefix + self.format(record), file=sys.stderr)
+            sys.stderr.flush()
 
 
 def show_messages(shown: bool = True) -> None:

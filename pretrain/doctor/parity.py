@@ -23,6 +23,7 @@ from pretrain.config.schema import ParallelConfig, RunConfig
 from pretrain.doctor.sample import STEPS, sample_of
 from pretrain.model.spec.plugin_parts import PluginPart
 from pretrain.model.spec.table_parts import EngramSpec
+from pretrain.runs.alerts import COMMAND_VARIABLE
 from pretrain.runs.records import METRICS, read_records
 from pretrain.runtime.launcher import die_with_parent, package_environment
 from pretrain.runtime.resources import local_gpus
@@ -86,7 +87,7 @@ def _train(config: RunConfig, ranks: int, run: Path) -> Trained:
     write_json(file := run.with_suffix(".json"), with_changes(config, {"run_dir": run}).model_dump())
     done = subprocess.run(
         [sys.executable, "-P", "-m", "pretrain", "train", "--config", str(file), "--ranks", str(ranks)],
-        env=dict(os.environ) | package_environment(),
+        env=dict(os.environ) | package_environment() | {COMMAND_VARIABLE: ""},
         preexec_fn=die_with_parent(),
         capture_output=True,
         text=True,

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
@@ -41,7 +42,13 @@ class HarnessScorer:
         self._model = _TrainedModel(tokenizer)
 
     def scores(self, likelihoods: Likelihoods, context: int) -> dict[str, dict[str, float]]:
-        self._model.likelihoods, self._model.length = likelihoods, min(context, PAPER_LENGTH)
+        out, err = sys.stdout, sys.stderr
+
+        def with_messages(questions: Sequence[Question]) -> list[tuple[float, bool]]:
+            with redirect_stdout(out), redirect_stderr(err):
+                return likelihoods(questions)
+
+        self._model.likelihoods, self._model.length = with_messages, min(context, PAPER_LENGTH)
         # Its progress bars would fill the log, and its seeds are not for torch and NumPy, which a plugin may use.
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
             options = {"bootstrap_iters": 0, "log_samples": False, "numpy_random_seed": None, "torch_random_seed": None}

@@ -29,6 +29,7 @@ class ProcessGroups:
     def __init__(self, layout: Layout, kv_heads: int) -> None:
         world, tensor_size = dist.get_world_size(), layout.tensor
         grid = torch.arange(world).view(layout.data, tensor_size).T
+        self._world = dist.group.WORLD
         self.tensor = _own_group(_neighbours(tensor_size))
         self.data = _own_group(grid.tolist())
         self.context = _own_group(grid.reshape(-1, layout.context).tolist())
@@ -53,6 +54,12 @@ class ProcessGroups:
         """Collective, for the main thread."""
         dist.broadcast_object_list(held := [value], src=0, group=self.host)
         return held[0] if dist.get_rank() else value
+
+    def collectives_begun(self) -> int:
+        """By the loop, in which every rank begins as many. For any thread."""
+        groups: set[Any] = {self.tensor, self.data, self.context, self.shards, self.copies, self.experts}
+        groups |= {self.expert_shards, self.kv_replicas, self.host, self._world}
+        return sum(group._get_sequence_number_for_group() for group in groups if group and group.size() > 1)
 
     def backbone_mesh(self, device: torch.device) -> DeviceMesh:
         return self._mesh(self.shards, self._backbone_ranks, device)

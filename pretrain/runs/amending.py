@@ -1,10 +1,13 @@
 """`pretrain amend`: the part of a config that can change while its job runs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pretrain.checkpoint.store import CheckpointMetadata, Rewind
 from pretrain.common.errors import UserError
+from pretrain.common.files import write_json
+from pretrain.common.json_files import read_json
 from pretrain.common.provenance import require_same
 from pretrain.config.load import with_changes
 from pretrain.config.schema import RunConfig
@@ -20,6 +23,13 @@ def amendment_of(config: RunConfig) -> dict[str, Any]:
 
 def amended(config: RunConfig, amendment: dict[str, Any], rewinds: Sequence[Rewind]) -> RunConfig:
     return with_rewinds(with_changes(config, amendment), rewinds)
+
+
+def write_into_job(job: Path, amendment: dict[str, Any]) -> None:
+    """Every start of a Slurm job reads the config in its folder."""
+    settings = read_json(job / "config.json")
+    settings["data"] |= {key.removeprefix("data."): value for key, value in amendment.items()}
+    write_json(job / "config.json", settings)
 
 
 def check_amendment(saved: CheckpointMetadata, config: RunConfig) -> None:

@@ -53,9 +53,11 @@ def require_apart(config: RunConfig) -> None:
             raise UserError(f"A branch needs a directory outside its parent's, {parent}. Add --set run_dir=NEW_DIR")
 
 
-def check_branch(config: RunConfig, data: PhasedData) -> tuple[Path, CheckpointMetadata]:
+def check_branch(
+    config: RunConfig, data: PhasedData, checkpoint: Path | None = None
+) -> tuple[Path, CheckpointMetadata]:
     """All that can be known without torch, and without reading the checkpoint's tensors."""
-    checkpoint = _named_checkpoint(config)
+    checkpoint = checkpoint or _named_checkpoint(config)
     if not store.has_sound_description(checkpoint):
         raise UserError(f"The checkpoint {checkpoint} is damaged. Branch from another one.")
     saved = store.read_metadata(checkpoint)
@@ -89,8 +91,25 @@ def require_steps_left(config: RunConfig, state: TrainState, source: Path) -> No
         raise UserError(f"{source} is at step {step}, so this branch would have no step to take. {cure}")
 
 
-def open_branch(config: RunConfig, data: PhasedData, origin: Origin) -> BranchStart:
-    checkpoint, saved = check_branch(config, data)
+def first_checkpoint(config: RunConfig, branch: Mapping[str, Any]) -> Path | None:
+    """The one from which a branch began, if it is still there. Its parent may have saved others since."""
+    path = user_path(config.train.branch_from or branch["parent"])
+    checkpoint = store.step_folder(path, branch["step"]) if is_run(path) else path
+    with suppress(UserError, OSError):
+        return checkpoint if store.state_digest(checkpoint) == branch["state"] else None
+    return None
+
+
+def open_branch(
+    config: RunConfig, data: PhasedData, origin: Origin, again: Mapping[str, Any] | None = None
+) -> BranchStart:
+    """`again` is the record of a branch that rewinds to its beginning."""
+    first = first_checkpoint(config, again) if again else None
+    if again and not first:
+        raise UserError(
+            f"The run must go back to step {again['step']} of {again['parent']}, which is gone. {START_AGAIN}"
+        )
+    checkpoint, saved = check_branch(config, data, first)
     if problem := store.damage(checkpoint):
         require_still_there(checkpoint)
         raise UserError(f"The checkpoint {checkpoint} is damaged: {problem}. Branch from another one.")

@@ -20,7 +20,7 @@ from pretrain.config.schema import RUN_FORMAT_VERSION, CheckpointConfig, RunConf
 from pretrain.config.stored import has_been_launched
 from pretrain.data.phases import PhasedData, up_to_phase, validation_text
 from pretrain.runs import resume, starting_point
-from pretrain.runs.branch import BranchStart, open_branch, require_same_parent
+from pretrain.runs.branch import BranchStart, first_checkpoint, open_branch, require_same_parent
 from pretrain.runs.disk import Disk
 from pretrain.runs.divergence import diverged_at, recovery_advice
 from pretrain.runs.events import Events, events_of_last_launch, report_failure
@@ -103,7 +103,8 @@ class RunDirectory:
             from_step = 0 if is_parents else rewinds[-1].to_step
         checkpoint, damaged = starting_point.find_checkpoint(run, previous, from_step)
         saved = store.read_metadata(checkpoint) if checkpoint else CheckpointMetadata(TrainState(), config, {})
-        parent = open_branch(config, data, origin) if config.train.branch_from and not checkpoint else None
+        again = previous.get("branch") if is_rewinding else None
+        parent = open_branch(config, data, origin, again) if config.train.branch_from and not checkpoint else None
         saved = parent.metadata if parent else saved
         step, goes_back, changes = saved.train_state.step, from_step is not None, []
         if not (checkpoint or goes_back):
@@ -203,7 +204,7 @@ class RunDirectory:
         return Start(str(checkpoint) if checkpoint else None, validates, metadata)
 
     def start_wandb(self) -> WandbLog:
-        self.wandb = WandbLog(self._config, self.id, self.records(), self.branch)
+        self.wandb = WandbLog(self._config, self.id, self.records(), self.branch, after=self.wandb)
         self.events.pass_on_to(self.wandb.alert)
         return self.wandb
 
@@ -238,13 +239,10 @@ class RunDirectory:
             self._status |= changes | {"spikes": self._spike_entries()}
             self.disk.patiently(lambda: write_json(self.path / STATUS, self._status))
 
-    def note_spike(self) -> None:
-        """When the finder has seen one begin or end."""
-        self.update_status()
-        if spike := self.finder.ongoing:
-            text = f"The loss has risen from {spike.before:.3f} to {spike.peak:.3f}"
-            log.warning("%s.%s", text, self._kept_for(spike))
-            self.events.add("spike", f"{text}, from step {spike.step:,} on.", step=spike.step)
+    def announce_spike(self, spike: Spike) -> None:
+        text = f"The loss has risen from {spike.before:.3f} to {spike.peak:.3f}"
+        log.warning("%s.%s", text, self._kept_for(spike))
+        self.events.add("spike", f"{text}, from step {spike.step:,} on.", step=spike.step)
 
     def rewind(self, trouble: Trouble) -> None:
         """Records where the next `open` goes back to. If the run must stop instead, it raises the error."""
@@ -259,7 +257,8 @@ class RunDirectory:
             raise self.diverged(trouble.step, f"{trouble.symptom}. {tries}", trouble.first_step)
         sound = [step for step in store.checkpoints_in(self.path) if step <= trouble.last_sound_step]
         to_step = next((step for step in sound if not store.damage(store.step_folder(self.path, step))), 0)
-        if not (to_step or (self._began_at_start and not sound)):
+        has_start = self._began_at_start and not sound and (not self.branch or first_checkpoint(config, self.branch))
+        if not (to_step or has_start):
             symptom = f"{trouble.symptom}, and no checkpoint from before that is left to go back to"
             raise self.diverged(trouble.step, symptom, trouble.first_step)
         rewind = plan_rewind(trouble, to_step or (self.branch or {}).get("step", 0), attempt, config)

@@ -5,6 +5,8 @@ import numpy as np
 # A rank is slow if it costs this share of the time in two windows in a row.
 SLOW_SHARE = 0.2
 WINDOW_SECONDS, WINDOW_STEPS = 5.0, 3
+# A GPU's attention takes longer over longer documents, and it takes this many steps for that to even out.
+UNEVEN_WINDOW_STEPS = 64
 
 
 def delays(times: np.ndarray) -> np.ndarray:
@@ -14,7 +16,8 @@ def delays(times: np.ndarray) -> np.ndarray:
 
 
 class SlowRanks:
-    def __init__(self) -> None:
+    def __init__(self, is_work_uneven: bool = False) -> None:
+        self._window_steps = UNEVEN_WINDOW_STEPS if is_work_uneven else WINDOW_STEPS
         # By rank, the share of the last window that the others waited for it.
         self.slow: dict[int, float] = {}
         self._suspects: set[int] = set()
@@ -23,7 +26,7 @@ class SlowRanks:
     def add(self, times: np.ndarray, wall_seconds: float) -> bool:
         """Returns whether other ranks are slow now than before."""
         self._times, self._seconds, self._steps = self._times + times, self._seconds + wall_seconds, self._steps + 1
-        if self._seconds < WINDOW_SECONDS or self._steps < WINDOW_STEPS:
+        if self._seconds < WINDOW_SECONDS or self._steps < self._window_steps:
             return False
         shares, before = np.minimum(delays(self._times) / self._seconds, 1), set(self.slow)
         # Less is enough to stay slow, so that a rank near the bound is not named again and again.

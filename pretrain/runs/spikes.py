@@ -64,6 +64,10 @@ class SpikeFinder:
     def ongoing(self) -> Spike | None:
         return self.spikes[-1] if self.spikes and self.spikes[-1].recovered_at is None else None
 
+    @property
+    def lasting(self) -> Spike | None:
+        return self.ongoing if self.steps_in_spike >= LASTING_STEPS else None
+
     def times_its_best(self) -> float:
         """How many times its level before the spike the loss now is. It is 1 outside a spike."""
         if self.ongoing is None:

@@ -61,13 +61,23 @@ class OfflineProgress:
 
 class WandbLog:
     def __init__(
-        self, config: RunConfig, run_id: str, earlier: Sequence[Record], branch: dict[str, Any] | None = None
+        self,
+        config: RunConfig,
+        run_id: str,
+        earlier: Sequence[Record],
+        branch: dict[str, Any] | None = None,
+        after: "WandbLog | None" = None,
     ) -> None:
-        """`earlier` has the steps so far, of which W&B gets those that it lacks. A branch's include its parent's."""
-        self._branch = branch
+        """`earlier` has the steps so far, of which W&B gets those that it lacks. A branch's include its parent's.
+
+        `after` is this process's last log, which may still be uploading. Its end would end this one too.
+        """
+        self._branch, self._last_thread = branch, after._thread if after else None
         self._records: queue.Queue[Record | None] = queue.Queue()
         self._exit_code = 0
-        self._thread = threading.Thread(target=self._forward, args=(config, run_id, earlier), daemon=True)
+        self._thread: threading.Thread = threading.Thread(
+            target=self._forward, args=(config, run_id, earlier), daemon=True
+        )
         if config.wandb.mode != "disabled":
             self._thread.start()
 
@@ -85,6 +95,8 @@ class WandbLog:
             self._thread.join(FAILING_SECONDS if exit_code else FINISH_SECONDS)
 
     def _forward(self, config: RunConfig, run_id: str, earlier: Sequence[Record]) -> None:
+        if self._last_thread and self._last_thread.is_alive():
+            self._last_thread.join()
         try:
             import wandb
 

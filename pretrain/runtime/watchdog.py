@@ -55,6 +55,9 @@ class Watchdog:
         self.nodes = {info.rank: node_name()} | {rank: channel.node for rank, channel in channels.items() if rank}
         # By rank, the last tick at which it was waiting for the others.
         self._waited_at = dict.fromkeys([info.rank, *channels], 0)
+        # By rank, how many collectives it has begun.
+        self._collectives = dict.fromkeys(self._waited_at, 0)
+        self.count_collectives: Callable[[], int] = lambda: 0
         self._rank_0_is_ending = False
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -97,7 +100,8 @@ class Watchdog:
         for channel in self._channels.values():
             channel.send(excused=True)
 
-    def run(self, work: Callable[[], None]) -> NoReturn:
+    def guard(self, work: Callable[[], None]) -> None:
+        """For any thread. An error ends the job."""
         try:
             work()
         except (UserError, OSError) as error:
@@ -106,6 +110,9 @@ class Watchdog:
             self._crash()
         except BaseException:
             self._crash()
+
+    def run(self, work: Callable[[], None]) -> NoReturn:
+        self.guard(work)
         if self._info.rank:
             self._channels[0].send(finished=True)
             threading.Event().wait()
@@ -139,8 +146,9 @@ class Watchdog:
             ticked, self._tick = time.monotonic(), self._tick + 1
             if is_waiting := is_waiting_for_peers():
                 self._waited_at[self._info.rank] = self._tick
+            begun = self._collectives[self._info.rank] = self.count_collectives()
             for channel in self._channels.values():
-                channel.send(waiting=is_waiting)
+                channel.send(waiting=is_waiting, collectives=begun)
             # Rank 0 knows which ranks are silent, so the others let it report first.
             grace = ANSWER_SECONDS if self._info.rank else 0
             if (self._tick - self._progress_tick) * TICK_SECONDS > self._stall_minutes * 60 + grace:
@@ -156,8 +164,9 @@ class Watchdog:
             )
         self._heard_at[rank] = self._tick
         for message in messages:
-            if message.get("waiting"):
-                self._waited_at[rank] = self._tick
+            if "collectives" in message:
+                self._collectives[rank] = message["collectives"]
+                self._waited_at[rank] = self._tick if message["waiting"] else self._waited_at[rank]
             elif "broadcast" in message:
                 self._broadcasts.put(message["broadcast"])
             elif "excused" in message:
@@ -178,13 +187,18 @@ class Watchdog:
         message = f"The job made no progress for {self._stall_minutes:g} minutes (train.stall_minutes)."
         if silent := self._not_since(self._heard_at):
             self._lost(f"{message} {self._named(silent)} does not respond.", silent)
-        stuck = self._not_since(self._waited_at)
-        # A rank that all others wait for is at fault. If many are busy, it is the code or the file system.
-        stuck = stuck if self._info.rank == 0 and 2 * len(stuck) <= self._info.ranks else []
+        stuck = self._awaited() if self._info.rank == 0 else []
         message += f" {self._named(stuck)} hangs, and the others wait for it." if stuck else ""
         stack = "".join(traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0]))
         message += f" Rank {self._info.rank} was at:\n{stack.rstrip()}"
         self._end(Ending(1, f"Error: {message}", sorted({self.nodes[rank] for rank in stuck})))
+
+    def _awaited(self) -> list[int]:
+        """A rank that all others wait for is at fault. If many are busy, it is the code or the file system."""
+        busy, fewest = self._not_since(self._waited_at), min(self._collectives.values())
+        # A host with a GPU waits in some launch of a kernel, which looks busy. But it has begun more collectives.
+        behind = sorted(rank for rank, begun in self._collectives.items() if begun == fewest)
+        return next((ranks for ranks in (busy, behind) if 0 < 2 * len(ranks) <= self._info.ranks), [])
 
     def _not_since(self, ticks: dict[int, int]) -> list[int]:
         return sorted(rank for rank, tick in ticks.items() if self._tick - tick > SILENT_TICKS)
@@ -215,7 +229,8 @@ class Watchdog:
                 ending = ending._replace(message=ending.message + where)
         with suppress(OSError):  # the log may lie on the disk that is full
             if ending.message:
-                print(("\n" if sys.stderr.isatty() else "") + ending.message, file=sys.stderr)
+                # Not to sys.stderr, which the main thread may have redirected.
+                print(("\n" if os.isatty(2) else "") + ending.message, file=sys.__stderr__, flush=True)
             sys.stdout.flush()
             sys.stderr.flush()
         try:

@@ -64,7 +64,7 @@ class Loop:
         tokenizer = job.data.first.tokenizer_folder
         classes = token_classes_of(job.config, job.start.checkpoint, tokenizer) if job.directory else None
         trainer.model.decoder.token_classes = TokenClasses(trainer.groups.from_rank_0(classes))
-        self._saver = AsyncSaver(job.config.run_path, job.directory, carried_files(job, classes), trainer.groups.saving)
+        self._saver = AsyncSaver(job, carried_files(job, classes), trainer.groups.saving)
         self._saved_at, self._save_owed = time.monotonic(), False
         self._metrics, self._validation_put_off = None, False
         self._stop_signal = 0
@@ -181,7 +181,7 @@ class Loop:
         )
         record = self._log.record(data, result, now, self._schedule.lr(now.step), seconds) | {"tables": batch.usage}
         self._outliers.add(result.loss, result.grad_norm)
-        spike = self._finder.ongoing
+        spike, was_lasting = self._finder.ongoing, self._finder.lasting
         self._finder.add(record)
         trouble = trouble_of(self._config, self._finder, now, data.batch, now.step == self._schedule.last_step)
         if self._schedule.validates(now.step) and not trouble:
@@ -193,7 +193,9 @@ class Loop:
             self._directory.lock.require_held()
             self._metrics.add(record, is_complete=not self._validation_put_off)
             if self._finder.ongoing is not spike:
-                self._directory.note_spike()
+                self._directory.update_status()
+            if self._finder.lasting and not was_lasting:
+                self._directory.announce_spike(self._finder.lasting)
         if result.has_overflowed:
             cause = "gradient" if math.isfinite(result.loss) else "loss"
             log.warning("Step %d was skipped: its %s is not finite.", now.step, cause)
@@ -223,9 +225,11 @@ class Loop:
             except UserError:
                 self._metrics.close()
                 raise
+            self._job.watchdog.excuse()
         self._goes_on_with = self._config
 
     def _obey(self) -> None:
+        self._job.allow_for_start_up()
         order = self._trainer.groups.from_rank_0(
             self._directory and order_for(self._job, self._trainer.device, self._metadata(), self._schedule.stop_step)
         )
@@ -236,7 +240,6 @@ class Loop:
             self._directory.requests.answer(error=order.refusal, files=files, step=self._state.step)
 
     def _save_if_due(self, is_overdue: bool) -> None:
-        self._saver.raise_if_failed()
         step, settings = self._state.step, self._config.checkpoint
         if not settings.keep:
             return

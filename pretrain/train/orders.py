@@ -1,15 +1,17 @@
 """Turns a request to a running job into what all of its ranks must do. Only rank 0 sees the request."""
 
 import logging
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.checkpoint.store import CheckpointMetadata
 from pretrain.common.errors import UserError
 from pretrain.config.layout import layout_for
 from pretrain.parallel.device import Device
-from pretrain.runs.amending import amended, check_amendment
-from pretrain.train.job import Job
+from pretrain.runs.amending import amended, check_amendment, write_into_job
+from pretrain.train.job import EXIT_FILE_VARIABLE, Job
 from pretrain.train.start.preflight import check_machine
 
 log = logging.getLogger(__name__)
@@ -28,9 +30,11 @@ def order_for(job: Job, device: Device, now: CheckpointMetadata, stop_step: int)
     step, ranks = now.train_state.step, job.layouts[1].ranks
     try:
         if amendment := request.get("amendment"):
-            job.allow_for_start_up()
             check_amendment(now, config := amended(job.config, amendment, now.rewinds))
             check_machine(config, layout_for(config, ranks, job.ranks_per_node), device, job.ranks_per_node)
+            # Here, since whoever asked may no longer be waiting.
+            if exit_file := os.environ.get(EXIT_FILE_VARIABLE):
+                write_into_job(Path(exit_file).parent, amendment)
             log.info("The run is amended after step %d.", step)
             return Order(amendment=amendment)
         if max(request["ranks"]) >= ranks:

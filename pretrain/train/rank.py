@@ -148,12 +148,15 @@ def _run_loops(job: Job, info: RankInfo, device: "Device", reopen: Callable[[Run
     job.watchdog.heartbeat()
     join_through(job.watchdog, info, device)
     job.watchdog.evidence.flight_record = lambda: flight_record(device)
-    trainer = Trainer(job.config, ProcessGroups(job.layouts[1], job.config.model.architecture.num_kv_heads), device)
+    groups = ProcessGroups(job.layouts[1], job.config.model.architecture.num_kv_heads)
+    job.watchdog.count_collectives = groups.collectives_begun
+    trainer = Trainer(job.config, groups, device)
     for remark in kernel_remarks(job.config, device, compute_dtype(job.config)) if job.directory else ():
         log.info("%s", remark)
     own_time, is_trained = OwnTime(), False
     while config := Loop(job, trainer, own_time, is_trained).run():
         job, is_trained = reopen(config), True
+        job.allow_for_start_up()
 
 
 def _has_nothing_to_do(job: Job) -> bool:

@@ -42,7 +42,10 @@ class StepLog:
         self._flops_per_token = {number: flops_per_token(phase) for number, phase in job.config.by_phase.items()}
         # The count of FLOPs has gradients that a frozen backbone never computes.
         self._peak_flops = None if job.config.train.freeze_backbone else peak_flops(job.config, trainer.device.name)
-        self._slow_ranks, self._device_seconds = SlowRanks(), 0.0
+        self._slow_ranks, self._device_seconds = (
+            SlowRanks(trainer.device.is_cuda and job.config.data.mask_documents),
+            0.0,
+        )
         trainer.blocks_phase = BLOCKS
         self.restart_clocks()
 

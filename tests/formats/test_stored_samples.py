@@ -5,6 +5,7 @@ v2's checkpoint has idle table rows. v3's has Muon's state, tied embeddings and 
 v4's records what it was made from, and a change of batch after step 1.
 v5 is an export alone: v4's, with 4-bit tables. v6 is an export with n-grams, Engram and per-layer embeddings.
 v7 is a branch with a longer context, scaled RoPE and a plugin, whose parent is gone.
+v8 has conversations, phases, skipped batches, row-wise tables and merged tokens, and stores its export's defaults.
 """
 
 import json
@@ -22,7 +23,7 @@ from tests.support.commands import PRETRAIN, run_forked
 from tests.support.models import load
 
 
-@pytest.fixture(params=["v1", "v2", "v3", "v4", "v7"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4", "v7", "v8"])
 def sample(request, tmp_path, monkeypatch):
     monkeypatch.setenv("PRETRAIN_TRUST_PLUGINS", str(int(request.param == "v7")))
     folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")

@@ -1,14 +1,19 @@
 """Events, the user's alert command, and the judging of slow ranks."""
 
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pretrain.config.load import read_config
 from pretrain.runs import alerts
 from pretrain.runs.events import Events, read_events
 from pretrain.runs.slow_ranks import SlowRanks
+from tests.support.commands import Job
 
 AWKWARD = "$(touch made) `touch made`; \"a\" 'b' %s\n\0é"
 
@@ -62,6 +67,25 @@ def delay(ranks, kind, seconds):
     times = np.zeros((16, 2))
     times[ranks, kind] = seconds
     return times
+
+
+@pytest.mark.parametrize("is_work_uneven", [False, True])
+def test_long_documents_make_a_gpu_look_slow_only_in_short_windows(is_work_uneven):
+    """Attention is half of the work in a sequence that is one document."""
+    rng, judge, changes = np.random.default_rng(0), SlowRanks(is_work_uneven), 0
+    for _ in range(3000):
+        times = 5 + 5 * np.square(rng.dirichlet([0.1] * 8, 8)).sum(axis=1, keepdims=True)
+        changes += judge.add(times, times.max())
+    assert (changes == 0) == is_work_uneven
+
+
+def test_the_job_script_goes_on_when_its_log_cannot_be_written(tmp_path, corpus):
+    job = Job(tmp_path, corpus)
+    (tmp_path / "config.json").write_text(read_config(job.config).model_dump_json())
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "pretrain.cli.requeue", "before", tmp_path, "3"]
+        done = subprocess.run(command, stdout=full, stderr=full, env=os.environ | {"SLURM_JOB_ID": "1"})
+    assert (done.returncode, (tmp_path / "progress.json").exists()) == (0, True)
 
 
 def test_only_a_lasting_delay_names_ranks():

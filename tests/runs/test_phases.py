@@ -151,6 +151,8 @@ def test_a_running_job_is_amended_and_profiled(tmp_path, corpus, cli):
         cli("profile", job.path, "--ranks", "2").refused("only the ranks 0 to 1")
         cli("amend", job.path, "--set", "optimizer.lr=1").refused("not optimizer.lr")
         cli("amend", job.path, "--set", "data.skip_batches=[[1,2]]").refused("changes what it has trained on")
+        edited = job.arguments("train.on_spike=stop")[2:]
+        cli("amend", job.path, "--config", job.config, *edited).refused("not train.on_spike")
         step = job.step() + 150
         changes = [setting([{"after_tokens": 112 * step, "blend": [{"path": str(other), "weight": 1}]}])]
         changes.append(f"data.skip_batches=[[{step},{step}]]")

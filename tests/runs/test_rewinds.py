@@ -97,6 +97,22 @@ def test_without_a_checkpoint_it_goes_back_to_the_start(junk, tmp_path, update):
     job.assert_same_as(calm)
 
 
+def test_a_branch_goes_back_to_where_it_began_though_its_parent_has_gone_on(junk, tmp_path):
+    parent = Job(tmp_path / "parent", junk, *RECIPE, "train.stop_at_step=30")
+    parent.run().ok()
+    settings = [*RECIPE, "checkpoint.every_steps=0", f"train.branch_from={parent.path}"]
+    job, calm = (Job(tmp_path / name, junk, *settings) for name in "ab")
+    job.run("train.on_spike=stop").refused("diverged at step 47")
+    calm.run("data.skip_batches=[[39,55]]").ok()
+    parent.run("train.stop_at_step=35").ok()
+    rewind = {"spike_step": 47, "noticed_at": 51, "to_step": 30, "batches": [39, 55], "attempt": 1}
+    as_killed = {"state": "running", "rewinds": [rewind], "is_rewinding": True}
+    (job.path / "status.json").write_text(json.dumps(job.status() | as_killed))
+    job.run(REWIND).ok()
+    assert job.status()["branch"]["step"] == 30
+    job.assert_same_as(calm)
+
+
 def test_a_spike_that_comes_back_stops_the_run(corpus, tmp_path):
     (plugin := tmp_path / "burst.py").write_text(
         "def register(parts):\n    parts.schedule('burst', lambda step, warmup, total: 1 if step < 25 else 300)\n"
@@ -115,6 +131,7 @@ def test_an_outlier_moves_nothing_and_the_window_outlasts_a_resume(tmp_path):
     assert [line["step"] for line in job.metrics() if line["skipped"] or "outlier" in line] == [170]
     torch.testing.assert_close(job.state(170), job.state(169), rtol=0, atol=0)
     assert (job.status()["state"], job.status()["rewinds"]) == ("finished", [])
+    assert [event["kind"] for event in job.events()] == ["end", "end"], "one hard batch alerts no one"
 
 
 def test_what_counts_as_an_outlier():

@@ -44,8 +44,9 @@ def test_one_ranks_error_ends_the_job_with_that_error(job):
 
 
 @pytest.mark.slow
-def test_a_rank_that_hangs_is_the_one_that_the_others_wait_for(job):
-    fault = {"FAULT": "hang", "FAULT_STEPS": "[3]", "SLURMD_NODENAME": "n7"}
+@pytest.mark.parametrize("kind", ["hang", "hang, and the others look busy"])
+def test_a_rank_that_hangs_is_the_one_that_the_others_wait_for(job, kind):
+    fault = {"FAULT": kind, "FAULT_STEPS": "[3]", "SLURMD_NODENAME": "n7"}
     with job.start_ranks("train.stall_minutes=0.1", "wandb.mode=offline", program=FAULTY, env=fault) as running:
         assert "Rank 1 on n7 hangs" in running.finish(60).err
     assert "in faulty" in next(job.path.glob("crashes/*/stacks_1.txt")).read_text()

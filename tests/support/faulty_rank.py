@@ -8,7 +8,7 @@ import signal
 import time
 
 from pretrain.cli.rank import main
-from pretrain.runtime import toolchain
+from pretrain.runtime import toolchain, waiting
 
 toolchain.use_node_local_caches()
 
@@ -30,11 +30,13 @@ def faulty(self, transfer, gradient):
             signal.raise_signal(signal.SIGTERM)
         if os.environ["FAULT"] == "raise":
             raise RuntimeError("the planted fault")
-        if os.environ["FAULT"] == "hang":
+        if os.environ["FAULT"].startswith("hang"):
             time.sleep(1000)
         gradient[0, 0, 0, 0] = float("nan")
     send_back(self, transfer, gradient)
 
 
 RowExchange.send_back = faulty
+if os.environ["FAULT"] == "hang, and the others look busy":  # as hosts do that wait for a GPU
+    waiting._is_wait = lambda *_: False
 main()

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ PLAIN = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 MAX_TEMPLATE_BYTES = 2**20
+# Some templates write the date, and a source must give the same tokens on any day.
+TEMPLATES_DATE = datetime(2025, 1, 1, tzinfo=UTC)
 # Unicode keeps these for a program's own use. One hides a special token that a message spells out, and the other
 # brackets the stand-in for a template's.
 HIDING, BRACKET = "\ufdd0", "\ufdd1"
@@ -134,6 +137,7 @@ class ChatEncoder(Encoder):
                 chat_template=self._template,
                 return_assistant_tokens_mask=self._has_tags,
                 add_generation_prompt=prompts,
+                strftime_now=TEMPLATES_DATE.strftime,
                 **self._roles,
             )
         except Exception as error:  # a template raises what it likes

@@ -28,6 +28,7 @@ from pretrain.hf.model.decoder_layer import (
 from pretrain.hf.model.host_tables import Arrivals, HostTable, HostTables, Prefetch
 from pretrain.hf.model.keys import architecture_of, rope_parameters
 from pretrain.hf.model.recall import RecallCache, require_recall
+from pretrain.hf.model.recall_attention import bare_table
 from pretrain.hf.model.recurrent_state import use_state_layers
 from pretrain.hf.model.transformers_versions import CACHE, given_cache
 from pretrain.hf.model.vllm_engine import Engine, ServedHostTable, SlotLookback
@@ -40,7 +41,7 @@ from pretrain.model.residual import Residual
 from pretrain.model.rope import Rotation, rotation_at
 from pretrain.model.spec.architecture import FULL, SLIDING
 from pretrain.model.spec.part import Cache, Rope
-from pretrain.model.spec.tables import TableSet
+from pretrain.model.spec.tables import MEMORY, TableSet
 from pretrain.model.token_classes import TokenClasses
 from pretrain.model.weights import fill_with_constants, roles_of
 
@@ -309,10 +310,15 @@ class MemoryAttentionModel(Decoder, MemoryAttentionPreTrainedModel):
     def _lookup(self, tables: TableSet, recent: Tensor, embedded: Tensor) -> Lookup:
         row_ids = self.row_ids(tables, recent)
         table = functools.partial(self.get_submodule(tables.module_names[0])) if tables.shared else None
-        if not self._is_vllm and self.host_tables:
+        if self.host_tables and not (self._is_vllm and torch.compiler.is_compiling()):
+            if self._is_vllm:
+                Engine.current.load_tables()
             return self._prefetched(tables, row_ids, embedded)._replace(table=table)
         # How many rows are distinct depends on the data, which a compiled graph cannot follow.
         if row_ids.shape[1] > embedded.shape[1] and not torch.compiler.is_compiling():
+            # That spares a sort of the whole history, and on a GPU a wait for it.
+            if tables.kind == MEMORY and all(bare_table(self.layers[n].attn) is not None for n in tables.layers):
+                return Lookup(row_ids, is_in_place=True)
             distinct, places = row_ids.unique(return_inverse=True)
             return Lookup(distinct, places, table=table)
         return Lookup(row_ids, table=table)

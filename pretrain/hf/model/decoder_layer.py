@@ -39,6 +39,8 @@ class Lookup(NamedTuple):
     arrivals: Arrivals | None = None
     # Reads a table that the layers share. Not the module itself, which `device_map` would move to each layer's device.
     table: Callable[..., Tensor] | None = None
+    # Whether every layer reads its `bare_table` by `row_ids`.
+    is_in_place: bool = False
 
 
 class History(NamedTuple):
@@ -163,6 +165,9 @@ class MemoryAttentionDecoderLayer(Block, GradientCheckpointingLayer):
         return getattr(getattr(self.attn, "o_proj", None), "tp_size", 1)
 
     def _rows(self, tables: TableSet, lookup: Lookup) -> TableRows:
+        if lookup.is_in_place:
+            attention: Any = self.attn
+            return TableRows(attention.split_heads(attention.m_proj.weight), lookup.row_ids)
         if tables.kind == MEMORY and lookup.places is not None and (bare := bare_table(self.attn)) is not None:
             return TableRows(bare, lookup.row_ids[lookup.places])
         table = self.get_submodule(tables.kind) if lookup.table is None else lookup.table

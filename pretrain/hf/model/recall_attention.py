@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pretrain.hf.model.recall import paired, unpaired
 from pretrain.hf.model.recall_kernel import Step, weighted_keys_and_rows
-from pretrain.hf.model.recall_trial import VERDICTS, is_trusted
+from pretrain.hf.model.recall_trial import is_trusted
 from pretrain.model.mixers.attention import Attention
 from pretrain.model.norm import RMSNorm
 from pretrain.model.rope import Rotation
@@ -15,6 +15,8 @@ from pretrain.model.rope import Rotation
 # A decode step works in chunks of about this many key elements, which fit in a CPU's cache.
 CPU_BLOCK = 2**20
 KERNEL_DEVICES = ("cuda",)
+# An attribute that says whether a layer's last step did. On a GPU, only the kernel reads a whole table cheaply.
+USED_KERNEL = "used_recall_kernel"
 
 
 class TableRows(NamedTuple):
@@ -33,7 +35,7 @@ def bare_table(attention: Any) -> Tensor | None:
     is_plain = type(table) is nn.Embedding and not table._forward_hooks and not table._forward_pre_hooks
     if is_plain and isinstance(attention.m_norm, nn.Identity) and "forward" not in vars(table):
         weight = table.get_parameter("weight")
-        return attention.split_heads(weight) if weight.is_cpu or any(VERDICTS.values()) else None
+        return attention.split_heads(weight) if weight.is_cpu or vars(attention).get(USED_KERNEL) else None
     return None
 
 
@@ -51,7 +53,10 @@ def attend_without_values(
 ) -> Tensor:
     """O = A·K + A·Ē[ids]. `keys`, as `append_keys` returns them, and `rotation` cover the whole history."""
     (batch, kv_heads, _, head_dim), has_keys = keys.shape, attention.value_source == "key"
-    if step := _for_the_kernel(attention, q.view(batch, kv_heads, -1, head_dim), keys, memory, rotation, mask):
+    step = _for_the_kernel(attention, q.view(batch, kv_heads, -1, head_dim), keys, memory, rotation, mask)
+    if not torch.compiler.is_compiling():
+        setattr(attention, USED_KERNEL, step is not None)
+    if step:
         with torch.cuda.device_of(keys):
             of_keys, recalled = weighted_keys_and_rows(step)
     else:

@@ -4,6 +4,7 @@ What later tokens read back is kept for each slot of vLLM's paged cache. So it f
 prefix caching and preemption. vLLM compiles the model whole, so both kinds of reading are opaque operators.
 """
 
+import functools
 import importlib
 import json
 from collections.abc import Sequence
@@ -44,7 +45,7 @@ class Engine:
         tokens, block_size = batch.num_actual_tokens, self._vllm.cache_config.block_size
         starts = batch.query_start_loc[1:]
         requests = torch.searchsorted(starts, torch.arange(tokens, dtype=starts.dtype, device=x.device), right=True)
-        wanted = positions[:tokens] - positions.new_tensor([0, *distances])[:, None]
+        wanted = positions[:tokens] - _column((0, *distances), x.device)
         places, requests = wanted.clamp(min=0), requests.clamp(max=len(batch.block_table) - 1)
         slots = batch.block_table[requests, places // block_size].long() * block_size + places % block_size
         # A slot of -1 is padding, and goes to a spare row.
@@ -56,13 +57,12 @@ class Engine:
         found[:, :tokens] = kept[slots[1:]].where(wanted[1:, :, None] >= 0, 0)
         return found
 
-    def rows(self, name: str, row_ids: Tensor) -> Tensor:
+    def load_tables(self) -> HostTables:
+        """vLLM's own loader passes over them."""
         assert self._host_tables
-        dtype = self._vllm.model_config.dtype
         if not self._host_tables.tensors:
-            self._host_tables.load(self._weight_files(), dtype)
-        distinct, places = row_ids.unique(return_inverse=True)
-        return Arrivals(self._host_tables, [name], distinct, dtype, Prefetch(1, 1)).rows(name)[places]
+            self._host_tables.load(self._weight_files(), self._vllm.model_config.dtype)
+        return self._host_tables
 
     def _kept(self, owner: str, like: Tensor, slots: int) -> Tensor:
         if owner not in self._by_slot or len(self._by_slot[owner]) != slots:
@@ -77,6 +77,12 @@ class Engine:
         )
         names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else [SAFE_WEIGHTS_NAME]
         return [str(cached_file(model.model, name, **options)) for name in names]
+
+
+@functools.cache
+def _column(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since a copy to a GPU would wait for it."""
+    return torch.tensor(values, device=device)[:, None]
 
 
 def _why_untested(vllm: Any) -> str | None:
@@ -103,7 +109,8 @@ def _(x: Tensor, positions: Tensor, distances: list[int], owner: str) -> Tensor:
 
 @torch.library.custom_op("memory_attention::host_rows", mutates_args=())
 def _host_rows(row_ids: Tensor, name: str, width: int, dtype: torch.dtype) -> Tensor:
-    return Engine.current.rows(name, row_ids)
+    distinct, places = row_ids.unique(return_inverse=True)
+    return Arrivals(Engine.current.load_tables(), [name], distinct, dtype, Prefetch(1, 1)).rows(name)[places]
 
 
 @_host_rows.register_fake
@@ -124,5 +131,5 @@ class ServedHostTable(nn.Module):
         super().__init__()
         self._name, self._width, self._dtype = name, width, torch.get_default_dtype()
 
-    def forward(self, row_ids: Tensor) -> Tensor:
-        return _host_rows(row_ids, self._name, self._width, self._dtype)
+    def forward(self, row_ids: Tensor, arrivals: Arrivals | None = None) -> Tensor:
+        return arrivals.rows(self._name) if arrivals else _host_rows(row_ids, self._name, self._width, self._dtype)

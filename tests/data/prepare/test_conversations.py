@@ -54,6 +54,12 @@ def test_the_ids_are_an_exports_and_only_the_answers_are_learnt(prepared, tmp_pa
     assert exported.decode(stored[stored >= 0]) == answers
 
 
+def test_a_template_that_reads_the_clock_gives_the_same_tokens_on_any_day(prepared):
+    files = tokenizer.read_files(prepared / "tokenizer")
+    dated, fixed = (encoded(files, start + PLAIN, CHAT) for start in ("{{ strftime_now('%d %b %Y') }}", "01 Jan 2025"))
+    assert dated.tolist() == fixed.tolist()
+
+
 def test_a_published_template_comes_with_its_tokenizer(hub_model, cli, tmp_path):
     folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     (tmp_path / "a.jsonl").write_bytes(json_lines([CHAT], "messages"))
