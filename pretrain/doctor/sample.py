@@ -43,7 +43,11 @@ def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
         "stall_minutes": 5,
         **{"stop_at_step": None, "init_from": None, "branch_from": None, "graft": False},
     }
-    others = {"optimizer.warmup_steps": 0, "checkpoint.keep": 1, "wandb.mode": "disabled", "monitor.profile_steps": []}
+    others: dict[str, Any] = {"optimizer.warmup_steps": 0, "checkpoint.keep": 1}
+    others |= {"wandb.mode": "disabled", "monitor.profile_steps": []}
+    if config.has_rowwise_tables:
+        # Gradients are compared by their first moments. The rows still travel as they would.
+        others |= {"optimizer.table_optimizer": "adamw", "optimizer.table_betas": [0.9, 0.95]}
     return with_changes(config, {"model": model, "train": train, "data.seq_len": length} | others)
 
 

@@ -29,8 +29,7 @@ def choices(config: RunConfig, ranks: int, ranks_per_node: int) -> list[list[Cha
     if config.model.architecture.expert_layers:
         sizes_of_experts = {*expert_sizes(config.model.architecture, 1, ranks_per_node), config.parallel.expert}
         settings.append([{"parallel.expert": size} for size in sorted(sizes_of_experts)])
-    if config.model.architecture.has_tables:
-        other = offload_change(config)
+    if config.model.architecture.has_tables and (other := offload_change(config)):
         current = config.parallel.model_dump()
         settings.append([{key: current[key.removeprefix("parallel.")] for key in other}, other])
     return settings
@@ -48,6 +47,8 @@ def splits(config: RunConfig, ranks: int, ranks_per_node: int) -> Iterator[Chang
 
 def offload_change(config: RunConfig) -> Changes:
     """Moves the tables' optimizer states to the other side. The touched update works only on the host."""
+    if config.has_rowwise_tables:
+        return {}
     update = {"parallel.table_update": "auto"} if config.parallel.table_update == "touched" else {}
     weights = {"parallel.table_weights": "auto"} if config.parallel.table_weights == "host" else {}
     return {"parallel.offload_tables": not config.parallel.offload_tables} | update | weights

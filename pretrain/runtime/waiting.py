@@ -4,6 +4,7 @@ Timers cannot do that, because collectives are spread through the step and throu
 """
 
 import functools
+import gc
 import linecache
 import sys
 import threading
@@ -11,19 +12,26 @@ import time
 from types import FrameType
 
 SAMPLE_SECONDS = 0.05
+_sampling = threading.Lock()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """By thread. Python 3.11 can deadlock if it collects garbage while it lists them (CPython's issue 106883)."""
+    with _sampling:
+        if must_pause := sys.version_info < (3, 12) and gc.isenabled():
+            gc.disable()
+        frames = sys._current_frames()
+        if must_pause:
+            gc.enable()
+        return frames
 
 
 def is_waiting_for_peers() -> bool:
     """Whether the main thread is in a collective, or waits for another thread that is."""
-    frames = sys._current_frames()
-    main = frames[threading.main_thread().ident or 0]
-    if main.f_code.co_filename == threading.__file__:
-        return any(map(_is_in_collective, frames.values()))
-    return _is_in_collective(main)
-
-
-def _is_in_collective(frame: FrameType) -> bool:
-    return _is_wait(frame.f_code.co_filename, frame.f_lineno or 0)
+    # A frame that is held keeps its tensors alive.
+    places = {thread: (frame.f_code.co_filename, frame.f_lineno or 0) for thread, frame in current_frames().items()}
+    file, line = places[threading.main_thread().ident or 0]
+    return any(_is_wait(*place) for place in places.values()) if file == threading.__file__ else _is_wait(file, line)
 
 
 @functools.cache

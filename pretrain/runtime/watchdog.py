@@ -19,7 +19,7 @@ from pretrain.common.errors import UserError, is_disk_full, is_transient
 from pretrain.runtime.evidence import Evidence
 from pretrain.runtime.rank_info import RankInfo, node_name
 from pretrain.runtime.rendezvous import LOOPBACK, Channel
-from pretrain.runtime.waiting import is_waiting_for_peers
+from pretrain.runtime.waiting import current_frames, is_waiting_for_peers
 
 TICK_SECONDS = 0.5
 # A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
@@ -189,7 +189,7 @@ class Watchdog:
             self._lost(f"{message} {self._named(silent)} does not respond.", silent)
         stuck = self._awaited() if self._info.rank == 0 else []
         message += f" {self._named(stuck)} hangs, and the others wait for it." if stuck else ""
-        stack = "".join(traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0]))
+        stack = "".join(traceback.format_stack(current_frames()[threading.main_thread().ident or 0]))
         message += f" Rank {self._info.rank} was at:\n{stack.rstrip()}"
         self._end(Ending(1, f"Error: {message}", sorted({self.nodes[rank] for rank in stuck})))
 

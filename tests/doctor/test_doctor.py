@@ -52,6 +52,7 @@ def test_a_sample_keeps_the_width_the_layout_and_every_kind_of_table(name):
     assert {(own.kind, own.width) for own in part.table_sets} == {(own.kind, own.width) for own in whole.table_sets}
     assert (part.hidden_size, sample.data.seq_len) == (whole.hidden_size, min(config.data.seq_len, 8192))
     assert (sample.parallel, sample.train.compile) == (config.parallel, config.train.compile)
+    assert (sample.keeps_tables_on_host, sample.has_rowwise_tables) == (config.keeps_tables_on_host, False)
     assert layout_for(sample, 8).micro_batch_size == layout_for(config, 8).micro_batch_size
 
 

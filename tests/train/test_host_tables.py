@@ -71,7 +71,8 @@ def test_a_hundred_billion_table_parameters_fit_on_eight_nodes(cli):
     assert large["fits"] and large["parameters"]["tables"] > 1e11
     assert large["memory"]["device"] == small["memory"]["device"]
     growth = 64 * (large["memory"]["host_bytes_per_rank"] - small["memory"]["host_bytes_per_rank"])
-    assert 12 < growth / (large["parameters"]["tables"] - small["parameters"]["tables"]) < 13
+    # A save has room for an eighth of the rows, which may change while it writes.
+    assert 12 < growth / (large["parameters"]["tables"] - small["parameters"]["tables"]) / (1 + 1 / 8) < 13
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_a_grid_that_turns_tables_on_may_search_their_rate(switch):
     assert "optimizer.table_lr_scale" in set(idle_keys(config)) - set(idle_keys(config, [switch]))
 
 
-@pytest.mark.parametrize("benchmark", ["train", "inference"])
+@pytest.mark.parametrize("benchmark", [["train", "--lines", "ma,llama_eager"], ["inference"]])
 @pytest.mark.parametrize("preset", ["ngram_tiny", "engram_tiny", "ple_tiny", "mla_tiny"])
 def test_benchmarks_against_llama_refuse_other_kinds_of_model(cli, tmp_path, benchmark, preset):
-    cli("bench", benchmark, "--config", preset, "--out", tmp_path).refused("compares plain MA and Standard")
+    cli("bench", *benchmark, "--config", preset, "--out", tmp_path).refused("compares plain MA and Standard")
