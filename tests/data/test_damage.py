@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from pretrain.common.errors import UserError
 from pretrain.config.layout import layout_for
-from pretrain.data import made_sums, run_data
+from pretrain.data import corpus, made_sums, run_data
 from pretrain.data.corpus import MissingData, damage, open_corpus
-from pretrain.data.run_data import RunData
+from pretrain.data.phases import PhasedData
 from pretrain.data.tokenizer import Encoder, tokenizer_files, write_files
 from tests.support.commands import Job, fingerprint_of
 from tests.support.small import small_config, write_megatron
@@ -32,7 +32,7 @@ def prepare(cli, tmp_path, prepared):
 
 
 def opened(folder, *overrides):
-    return RunData(small_config(f"data.path={folder}", "model.vocab_size=400", *overrides))
+    return PhasedData(small_config(f"data.path={folder}", "model.vocab_size=400", *overrides))
 
 
 def flip(path, offset):
@@ -73,13 +73,13 @@ def test_damage_is_refused_and_prepare_mends_it(prepare, tmp_path, kind, with_su
 
 
 def test_damage_between_the_samples_is_found_by_the_batch_that_reads_it(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_data, "SAMPLED_BLOCKS", 2)
+    monkeypatch.setattr(corpus, "SAMPLED_BLOCKS", 2)
     flip(tmp_path / "data" / f"{SHARD}.bin", 9000)
     data = opened(tmp_path / "data")
     data.verify()
     with pytest.raises(UserError, match="from byte 8,192"):
-        for position in range(0, data.train.sizes[0], 7):
-            data.train.batch(position, 7, layout_for(small_config(), 1), 0)
+        for position in range(0, data.first.train.sizes[0], 7):
+            data.first.train.batch(position, 7, layout_for(small_config(), 1), 0)
 
 
 def test_a_shard_that_was_copied_with_its_checksums_from_other_data(prepare, tmp_path):
@@ -111,7 +111,7 @@ def test_every_token_of_another_tools_files_is_under_a_checksum_that_is_made_onc
     assert sorted(before) == ["a.bin", "a.idx"]
 
     flip(tmp_path / "data" / "a.bin", 4000)  # between the first two samples
-    assert opened(tmp_path / "data", "data.validation_fraction=0.1").fingerprint == running.fingerprint
+    assert opened(tmp_path / "data", "data.validation_fraction=0.1").first.fingerprint == running.first.fingerprint
     job.run().refused("data checksum")
     with pytest.raises(UserError, match="has changed"):
         running.corpora[0].shards[0].read(1990, 2010)
@@ -138,11 +138,11 @@ def test_the_hint_for_a_blends_missing_folders_works(cli, prepare, tmp_path, nam
     blend = f"data.blend={json.dumps([{'path': str(tmp_path / name), 'weight': 1} for name in names])}"
     config = small_config(blend, "model.vocab_size=400", "validation.every_steps=0")
     with pytest.raises(MissingData) as refusal:
-        RunData(config)
+        PhasedData(config)
     for number, line in enumerate(str(refusal.value).splitlines()[1:]):
         (tmp_path / "more.jsonl").write_bytes(json_lines(TEXTS[number::2]))
         cli(*line.replace("SOURCE...", str(tmp_path / "more.jsonl")).split()[1:]).ok()
-    assert len(RunData(config).corpora) == 2
+    assert len(PhasedData(config).first.corpora) == 2
 
 
 def test_bpe_dropout_is_dropped_also_from_a_tokenizer_that_was_stored_with_it(tmp_path):

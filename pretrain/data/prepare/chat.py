@@ -62,6 +62,15 @@ def _read(file: Path) -> str:
         raise not_utf8(file, error) from None
 
 
+def _without_clock(template: str) -> str:
+    """transformers passes no functions to a template, so the date takes the place of each call."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    dated = re.sub(call, lambda found: found[1] + TEMPLATES_DATE.strftime(found[2]) + found[1], template)
+    if re.search(r"strftime_now\s*\(", dated):
+        raise UserError("The chat template reads the clock. Give --chat-template a copy that has a fixed date.")
+    return dated
+
+
 class ChatEncoder(Encoder):
     """It gives the IDs that an export's `apply_chat_template` does, except that what a message spells stays text."""
 
@@ -69,7 +78,10 @@ class ChatEncoder(Encoder):
 
     def __init__(self, files: TokenizerFiles, template: str) -> None:
         super().__init__(files)
-        self._template, self._has_tags = template, bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
+        self._template, self._has_tags = (
+            _without_clock(template),
+            bool(re.search(r"\{%-?\s*generation\s*-?%\}", template)),
+        )
         self._roles = {
             key: value for key, value in tokenizer.settings_of(files).items() if key.endswith("_token") and value
         }
@@ -137,7 +149,6 @@ class ChatEncoder(Encoder):
                 chat_template=self._template,
                 return_assistant_tokens_mask=self._has_tags,
                 add_generation_prompt=prompts,
-                strftime_now=TEMPLATES_DATE.strftime,
                 **self._roles,
             )
         except Exception as error:  # a template raises what it likes

@@ -58,6 +58,8 @@ def test_a_template_that_reads_the_clock_gives_the_same_tokens_on_any_day(prepar
     files = tokenizer.read_files(prepared / "tokenizer")
     dated, fixed = (encoded(files, start + PLAIN, CHAT) for start in ("{{ strftime_now('%d %b %Y') }}", "01 Jan 2025"))
     assert dated.tolist() == fixed.tolist()
+    with pytest.raises(UserError, match="reads the clock"):
+        encoded(files, "{% set form = '%Y' %}{{ strftime_now(form) }}" + PLAIN, CHAT)
 
 
 def test_a_published_template_comes_with_its_tokenizer(hub_model, cli, tmp_path):
