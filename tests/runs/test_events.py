@@ -71,10 +71,10 @@ def delay(ranks, kind, seconds):
 
 @pytest.mark.parametrize("is_work_uneven", [False, True])
 def test_long_documents_make_a_gpu_look_slow_only_in_short_windows(is_work_uneven):
-    """Attention is half of the work in a sequence that is one document."""
+    """Attention is three quarters of the work in a sequence that is one document."""
     rng, judge, changes = np.random.default_rng(0), SlowRanks(is_work_uneven), 0
     for _ in range(3000):
-        times = 5 + 5 * np.square(rng.dirichlet([0.1] * 8, 8)).sum(axis=1, keepdims=True)
+        times = 5 + 15 * np.square(rng.dirichlet([0.1] * 8, 8)).sum(axis=1, keepdims=True)
         changes += judge.add(times, times.max())
     assert (changes == 0) == is_work_uneven
 

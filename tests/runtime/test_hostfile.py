@@ -74,5 +74,5 @@ def test_the_interface_for_an_address(monkeypatch, address, own_choice, chosen):
 
 def test_a_job_on_one_host_has_no_address_between_hosts(monkeypatch):
     monkeypatch.setattr(Watchdog, "_watch", lambda _: None)
-    neighbour = SimpleNamespace(host=socket.gethostname(), local_address="10.0.0.5", send=lambda **_: None)
+    neighbour = SimpleNamespace(host=socket.gethostname(), node="a", local_address="10.0.0.5", send=lambda **_: None)
     assert Watchdog(RankInfo(ranks=2), {1: neighbour}).address_between_hosts() is None
