@@ -1,6 +1,7 @@
 """Joins the ranks, and hands their process group to DeepSpeed."""
 
 import os
+import pickle
 import socket
 import warnings
 from datetime import timedelta
@@ -40,8 +41,16 @@ def join_through(watchdog: Watchdog, info: RankInfo, device: Device) -> None:
 def flight_record(device: Device) -> bytes:
     """The last collectives of this rank, as `torchfrtrace` reads them. torch keeps 2,000 by default."""
     c10d: Any = torch._C._distributed_c10d
-    dump = c10d._dump_nccl_trace if device.is_cuda else c10d._dump_fr_trace
-    return bytes(dump(includeCollectives=True, includeStackTraces=True, onlyActive=False))
+    options = {"includeCollectives": True, "includeStackTraces": True, "onlyActive": False}
+    if device.is_cuda:
+        return bytes(c10d._dump_nccl_trace(**options))
+    # gloo records a group's members before torch has told it who they are.
+    groups = {
+        group.group_name: {"name": group.group_name, "desc": group.group_desc, "ranks": str(list(ranks))}
+        for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()
+        if isinstance(group, dist.ProcessGroup)
+    }
+    return pickle.dumps(pickle.loads(c10d._dump_fr_trace(**options)) | {"pg_config": groups})
 
 
 def join(store: dist.Store, rank: int, ranks: int, device: Device, is_one_machine: bool = True) -> None:

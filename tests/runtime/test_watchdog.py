@@ -3,11 +3,13 @@
 import pickle
 import signal
 import socket
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import FAULTY, is_gone, wait_for
+from tests.support.commands import FAULTY, is_gone, run, wait_for
 from tests.support.wandb_files import wandb_alerts
 
 
@@ -50,6 +52,8 @@ def test_a_rank_that_hangs_is_the_one_that_the_others_wait_for(job, kind):
     with job.start_ranks("train.stall_minutes=0.1", "wandb.mode=offline", program=FAULTY, env=fault) as running:
         assert "Rank 1 on n7 hangs" in running.finish(60).err
     assert "in faulty" in next(job.path.glob("crashes/*/stacks_1.txt")).read_text()
+    analysis = run([Path(sys.executable).with_name("torchfrtrace"), *job.path.glob("crashes/*"), "--prefix", "flight_"])
+    assert "missing ranks: {1}" in analysis.ok().err
     assert [(alert.level, "Rank 1 on n7" in alert.text) for alert in wandb_alerts(job.path)] == [("ERROR", True)]
 
 

@@ -4,7 +4,7 @@ from pretrain.hf.load import load_model
 
 
 def test_on_a_gpu_the_commands_keep_cudnn_from_planning_for_every_length(either, monkeypatch):
-    monkeypatch.setattr(torch.nn.Module, "cuda", lambda model: model)
+    monkeypatch.setattr(torch.nn.Module, "cuda", lambda model, _: model)
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
