@@ -9,13 +9,16 @@ import linecache
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 SAMPLE_SECONDS = 0.05
 _sampling = threading.Lock()
 
 
-def current_frames() -> dict[int, FrameType]:
+@contextmanager
+def current_frames() -> Iterator[dict[int, FrameType]]:
     """By thread. Python 3.11 can deadlock if it collects garbage while it lists them (CPython's issue 106883)."""
     with _sampling:
         if must_pause := sys.version_info < (3, 12) and gc.isenabled():
@@ -23,13 +26,15 @@ def current_frames() -> dict[int, FrameType]:
         frames = sys._current_frames()
         if must_pause:
             gc.enable()
-        return frames
+        yield frames
+        # This frame is among them, and that cycle would keep the others' tensors alive.
+        frames.clear()
 
 
 def is_waiting_for_peers() -> bool:
     """Whether the main thread is in a collective, or waits for another thread that is."""
-    # A frame that is held keeps its tensors alive.
-    places = {thread: (frame.f_code.co_filename, frame.f_lineno or 0) for thread, frame in current_frames().items()}
+    with current_frames() as frames:
+        places = {thread: (frame.f_code.co_filename, frame.f_lineno or 0) for thread, frame in frames.items()}
     file, line = places[threading.main_thread().ident or 0]
     return any(_is_wait(*place) for place in places.values()) if file == threading.__file__ else _is_wait(file, line)
 

@@ -189,7 +189,8 @@ class Watchdog:
             self._lost(f"{message} {self._named(silent)} does not respond.", silent)
         stuck = self._awaited() if self._info.rank == 0 else []
         message += f" {self._named(stuck)} hangs, and the others wait for it." if stuck else ""
-        stack = "".join(traceback.format_stack(current_frames()[threading.main_thread().ident or 0]))
+        with current_frames() as frames:
+            stack = "".join(traceback.format_stack(frames[threading.main_thread().ident or 0]))
         message += f" Rank {self._info.rank} was at:\n{stack.rstrip()}"
         self._end(Ending(1, f"Error: {message}", sorted({self.nodes[rank] for rank in stuck})))
 
