@@ -47,7 +47,7 @@ def test_bench_inference(cli, tmp_path):
     assert (tmp_path / "inference.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_overlap_times_real_ranks(cli, tmp_path):
     options = ["bench", "overlap", "--config", "ma_tiny", "--set", "parallel.tensor=2", "--steps", 2, "--out", tmp_path]
     assert "TP2 × DP1" in cli(*options, "--set", "train.compile=false").ok().out
@@ -76,7 +76,7 @@ def test_bench_train(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_train_says_how_to_leave_out_a_trainer_that_fails(cli, tmp_path):
     larger_than_any_address_space = f"model.intermediate_size={2**44}"
     options = ["--config", "ma_tiny", "--set", larger_than_any_address_space, "--ranks", 1, "--out", tmp_path]

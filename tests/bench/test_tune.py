@@ -55,7 +55,7 @@ def test_a_job_gets_a_whole_node(cli, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_trial_that_the_kernel_kills_does_not_end_the_search(tmp_path, corpus):
     job, out = Job(tmp_path, corpus, "train.global_batch_size=1", "model.attention=standard"), tmp_path / "fast.json"
     with Running([([*PRETRAIN, "tune", *job.arguments(), "--out", out], {})], tmp_path / "log") as running:

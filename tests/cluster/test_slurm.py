@@ -222,6 +222,7 @@ def test_a_job_submits_a_grids_winner(slurm, tmp_path, prepared):
     assert "nothing to submit" in slurm.pretrain(*command).ok().out
 
 
+@pytest.mark.thorough
 def test_the_scaling_benchmark(slurm, tmp_path, corpus):
     options = ["--nodes", "1,2", "--steps", 4, "--site", "site.json", "--out", tmp_path / "out"]
     command = ["bench", "scaling", *Job(tmp_path, corpus).arguments(), *options]
@@ -270,6 +271,7 @@ def test_a_dry_run_asks_slurm(slurm, tmp_path, corpus):
     assert slurm.run("squeue", "--noheader").ok().out == ""
 
 
+@pytest.mark.thorough
 def test_a_failed_squeue_is_no_empty_queue_and_a_copy_has_no_jobs(slurm, tmp_path, corpus):
     job = Job(tmp_path, corpus)
     (tmp_path / "sweep.json").write_text(json.dumps({"variants": [{"name": "a", "config": job.config.name}]}))

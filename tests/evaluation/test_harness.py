@@ -105,7 +105,7 @@ def test_the_stock_command_agrees(cli, untrained, tmp_path):
     assert ours["perplexity,none"] == pytest.approx(stock["perplexity,none"], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_gpt2_gets_its_published_winogrande_score(cli, shared, hub_model, tmp_path):
     cli(
         "eval",

@@ -67,7 +67,7 @@ def test_what_cannot_be_built(cli, untrained, haystack, tmp_path):
     cli(*command, tmp_path / "none.txt").refused("no haystack")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_trained_model_finds_the_needles(cli, haystack, hub_model, tmp_path):
     options = ["--lengths", 1024, "--samples", 2, "--haystack", haystack, "--fill", "exact", "--batch-size", 6]
     cli("niah", hub_model("HuggingFaceTB/SmolLM2-135M"), "--out", tmp_path, *options).ok()

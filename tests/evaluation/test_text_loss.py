@@ -33,7 +33,7 @@ def test_the_windows_are_lm_evals(length, context):
     assert ours == list(get_rolling_token_windows(list(range(1, length + 1)), 0, context, 1))
 
 
-@pytest.mark.parametrize("name", ["export", pytest.param("openai-community/gpt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["export", pytest.param("openai-community/gpt2", marks=pytest.mark.thorough)])
 def test_bits_per_byte_are_lm_evals(cli, tmp_path, export, hub_model, name):
     folder = export if name == "export" else hub_model(name)
     (tmp_path / "text.jsonl").write_bytes(json_lines(TEXTS))

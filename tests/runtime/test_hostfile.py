@@ -36,7 +36,7 @@ def test_hosts_whose_names_resolve_to_loopback_train_together(job, with_hostfile
     assert job.step() == 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_lost_cache_directory_names_the_file_that_brings_it_back(job, with_hostfile):
     cache = job.folder / "hub-cache"
     lost = with_hostfile("train.init_from=some/model", HF_HOME=str(cache)).refused("HF_HOME over ssh", ".deepspeed_env")

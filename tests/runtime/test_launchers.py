@@ -44,7 +44,7 @@ def test_a_mistake_under_the_deepspeed_launcher_is_said_once(job):
         running.finish().refused("Did you mean optimizer.lr?")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_plugin_that_imports_torch_under_the_deepspeed_launcher(job):
     plugin = write_example(job.folder / "idea.py")
     edit(plugin, "def register", "import torch\nprint('threads', torch.get_num_threads(), flush=True)\ndef register")

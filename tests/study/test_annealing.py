@@ -47,7 +47,7 @@ def test_a_sweep_that_cannot_anneal(cli, tmp_path, prepared, keys, message):
     cli("sweep", write_sweep(tmp_path, prepared, anneal=True, **keys), "--out", tmp_path / "out").refused(message)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_annealed_ladder_has_the_weights_of_a_plain_one_and_scores_along_the_way(cli, tmp_path, prepared):
     sweep = write_sweep(tmp_path, prepared, anneal=True, eval={"tasks": ["wikitext"], "steps": [2, 99]})
     command = ["sweep", sweep, "--out", tmp_path / "out", "--data", write_tasks(tmp_path / "tasks")]

@@ -169,7 +169,7 @@ def test_the_shipped_grids_are_equally_large_and_have_a_cost(cli, tmp_path, name
     assert all(rung["fits"] and rung["hours"] > 0 for rung in plan["rungs"])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_real_grid_outlives_a_divergence_and_a_kill(cli, tmp_path, prepared):
     Job(tmp_path, prepared, "model.vocab_size=400", "train.max_skipped_steps=2")
     spec = {

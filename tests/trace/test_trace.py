@@ -34,7 +34,7 @@ CASES = {
     "experts over ranks": ("ma_moe_hybrid_30B", 64, *SPREAD),
     "masks in blocks": ("ma_1024_gqa_10B", 64, "data.mask_documents=true", "train.attention_kernel=sdpa"),
 }
-IN_CI = ("ma on 64", "row-wise tables", "8B in FP8, sharded within nodes", "experts over ranks")
+IN_CI = ("ma on 64", "row-wise tables")
 
 
 def traced_plan(cli, preset, gpus, *settings):
@@ -80,7 +80,7 @@ def test_the_estimate_agrees_with_the_trace(cli, name):
     assert plan["prediction"]["launches"] == pytest.approx(traced["launches"], rel=0.35)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_long_masked_sequence_takes_memory_in_proportion(cli):
     """Twice the length adds twice what the last doubling did. A dense mask would add four times as much."""
     settings = ["data.mask_documents=true", "model.num_layers=2", "train.global_batch_size=1"]

@@ -155,7 +155,7 @@ def test_a_run_starts_from_an_export_with_its_own_plugin(lab, tmp_path, prepared
     assert job.metrics()[-1]["val_loss"] == pytest.approx(lab.metrics()[-1]["val_loss"], rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_trains_resumes_and_exports_with_a_plugin(lab, tmp_path):
     write_example(tmp_path / "my-idea.py")
     variants = [{"name": "idea", "config": str(lab.config), "set": {"parallel.tensor": 1, "train.compile": True}}]

@@ -29,7 +29,9 @@ def results(tmp_path_factory, corpus):
     return Launches(CASES, corpus, tmp_path_factory)
 
 
-@pytest.mark.parametrize("name", ["adamw on 1", "adamw on 3", pytest.param("adamw, compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["adamw on 1", "adamw on 3", pytest.param("adamw, compiled", marks=pytest.mark.thorough)]
+)
 def test_the_examples_under_adamw(results, corpus, name):
     assert_close(deviations(results(name), expected(corpus, ADAMW)), muon=False)
     assert results(name)["graph_breaks"] == 0

@@ -8,6 +8,7 @@ from tests.support.serving import fine_tune_as_the_page_says, post, reply_as_the
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.thorough
 def test_from_a_run_to_a_chat_server(prepared, tmp_path):
     fine_tune_as_the_page_says(tmp_path, prepared)
     assert reply_as_the_page_says(BIN / "transformers", tmp_path) == "It is strong."

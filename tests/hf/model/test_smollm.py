@@ -18,7 +18,7 @@ from tests.support.cases import run_cases
 from tests.support.small import small_config
 from tests.support.texts import json_lines, paragraphs
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 NAME = "HuggingFaceTB/SmolLM2-135M"
 
 
