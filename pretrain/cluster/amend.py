@@ -26,9 +26,10 @@ def amend(run: Path, name: str | None, overrides: Sequence[str], site: Site) -> 
     current = read_config((jobs[-1].folder if jobs else run) / "config.json")
     given = read_config(name) if name else current
     edited = with_overrides(given, overrides)
-    amendment = amendment_of(site.placed(edited) if jobs else edited)
+    placed = site.placed(edited) if jobs else edited
+    amendment = amendment_of(placed)
     # A job has a directory and copies of plugins of its own, which the file need not name.
-    in_file = differing_keys(current, site.placed(edited) if jobs else edited).keys() - {"run_dir", "plugins"}
+    in_file = differing_keys(current, placed).keys() - {"run_dir", "plugins"}
     if others := sorted((in_file if name else differing_keys(given, edited).keys()) - amendment.keys()):
         raise UserError(
             f"Only {' and '.join(amendment)} can be amended, and not {others[0]}. Give every --set that the job was "

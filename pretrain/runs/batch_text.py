@@ -18,7 +18,7 @@ from pretrain.config.schema import RunConfig
 from pretrain.config.stored import is_run, starts_of
 from pretrain.data.batches import check_ids
 from pretrain.data.indexed import unmarked
-from pretrain.data.phases import PhasedData, StepData
+from pretrain.data.phases import PhasedData, StepData, origin_in_phase
 from pretrain.data.place import DataPlace
 from pretrain.data.tokenizer import DEFINITION
 from pretrain.runs.records import METRICS, read_records
@@ -31,8 +31,8 @@ def batch_of(name: str, overrides: Sequence[str], step: int) -> dict[str, Any]:
         config, state, place = _start_before(run, step)
         data = PhasedData(config)
         phase = config.pace.phase_after(Schedule(config, state).tokens(step - 1))
-        key = "data fingerprint" + (f" of phase {phase}" if phase > 1 else "")
-        if read_status(run).get("made_from", {}).get(key) not in (None, data.phases[phase].fingerprint):
+        made_from = origin_in_phase(read_status(run).get("made_from", {}), phase)
+        if made_from.get("data fingerprint") not in (None, data.phases[phase].fingerprint):
             raise UserError(f"The data of step {step} is no longer what {run} was trained on.")
     else:
         config, state, place = read_config(name, overrides), TrainState(), DataPlace()
