@@ -17,7 +17,8 @@ from pydantic.fields import FieldInfo
 from pretrain.cli.main import commands
 from pretrain.cluster.site import Site
 from pretrain.config.explain import sections_in
-from pretrain.config.schema import BlendEntry, RopeScaling, RunConfig
+from pretrain.config.model_section import RopeScaling
+from pretrain.config.schema import BlendEntry, RunConfig
 from pretrain.plan.hardware import Speeds
 from pretrain.study.spec import Spec
 

@@ -2,7 +2,8 @@
 
 from pretrain.common.errors import UserError
 from pretrain.config.load import with_changes
-from pretrain.config.schema import TABLE_OPTIONS, ModelConfig, RunConfig
+from pretrain.config.model_section import TABLE_OPTIONS, ModelConfig
+from pretrain.config.schema import RunConfig
 from pretrain.model.spec.architecture import Architecture
 from pretrain.model.spec.attention import AttentionSpec
 from pretrain.model.spec.mlp import MLPSpec

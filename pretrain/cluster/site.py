@@ -13,8 +13,9 @@ from pydantic import AfterValidator, BeforeValidator
 from pretrain.common.errors import UserError
 from pretrain.common.files import user_path
 from pretrain.common.yaml_files import read_settings
+from pretrain.config.fields import Count, CountOrZero, Section, Text
 from pretrain.config.load import validate_section
-from pretrain.config.schema import BlendEntry, Count, CountOrZero, RunConfig, Section, Text
+from pretrain.config.schema import BlendEntry, RunConfig
 from pretrain.plan.hardware import GPUS
 
 

@@ -9,7 +9,8 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from pretrain.config.schema import RunConfig, Section
+from pretrain.config.fields import Section
+from pretrain.config.schema import RunConfig
 
 MAX_PROBLEMS = 10
 

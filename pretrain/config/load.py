@@ -16,9 +16,10 @@ from pretrain.common.files import bundled, user_path
 from pretrain.common.json_files import JSON_ERRORS, MAX_NESTING, bounded_int, check_format_version, is_too_deep
 from pretrain.common.yaml_files import read_settings
 from pretrain.config.explain import explain, takes_text
+from pretrain.config.fields import Section
 from pretrain.config.plugin_files import copies_in
 from pretrain.config.plugins import use_plugins_of
-from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig, Section
+from pretrain.config.schema import RUN_FORMAT_VERSION, DataConfig, RunConfig
 from pretrain.config.stored import OWN_CONFIGS, is_own_config, is_run, keeps_plugin_copies, read_own_config
 
 AnySection = TypeVar("AnySection", bound=Section)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from pretrain.common.errors import UserError
 from pretrain.common.yaml_files import read_settings
+from pretrain.config.fields import Positive, Section
 from pretrain.config.load import validate_section
-from pretrain.config.schema import Positive, RunConfig, Section
+from pretrain.config.schema import RunConfig
 
 
 class GPU(NamedTuple):

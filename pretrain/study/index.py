@@ -6,7 +6,7 @@ from typing import Any
 from pretrain.common.errors import UserError
 from pretrain.common.files import write_json
 from pretrain.common.json_files import NewerFormat, Stored, read_stored
-from pretrain.config.schema import Text
+from pretrain.config.fields import Text
 
 INDEX = "sweep-index.json"
 INDEX_FORMAT_VERSION = 2

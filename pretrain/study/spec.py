@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from pretrain.common.errors import UserError
 from pretrain.common.files import bundled, user_path
 from pretrain.common.yaml_files import read_settings
+from pretrain.config.fields import Count, CountOrZero, Section, Text
 from pretrain.config.load import validate_section
-from pretrain.config.schema import Count, CountOrZero, Section, Text
 
 Seeds = Annotated[list[CountOrZero], Field(min_length=1)]
 Name = Annotated[Text, Field(max_length=100)]

@@ -15,7 +15,7 @@ from pretrain.common.errors import UserError
 from pretrain.common.json_files import check_format_version, read_json
 from pretrain.common.provenance import files_digest
 from pretrain.config.load import validate_section
-from pretrain.config.schema import ModelConfig
+from pretrain.config.model_section import ModelConfig
 from pretrain.hf.folder.foreign import LLAMA_LIKE, READERS, llama_name, names_by_expert
 from pretrain.hf.folder.plugins import listed_plugins, use_stored_plugins
 from pretrain.hf.model.keys import (

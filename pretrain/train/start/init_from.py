@@ -7,7 +7,8 @@ from typing import Any
 
 from pretrain.checkpoint.model_code import require_same_model_code
 from pretrain.common.errors import UserError
-from pretrain.config.schema import ROPE_KEYS, TABLE_OPTIONS, RunConfig
+from pretrain.config.model_section import ROPE_KEYS, TABLE_OPTIONS
+from pretrain.config.schema import RunConfig
 from pretrain.data import hub, tokenizer
 from pretrain.data.run_data import RunData
 from pretrain.hf.folder.origin import recorded_model_code, verified_origin
