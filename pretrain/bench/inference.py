@@ -14,11 +14,10 @@ from torch.nn.attention import sdpa_kernel
 from transformers import DynamicCache, LlamaForCausalLM, StaticCache
 
 from pretrain.bench.llama import llama_config
-from pretrain.bench.llama_twin import require_llama_twin
+from pretrain.bench.llama_twin import has_llama_twin, require_llama_twin, with_tables, without_tables
 from pretrain.bench.text import real_tokens
 from pretrain.bench.timing import machine, summary
 from pretrain.common.errors import UserError
-from pretrain.config.load import with_overrides
 from pretrain.config.schema import RunConfig
 from pretrain.hf.model.configuration import MemoryAttentionConfig
 from pretrain.hf.model.decoder_layer import CUDA_ATTENTION
@@ -26,6 +25,9 @@ from pretrain.hf.model.keys import config_keys
 from pretrain.hf.model.modeling import MemoryAttentionForCausalLM
 from pretrain.hf.model.recall import RecallCache
 from pretrain.hf.model.recall_trial import VERDICTS
+from pretrain.model.lookback import WithinBatch, recent_tokens
+from pretrain.model.spec.part import Cache
+from pretrain.model.token_classes import spelt
 from pretrain.parallel.device import Device
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,8 @@ class Line(NamedTuple):
     """One line of the table, whose times are given relative to those of the line `against`."""
 
     against: str
-    attention: str = "memory"
+    # llama, standard, or the config's model with its tables.
+    model: str = "tables"
     tables: str = "device"
     recall: bool = False
     bits: int | None = None
@@ -62,7 +65,23 @@ LINES = {
 DECODE_STEPS, UNTIMED_STEPS = 6, 2
 
 
-def build_models(config: RunConfig, names: Sequence[str], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def chosen_lines(config: RunConfig, names: Sequence[str]) -> dict[str, Line]:
+    """Those that are named and their baselines, or else all that this model can run."""
+    require_llama_twin(without_tables(config).model.architecture)
+    arch = with_tables(config).model.architecture
+    why_no_recall = arch.why_not_cache(Cache.RECALL)
+    for name in names:
+        if name not in LINES:
+            raise UserError(f"There is no line {name!r}. Choose from: {', '.join(LINES)}.")
+        if LINES[name].recall and why_no_recall:
+            raise UserError(f"{name} cannot run, because {why_no_recall}.")
+    # A Llama would differ from such a model by more than its tables.
+    lines = LINES if has_llama_twin(arch) else LINES | {"MA": Line("Standard")}
+    wanted = {*names, *(lines[name].against for name in names)} or set(lines)
+    return {name: line for name, line in lines.items() if name in wanted and not (line.recall and why_no_recall)}
+
+
+def build_models(config: RunConfig, lines: dict[str, Line], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The models share their tensors, so that no weight is initialised twice."""
     weights: dict[tuple[str, torch.Size], torch.Tensor] = {}
 
@@ -75,45 +94,53 @@ def build_models(config: RunConfig, names: Sequence[str], device: torch.device, 
         return weights[name, shape]
 
     models = {}
-    for name, line in ((name, LINES[name]) for name in names):
+    for name, line in lines.items():
         model = models[name] = _empty_model(config, line).eval()
         model.load_state_dict(
             {key: random_like(key, blank.shape) for key, blank in model.state_dict().items()}, assign=True
         )
-        if line.attention == "llama":
+        if line.model == "llama":
             model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
         elif line.tables == "host":
-            resident = _empty_model(config, line._replace(tables="device")).model.state_dict()
+            on_device = _empty_model(config, line._replace(tables="device")).model.state_dict()
+            on_host = on_device.keys() - model.model.state_dict().keys()
             model.host_tables.tensors = {
-                key: random_like(f"model.{key}", blank.shape).cpu()
-                for key, blank in resident.items()
-                if ".m_proj." in key
+                key: random_like(f"model.{key}", on_device[key].shape).cpu() for key in on_host
             }
     return models
 
 
 def _empty_model(config: RunConfig, line: Line) -> Any:
-    arch = with_overrides(config, [f"model.attention={line.attention.replace('llama', 'standard')}"]).model.architecture
+    arch = (with_tables if line.model == "tables" else without_tables)(config).model.architecture
+    # Merging tokens costs the same whichever are merged.
+    classes = spelt(range(arch.vocab_size)) if arch.merge_tokens else None
     with torch.device("meta"):
-        if line.attention == "llama":
+        if line.model == "llama":
             return LlamaForCausalLM(llama_config(arch, config.data.seq_len))
-        settings = MemoryAttentionConfig(**config_keys(arch), folded=arch.has_tables, table_bits=line.bits)
+        settings = MemoryAttentionConfig(
+            **config_keys(arch), folded=arch.has_tables, table_bits=line.bits, token_classes=classes
+        )
         return MemoryAttentionForCausalLM(settings, tables=line.tables, recall=line.recall)
 
 
 def filled_cache(model: Any, ids: torch.Tensor, static: bool = False) -> Any:
-    """With random keys. A decode step costs the same as after a prefill of those IDs."""
-    batch, tokens = ids.shape
-    config, options = model.config, {"device": model.device, "dtype": model.dtype}
+    """With copies of the first token's keys. A decode step costs the same as after a prefill of those IDs."""
+    config, tokens = model.config, ids.shape[1]
     recall, size = getattr(model, "recall", False), tokens + DECODE_STEPS if static else None
     cache = (
         RecallCache(config, size) if recall else StaticCache(config, size) if static else DynamicCache(config=config)
     )
-    keys = torch.randn(batch, config.num_key_value_heads, tokens, config.head_dim, **options)
-    for layer in range(config.num_hidden_layers):
-        cache.update(keys, keys[..., :0] if recall else keys, layer)
+    with sdpa_kernel(CUDA_ATTENTION):
+        model(ids[:, :1], cache=cache, use_cache=True)
+    for number, layer in enumerate(cache.layers):
+        if not (recall and number in cache.token_layers.values()):
+            cache.update(
+                *(part[:, :, :1].expand(-1, -1, tokens - 1, -1) for part in (layer.keys, layer.values)), number
+            )
     if recall:
-        cache.append_tokens(ids[..., None], torch.arange(tokens, device=model.device)[None], config.window_size)
+        positions = torch.arange(tokens, device=model.device)[None]
+        recent = recent_tokens(ids, WithinBatch(positions), model.model.arch.longest_ngram)
+        cache.append_tokens(recent[:, 1:], positions[:, 1:], config.window_size)
     return cache
 
 
@@ -125,11 +152,6 @@ def _passages(text: torch.Tensor, batch: int, tokens: int) -> torch.Tensor:
     return text[(torch.randint(len(text), (batch, 1)) + torch.arange(tokens)).to(text.device) % len(text)]
 
 
-def _with_their_baselines(names: Sequence[str]) -> list[str]:
-    wanted = {*names, *(LINES[name].against for name in names)}
-    return [name for name in LINES if name in wanted]
-
-
 @torch.inference_mode()
 def bench_inference(
     config: RunConfig,
@@ -138,33 +160,28 @@ def bench_inference(
     contexts: Sequence[int],
     rounds: int,
     prefills: int,
-    names: Sequence[str] = tuple(LINES),
+    names: Sequence[str] = (),
 ) -> dict[str, Any]:
-    require_llama_twin(config.model.architecture)
-    if unknown := [name for name in names if name not in LINES]:
-        raise UserError(f"There is no line {unknown[0]!r}. Choose from: {', '.join(LINES)}.")
-    device = Device(0)
+    lines, device = chosen_lines(config, names), Device(0)
     kind = torch.bfloat16 if (dtype == "bf16" if dtype else device.is_cuda) else torch.float32
     device.prepare_for(kind)
-    models, (ids, source) = build_models(config, _with_their_baselines(names), device.torch, kind), real_tokens(config)
+    models, (ids, source) = build_models(config, lines, device.torch, kind), real_tokens(config)
     text = torch.from_numpy(ids).to(device.torch)
     points = []
     for batch in batches:
         for context in contexts:
             log.info("Batch %d, context %d", batch, context)
-            points.append(
-                {
-                    "batch": batch,
-                    "context": context,
-                    "lines": _point(models, text, device, batch, context, rounds, prefills),
-                }
-            )
+            measured = _point(models, text, device, batch, context, rounds, prefills)
+            for name, line in lines.items():
+                measured[name]["against"] = line.against if line.against in lines else name
+            points.append({"batch": batch, "context": context, "lines": measured})
     shape = config.model.model_dump()
     return {
         "format_version": 1,
         "machine": machine(device.name),
         "dtype": str(kind),
         "model": shape,
+        "is_plain_ma": has_llama_twin(with_tables(config).model.architecture),
         "text": source,
         "recall_kernel": any(VERDICTS.values()),
         "points": points,
@@ -194,7 +211,6 @@ def _point(
         )
         host = getattr(model, "host_tables", None)
         lines[name] = {
-            "against": LINES[name].against if LINES[name].against in models else name,
             "device_weight_bytes": weights,
             "host_weight_bytes": sum(table.nbytes for table in host.tensors.values()) if host else 0,
             "cache_bytes": cache_bytes(filled_cache(model, _passages(text, batch, context), LINES[name].static)),

@@ -19,9 +19,8 @@ def has_llama_twin(arch: Architecture) -> bool:
 def require_llama_twin(arch: Architecture) -> None:
     if not has_llama_twin(arch):
         raise UserError(
-            "This compares plain MA and Standard with a Llama, so the config can have no n-grams, Engram, per-layer "
-            "embeddings, latent attention, layer types, experts or plugin layers. `pretrain bench train --lines "
-            "ma,standard` takes those."
+            "A Llama cannot be compared with latent attention, layer types, experts or plugin layers, nor in training "
+            "with n-grams, Engram or per-layer embeddings. `pretrain bench train --lines ma,standard` takes those."
         )
 
 

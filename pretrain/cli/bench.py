@@ -120,7 +120,6 @@ def inference(
     out: Path,
 ) -> None:
     """Compare prefill, decode and memory with transformers' Llama, for each cache and each way to hold the tables."""
-    from pretrain.bench.inference import LINES as ALL_LINES
     from pretrain.bench.inference import bench_inference
     from pretrain.bench.inference_report import inference_plot, inference_table
     from pretrain.common.ownership import Outputs
@@ -128,13 +127,15 @@ def inference(
     from pretrain.report.figures import plot_names
 
     outputs = Outputs(out, "inference", ["inference.json", *plot_names("inference")])
-    result = bench_inference(
-        load_config(name, overrides), dtype, batches, contexts, rounds, prefills, lines or list(ALL_LINES)
-    )
+    result = bench_inference(load_config(name, overrides), dtype, batches, contexts, rounds, prefills, lines)
     outputs.publish({"inference.json": json_bytes(result)} | inference_plot(result).files("inference"))
     click.echo("\n\n".join(inference_table(point).as_text() for point in result["points"]))
     kernel = "used its Triton kernel" if result["recall_kernel"] else "ran in plain torch"
-    click.echo(f"The tokens are {result['text']}. MA-Recall {kernel}.")
+    click.echo(f"The tokens are {result['text']}.")
+    if any("Recall" in line for line in result["points"][0]["lines"]):
+        click.echo(f"MA-Recall {kernel}.")
+    if not result["is_plain_ma"]:
+        click.echo(f"MA stands for the model of {name}, and Standard for that model without its tables.")
 
 
 @bench.command()

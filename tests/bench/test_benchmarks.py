@@ -7,10 +7,12 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from pretrain.bench import inference
 from pretrain.bench.baselines import add_memory
 from pretrain.bench.llama import llama_config
 from pretrain.bench.llama_twin import with_tables, without_tables
 from pretrain.bench.worker_group import time_steps
+from pretrain.config.load import load_config
 from pretrain.hf.folder.foreign import llama_name
 from pretrain.model.spec.counts import count_parameters
 from tests.support import reference
@@ -45,6 +47,51 @@ def test_bench_inference(cli, tmp_path):
     )
     assert lines["MA-Offload 4-bit"]["host_weight_bytes"] == 4 * 4096 * (128 // 2 + 4 * 4)
     assert (tmp_path / "inference.png").exists()
+
+
+@pytest.mark.parametrize("preset, recalls", [("ngram_tiny", True), ("engram_tiny", False), ("ple_tiny", False)])
+def test_bench_inference_compares_other_tables_with_our_standard(cli, tmp_path, preset, recalls):
+    settings = {
+        "ngram_tiny": ["model.ngram_rows=64", "model.merge_tokens=true"],
+        "engram_tiny": ["model.engram_rows=64"],
+    }
+    overrides = settings.get(preset, [])
+    options = ["--batches", 2, "--contexts", 16, "--rounds", 1, "--prefills", 1, "--out", tmp_path]
+    result = cli("bench", "inference", "--config", preset, *(f"--set={own}" for own in overrides), *options).ok()
+    assert f"MA stands for the model of {preset}" in result.out
+    lines = json.loads((tmp_path / "inference.json").read_text())["points"][0]["lines"]
+    tables = count_parameters(load_config(preset, overrides).model.architecture).tables
+    assert lines["MA-Offload"]["host_weight_bytes"] == 4 * tables
+    assert (lines["MA"]["against"], "MA-Recall" in lines) == ("Standard", recalls)
+
+
+def test_bench_inference_refuses_what_it_cannot_run(cli, tmp_path):
+    options = ["bench", "inference", "--out", tmp_path, "--config"]
+    cli(*options, "engram_tiny", "--line", "MA-Recall").refused("this model has no Memory Attention")
+    cli(*options, "mla_tiny").refused("A Llama cannot")
+
+
+@pytest.mark.parametrize("name", ["MA", "MA-Recall", "MA static", "MA-Recall static"])
+@torch.inference_mode()
+def test_a_filled_cache_has_the_shapes_and_tokens_of_a_prefill(name):
+    config, ids, line = (
+        small_config(*VARIANTS["every_table"]),
+        torch.arange(24).view(2, 12),
+        inference.LINES[name],
+    )
+    model = inference.build_models(config, {name: line}, torch.device("cpu"), torch.float32)[name]
+    filled, real = (inference.filled_cache(model, ids, line.static) for _ in range(2))
+    real.reset()
+    model(ids, cache=real, use_cache=True)
+    for ours, theirs in zip(filled.layers, real.layers, strict=True):
+        assert (ours.get_seq_length(), ours.keys.shape, ours.values.shape) == (
+            12,
+            theirs.keys.shape,
+            theirs.values.shape,
+        )
+    for number in filled.token_layers.values() if line.recall else ():
+        assert torch.equal(filled.layers[number].keys, real.layers[number].keys)
+        assert torch.equal(filled.layers[number].values, real.layers[number].values)
 
 
 @pytest.mark.thorough

@@ -125,7 +125,6 @@ def test_a_grid_that_turns_tables_on_may_search_their_rate(switch):
     assert "optimizer.table_lr_scale" in set(idle_keys(config)) - set(idle_keys(config, [switch]))
 
 
-@pytest.mark.parametrize("benchmark", [["train", "--lines", "ma,llama_eager"], ["inference"]])
 @pytest.mark.parametrize("preset", ["ngram_tiny", "engram_tiny", "ple_tiny", "mla_tiny"])
-def test_benchmarks_against_llama_refuse_other_kinds_of_model(cli, tmp_path, benchmark, preset):
-    cli("bench", *benchmark, "--config", preset, "--out", tmp_path).refused("compares plain MA and Standard")
+def test_training_against_llama_refuses_other_kinds_of_model(cli, tmp_path, preset):
+    cli("bench", "train", "--lines", "ma,llama_eager", "--config", preset, "--out", tmp_path).refused("A Llama cannot")
