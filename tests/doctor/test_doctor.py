@@ -65,7 +65,9 @@ def test_a_sample_follows_tables_into_late_layers():
 @pytest.mark.slow
 def test_it_passes_this_machine_and_plan_takes_the_speeds(cli, tmp_path):
     settings = ["--config", "ma_tiny", "--set", "parallel.tensor=2", "--set", "train.precision=bf16"]
-    out = run([*PRETRAIN, "doctor", *settings], cwd=tmp_path).ok().out
+    alert = {"PRETRAIN_ALERT_COMMAND": f"touch {tmp_path / 'alerted'}"}
+    out = run([*PRETRAIN, "doctor", *settings], cwd=tmp_path, env=alert).ok().out
+    assert not (tmp_path / "alerted").exists(), "its trial runs are not the user's"
     assert "(TP2 × DP1, bf16, compiled) give the plain path's gradients" in out
     assert "Attention uses SDPA" in out and out.endswith("This node is ready.\n")
     (file,) = (tmp_path / "runs" / "doctor").glob("[!.]*")

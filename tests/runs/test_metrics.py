@@ -3,6 +3,7 @@ import json
 import pytest
 
 from pretrain.plan.flops import flops_per_token
+from pretrain.runs import wandb_log
 from tests.support.small import small_config
 from tests.support.wandb_files import wandb_steps
 from tests.support.wandb_server import wandb_server
@@ -30,6 +31,20 @@ def test_what_a_run_records(job):
         (record["step"], record["loss"]) for record in job.metrics()
     ]
     assert logged[-1]["key_norm/layer_01"] == last["key_norm"][1]
+
+
+def test_a_log_that_is_still_uploading_does_not_end_the_next_one(tmp_path, monkeypatch):
+    """As after a rewind, when W&B is slow."""
+    config, log = small_config(f"run_dir={tmp_path}", "wandb.mode=offline"), None
+    for run_id, patience in (("first", 0), ("second", 240)):
+        monkeypatch.setattr(wandb_log, "FINISH_SECONDS", patience)
+        log = wandb_log.WandbLog(config, run_id, [{"step": 1, "loss": 2.0}], after=log)
+        log.log({"step": 2, "loss": 1.0})
+        log.finish()
+    logged = {
+        file.stem: [row["loss"] for row in wandb_steps(file)] for file in tmp_path.glob("wandb/offline-*/*.wandb")
+    }
+    assert logged == {"run-first": [2, 1], "run-second": [2, 1]}
 
 
 def test_a_wandb_failure_does_not_stop_training(job):

@@ -10,11 +10,28 @@ from pretrain.config.load import read_config
 from pretrain.data.phases import PhasedData
 from pretrain.data.place import DataPlace
 from pretrain.runs.batch_text import batch_text
+from pretrain.train.job import EXIT_FILE_VARIABLE
 from tests.support.commands import Job
 from tests.support.small import small_config, write_random_corpus
 
 RECIPE = ["model.vocab_size=400", "train.tokens=2000", "optimizer.eps=1e-15", "checkpoint.milestones=[5,9]"]
 RECIPE += ["data.skip_batches=[[3,4],[8,8],[14,15]]", "optimizer.name=muon"]
+SLOW_AT_A_NEW_LENGTH = """
+import functools, time
+
+def register(parts):
+    parts.value_rule("slow", slow)
+
+def slow(context, memory, weight):
+    if memory.shape[1] == 40:
+        compile_once()
+    return context + memory
+
+@functools.cache
+def compile_once():
+    print("compiling", flush=True)
+    time.sleep(8)
+"""
 
 
 def setting(phases):
@@ -141,10 +158,13 @@ def test_the_printed_batch_is_the_one_that_was_trained_on(phased, cli, tmp_path,
     cli("batch", phased.path, "--step", 17).refused("ends at step 16")
 
 
-def test_a_running_job_is_amended_and_profiled(tmp_path, corpus, cli):
+def test_a_running_job_is_amended_and_profiled(tmp_path, corpus, cli, monkeypatch):
     other = write_random_corpus(tmp_path / "other", seed=1)
     job = Job(tmp_path / "job", corpus, "train.steps=100000", "validation.every_steps=0", "checkpoint.every_steps=0")
     cli("profile", job.path).refused("No job is running")
+    # A Slurm job's folder. `amend` knows of no such job, so as after an interruption only the job can write there.
+    (of_requeued_job := tmp_path / "config.json").write_text(read_config(job.config).model_dump_json())
+    monkeypatch.setenv(EXIT_FILE_VARIABLE, str(tmp_path / "exit"))
     with job.start() as running:
         running.until(lambda: job.step() > 2)
         files = cli("profile", job.path, "--ranks", "0,1").ok().out.split()
@@ -153,10 +173,15 @@ def test_a_running_job_is_amended_and_profiled(tmp_path, corpus, cli):
         cli("amend", job.path, "--set", "data.skip_batches=[[1,2]]").refused("changes what it has trained on")
         edited = job.arguments("train.on_spike=stop")[2:]
         cli("amend", job.path, "--config", job.config, *edited).refused("not train.on_spike")
-        step = job.step() + 150
-        changes = [setting([{"after_tokens": 112 * step, "blend": [{"path": str(other), "weight": 1}]}])]
-        changes.append(f"data.skip_batches=[[{step},{step}]]")
-        assert "after step" in cli("amend", job.path, "--config", job.config, *job.arguments(*changes)[2:]).ok().out
+        # The job may pass the step before it hears of it.
+        for lead in (100, 400, 1600):
+            step = job.step() + lead
+            changes = [setting([{"after_tokens": 112 * step, "blend": [{"path": str(other), "weight": 1}]}])]
+            changes.append(f"data.skip_batches=[[{step},{step}]]")
+            outcome = cli("amend", job.path, "--config", job.config, *job.arguments(*changes)[2:])
+            if "changes what it has trained on" not in outcome.err:
+                break
+        assert "after step" in outcome.ok().out
         running.until(lambda: job.step() > step + 1)
         cli("stop", job.path).ok()
         running.finish().ok()
@@ -168,7 +193,15 @@ def test_a_running_job_is_amended_and_profiled(tmp_path, corpus, cli):
         (2, step + 2),
     ]
     assert [line["step"] for line in job.metrics()] == list(range(1, job.step() + 1))
-    assert read_config(job.path).data == read_config(job.config, changes).data
+    assert read_config(job.path).data == read_config(of_requeued_job).data == read_config(job.config, changes).data
+
+
+@pytest.mark.slow
+def test_the_first_step_of_a_phase_has_time_to_compile(tmp_path, corpus):
+    (plugin := tmp_path / "slow.py").write_text(SLOW_AT_A_NEW_LENGTH)
+    settings = [f"plugins={plugin}", "model.memory_mix=slow", "train.stall_minutes=0.1", "validation.every_steps=0"]
+    job = Job(tmp_path, corpus, *settings, setting([{"after_tokens": 300, "seq_len": 40}]))
+    assert "compiling" in job.run().ok().out
 
 
 def test_a_branch_warms_its_rate_up_again(phased, phases, tmp_path, prepared):

@@ -1,11 +1,14 @@
 """The loss on conversations and the likelihoods of tasks, in several layouts, against one process in float64."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
 import torch
 
+from pretrain.config.schema import ValidationConfig
+from pretrain.evaluation.scorers import open_scorer
 from tests.support import reference
 from tests.support.adamw import deviations
 from tests.support.commands import Job
@@ -60,6 +63,18 @@ def test_the_ranks_give_the_likelihoods_of_one_process(results, name):
     last, (found, is_greedy) = answer_of(*QUESTIONS[-1])[0], zip(*results(name)["likelihoods"], strict=True)
     assert found == pytest.approx(wanted + last.tolist(), rel=1e-5)
     assert np.flatnonzero(is_greedy[7:]).tolist() == [last.argmax()]
+
+
+def test_what_training_prints_during_tasks_is_shown_and_the_harness_is_quiet(prepared, tmp_path, capsys):
+    def likelihoods(questions):
+        print("a warning", file=sys.stderr)
+        return [(-1.0, False)] * len(questions)
+
+    settings = ValidationConfig(tasks=["piqa"], task_data=str(write_tasks(tmp_path)))
+    scorer = open_scorer(settings, prepared / "tokenizer")
+    capsys.readouterr()
+    assert list(scorer.scores(likelihoods, 16)) == ["piqa"]
+    assert capsys.readouterr() == ("", "a warning\n")
 
 
 def test_a_runs_scores_are_those_of_eval(prepared, tmp_path, cli):
