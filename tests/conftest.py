@@ -15,7 +15,8 @@ from tests.support.small import write_random_corpus
 # The suite gives the same results on a node with GPUs. `make gpu-check` lets tests/gpu see them.
 if not os.environ.get("PRETRAIN_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-for name in ("PRETRAIN_SITE", "RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+# Users' output is buffered, so the tests' must be too.
+for name in ("PYTHONUNBUFFERED", "PRETRAIN_SITE", "RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)

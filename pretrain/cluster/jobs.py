@@ -127,10 +127,10 @@ def job_size(folder: Path) -> tuple[int, int]:
     return int(options["nodes"]), int(options["ntasks-per-node"])
 
 
-def rehearse(job: Job) -> None:
+def rehearse(job: Job, *options: str) -> None:
     """Asks Slurm whether it would take the job, if it is there to ask."""
     if shutil.which("sbatch"):
-        _sbatch("--test-only", script=job.script)
+        _sbatch("--test-only", *options, script=job.script)
 
 
 def _trust(config: RunConfig) -> list[str]:

@@ -52,7 +52,7 @@ def check_this_node(job: Path) -> int:
             ["bash", "-c", line], stdout=sys.stderr
         ).returncode:
             raise UserError("the site's node_check failed")
-        print(f"{node_name()} passes with {_working_gpus()} GPUs")
+        print(f"{node_name()} passes with {_working_gpus()} GPUs", flush=True)
     except (UserError, OSError, RuntimeError, StopIteration) as error:
         log.error("%s fails its check: %s", node_name(), error)
         return 1

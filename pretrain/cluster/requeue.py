@@ -68,7 +68,7 @@ class Launch:
             self._note_silent_death(state)
             if (idle := self._progress()[1]) >= self._max_idle_starts:
                 return self._give_up_idle(idle)
-            return self._requeue(nodes_to_leave_out(self._run, self.events))
+            return self._requeue(nodes_to_leave_out(self._job, self._run, self.events))
         except UserError as error:
             return self._give_up(f"{error} To resume the run, submit it again.")
 
@@ -79,7 +79,7 @@ class Launch:
             failing &= failing_nodes(self._job) if failing else set()
             # If several nodes all fail, the fault lies in what they share.
             failing = set() if len(failing) > 1 and failing == job_nodes() else failing
-            return nodes_to_leave_out(self._run, self.events, failing)
+            return nodes_to_leave_out(self._job, self._run, self.events, failing)
         except UserError as error:
             log.warning("The nodes could not be checked, because %s", error)
             return set()

@@ -97,7 +97,7 @@ def test_a_job_that_is_left_alone_ends_with_the_weights_of_an_undisturbed_run(sl
     assert sorted(alerts, key=lambda event: event["time"]) == [
         own for own in job.events() if own["kind"] != "interruption"
     ]
-    assert (len(list(job.path.glob("crashes/*/stacks_*"))), log.count("set up")) == (2, 4)
+    assert (len(list(job.path.glob("crashes/*/stacks_*"))), log.count("set up"), "without it" in log) == (2, 4, False)
     calm = Job(tmp_path / "calm", first, *settings, f"data.skip_batches={[job.status()['rewinds'][0]['batches']]}")
     calm.run(ranks=2).ok()
     job.assert_same_as(calm)
@@ -114,6 +114,7 @@ def test_a_node_that_failed_twice_is_left_out(slurm, tmp_path, corpus):
         slurm.ranks()[0].kill()
     wait_for(lambda: "launch 3" in log_of(job), pause=0.1)
     assert (nodes, slurm.field(number, "NodeList"), slurm.field(number, "ExcNodeList")) == (["n1"] * 2, "n2", "n1")
+    wait_for(lambda: log_of(job).count("TP1 × DP1") == 3, pause=0.1)
     assert [event["kind"] for event in job.events()] == ["crash", "crash", "node_left_out"]
     slurm.run("scancel", number).ok()
     slurm.drain()
@@ -129,6 +130,31 @@ def test_a_requeued_job_leaves_a_node_that_fails_its_check(slurm, tmp_path, corp
     assert (log_of(job).count("n1 fails its check"), slurm.field(number, "NodeList")) == (2, "n2"), log_of(job)
     slurm.run("scancel", number).ok()
     slurm.drain()
+
+
+@pytest.mark.parametrize("other", ["drained", "outside the reservation"])
+def test_a_node_is_kept_if_the_job_could_not_start_without_it(slurm, tmp_path, corpus, other):
+    job, options = Job(tmp_path, corpus), ["--nodes", 1, "--site", tmp_path / "site.json"]
+    site = json.loads((slurm.folder / "site.json").read_text())
+    (tmp_path / "site.json").write_text(json.dumps(site | {"node_check": "false"}))
+    if other == "drained":
+        slurm.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=test").ok()
+        undo = ["update", "NodeName=n2", "State=RESUME"]
+    else:
+        reservation = ["ReservationName=ours", "StartTime=now", "Duration=60", "Users=root", "Nodes=n1"]
+        slurm.run("scontrol", "create", "reservation", *reservation).ok()
+        options, undo = [*options, "--sbatch", "reservation=ours"], ["delete", "ReservationName=ours"]
+    number = submit(slurm, job, *options)
+    try:
+        wait_for(lambda: "launch 1" in log_of(job))
+        slurm.run("scontrol", "requeue", number).ok()
+        wait_for(lambda: "without it" in log_of(job), pause=0.1)
+        assert "n1 failed 2 times, but the job could not start without it" in log_of(job)
+        assert (job.events("node_left_out"), slurm.field(number, "ExcNodeList")) == ([], "(null)")
+    finally:
+        slurm.run("scancel", number).ok()
+        slurm.drain()
+        slurm.run("scontrol", *undo).ok()
 
 
 def test_a_queued_parent_is_amended_and_a_branch_waits_for_it(slurm, tmp_path, corpus):

@@ -13,7 +13,7 @@ from pretrain.config.load import read_config
 from pretrain.runs import alerts
 from pretrain.runs.events import Events, read_events
 from pretrain.runs.slow_ranks import SlowRanks
-from tests.support.commands import Job
+from tests.support.commands import Job, run
 
 AWKWARD = "$(touch made) `touch made`; \"a\" 'b' %s\n\0é"
 
@@ -47,12 +47,12 @@ def test_a_failing_command_is_only_a_warning(tmp_path, monkeypatch, messages, co
 
 
 def test_an_event_that_cannot_be_written_is_kept_and_a_torn_line_passed_over(tmp_path):
-    events = Events(run := tmp_path / "run")
+    events = Events(folder := tmp_path / "run")
     events.add("disk", "first")
-    run.mkdir()
-    (run / "events.jsonl").write_text('[]\n{"time": "20')
+    folder.mkdir()
+    (folder / "events.jsonl").write_text('[]\n{"time": "20')
     events.add("end", "second")
-    assert [event["text"] for event in read_events(run)] == ["first", "second"]
+    assert [event["text"] for event in read_events(folder)] == ["first", "second"]
 
 
 def judged(steps, extra):
@@ -86,6 +86,12 @@ def test_the_job_script_goes_on_when_its_log_cannot_be_written(tmp_path, corpus)
         command = [sys.executable, "-m", "pretrain.cli.requeue", "before", tmp_path, "3"]
         done = subprocess.run(command, stdout=full, stderr=full, env=os.environ | {"SLURM_JOB_ID": "1"})
     assert (done.returncode, (tmp_path / "progress.json").exists()) == (0, True)
+
+
+def test_a_sound_node_says_so_through_a_pipe(tmp_path, corpus):
+    (tmp_path / "config.json").write_text(read_config(Job(tmp_path, corpus).config).model_dump_json())
+    outcome = run([sys.executable, "-m", "pretrain.cli.requeue", "check", tmp_path], env={"SLURMD_NODENAME": "n7"})
+    assert outcome.ok().out == "n7 passes with 0 GPUs\n"
 
 
 def test_only_a_lasting_delay_names_ranks():
