@@ -62,7 +62,7 @@ def report_failure(events: "Events", ending: Ending, **details: Any) -> None:
 
 
 class Events:
-    """One process writes at a time: rank 0, rank 1 once that is lost, or the job script between launches."""
+    """One process writes at a time: rank 0, its deputy once that is lost, or the job script between launches."""
 
     def __init__(self, run: Path) -> None:
         self._run, self._lock = run, threading.Lock()

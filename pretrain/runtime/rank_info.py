@@ -68,8 +68,14 @@ def rank_environment(ranks_on_host: int) -> dict[str, str]:
         # A launcher inside a task, as in an interactive shell, shares that task's CPUs between its ranks.
         tasks_on_host = math.ceil(int(os.environ["SLURM_STEP_NUM_TASKS"]) / int(os.environ["SLURM_STEP_NUM_NODES"]))
         threads = max(min(int(os.environ["SLURM_CPUS_PER_TASK"]), cores) // math.ceil(ranks_on_host / tasks_on_host), 1)
-    # Huge pages for large tensors spare a CPU step most of its page faults.
-    return {"OMP_NUM_THREADS": str(threads), "THP_MEM_ALLOC_ENABLE": "1"}
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        # Huge pages for large tensors spare a CPU step most of its page faults.
+        "THP_MEM_ALLOC_ENABLE": "1",
+        # Unlike Triton's own, that launcher keeps the GIL while it waits for a GPU (PyTorch's issue 163061). The
+        # loader, the tables' update and the watchdog would wait with it.
+        "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
+    }
 
 
 def users_environment() -> dict[str, str]:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import NamedTuple
 
 SAMPLE_SECONDS = 0.05
 _sampling = threading.Lock()
@@ -31,12 +32,21 @@ def current_frames() -> Iterator[dict[int, FrameType]]:
         frames.clear()
 
 
-def is_waiting_for_peers() -> bool:
-    """Whether the main thread is in a collective, or waits for another thread that is."""
+class Sample(NamedTuple):
+    waits_for_peers: bool
+    # Such as the loader or the tables' update.
+    waits_for_own_thread: bool
+
+
+def sample() -> Sample:
+    """Of the main thread. It waits for its peers in a collective, or through another thread that is in one."""
     with current_frames() as frames:
         places = {thread: (frame.f_code.co_filename, frame.f_lineno or 0) for thread, frame in frames.items()}
     file, line = places[threading.main_thread().ident or 0]
-    return any(_is_wait(*place) for place in places.values()) if file == threading.__file__ else _is_wait(file, line)
+    if file != threading.__file__:
+        return Sample(_is_wait(file, line), False)
+    waits_for_peers = any(_is_wait(*place) for place in places.values())
+    return Sample(waits_for_peers, not waits_for_peers)
 
 
 @functools.cache
@@ -48,17 +58,22 @@ def _is_wait(file: str, line: int) -> bool:
 
 class OwnTime:
     def __init__(self) -> None:
-        self._total = self._taken = 0.0
+        self._totals = self._taken = 0.0, 0.0
         threading.Thread(target=self._sample, daemon=True).start()
 
-    def take(self) -> float:
-        """The seconds since the last call in which this rank was not waiting for another."""
-        before, self._taken = self._taken, self._total
-        return self._taken - before
+    def take(self) -> tuple[float, float]:
+        """The seconds since the last call in which this rank did not wait for another, and those of them held up.
+
+        Once a GPU's queue is full, its host waits for the others in any launch, and so only the second tells.
+        """
+        before, self._taken = self._taken, self._totals
+        return self._taken[0] - before[0], self._taken[1] - before[1]
 
     def _sample(self) -> None:
         while True:
             start = time.monotonic()
             time.sleep(SAMPLE_SECONDS)
             # A late wake-up means that the process was paused or starved, wherever it stood.
-            self._total += time.monotonic() - start - (SAMPLE_SECONDS if is_waiting_for_peers() else 0)
+            late, found, (own, held_up) = time.monotonic() - start - SAMPLE_SECONDS, sample(), self._totals
+            own += late + (0 if found.waits_for_peers else SAMPLE_SECONDS)
+            self._totals = own, held_up + late + (SAMPLE_SECONDS if found.waits_for_own_thread else 0)

@@ -3,9 +3,11 @@
 Collectives cannot do this, because a rank that waits in one never learns why its peer is not coming.
 """
 
+import faulthandler
 import os
 import queue
 import selectors
+import signal
 import socket
 import sys
 import threading
@@ -19,7 +21,7 @@ from pretrain.common.errors import UserError, is_disk_full, is_transient
 from pretrain.runtime.evidence import Evidence
 from pretrain.runtime.rank_info import RankInfo, node_name
 from pretrain.runtime.rendezvous import LOOPBACK, Channel
-from pretrain.runtime.waiting import current_frames, is_waiting_for_peers
+from pretrain.runtime.waiting import current_frames, sample
 
 TICK_SECONDS = 0.5
 # A rank's death makes its peers' collectives raise. They wait this long, so that the death is what gets reported.
@@ -28,6 +30,9 @@ ANSWER_SECONDS = 8.0
 SILENT_TICKS = 6
 # How long the others wait while rank 0 reports the end.
 ENDING_MINUTES = 1
+# A call that waits for a GPU spins, and if it keeps the GIL no thread can report it. After this much CPU time without
+# a tick, the kernel ends the process. A clock would also run while the job is suspended.
+FROZEN_CPU_SECONDS = 1800
 
 
 class Ending(NamedTuple):
@@ -48,7 +53,7 @@ class Watchdog:
         # Counted in ticks, not by the clock, so that a job that was suspended whole does not look stalled.
         self._tick = self._progress_tick = 0
         self._stall_minutes = float("inf")
-        # Rank 0 calls these however the job ends. If it is lost, rank 1 calls the others in its place.
+        # Rank 0 calls these however the job ends. If it is lost, its deputy calls the others in its place.
         self.on_exit: list[Callable[[Ending], object]] = []
         self.on_loss_of_rank_0: list[Callable[[Ending], object]] = []
         self.evidence = Evidence(info.rank)
@@ -58,13 +63,16 @@ class Watchdog:
         # By rank, how many collectives it has begun.
         self._collectives = dict.fromkeys(self._waited_at, 0)
         self.count_collectives: Callable[[], int] = lambda: 0
-        self._rank_0_is_ending = False
+        self._rank_0_is_ending, self._deputy = False, 1
+        faulthandler.register(signal.SIGPROF, sys.__stderr__ or 2, chain=True)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def hosts(self) -> list[str]:
         """Each rank's host. Collective."""
         others = [self._channels[rank].host for rank in sorted(self._channels)]
-        self.nodes[0] = self.broadcast(node_name())
+        # On another node, since rank 0's may be lost whole.
+        deputy = min((rank for rank, node in self.nodes.items() if node != node_name()), default=1)
+        self.nodes[0], self._deputy = self.broadcast([node_name(), deputy])
         return self.broadcast([socket.gethostname(), *others])
 
     def is_on_one_machine(self) -> bool:
@@ -144,7 +152,8 @@ class Watchdog:
             if time.monotonic() - ticked < TICK_SECONDS:
                 continue
             ticked, self._tick = time.monotonic(), self._tick + 1
-            if is_waiting := is_waiting_for_peers():
+            signal.setitimer(signal.ITIMER_PROF, FROZEN_CPU_SECONDS)
+            if is_waiting := sample().waits_for_peers:
                 self._waited_at[self._info.rank] = self._tick
             begun = self._collectives[self._info.rank] = self.count_collectives()
             for channel in self._channels.values():
@@ -211,9 +220,9 @@ class Watchdog:
         if self._rank_0_is_ending:
             self._end(Ending(1))
         ending = Ending(1, f"Error: {message}", sorted({self.nodes[rank] for rank in ranks if rank in self.nodes}))
-        if self._info.rank <= 1:
+        if self._info.rank in (0, self._deputy):
             self._end(ending, self.on_loss_of_rank_0)
-        # Rank 1 reports the loss of rank 0, and a launcher may kill it once another rank has exited.
+        # The deputy reports the loss of rank 0, and a launcher may kill it once another rank has exited.
         self.evidence.leave()
         time.sleep(PEER_ERROR_DELAY_SECONDS)
         self._end(Ending(1))

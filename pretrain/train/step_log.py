@@ -31,8 +31,9 @@ class Report(NamedTuple):
     has_request: float
     peak_device_bytes: float
     peak_host_bytes: float
-    # Without waits for other ranks: the host's since its last report, and a GPU's in the last step.
+    # Without waits for other ranks: the host's since its last report, as OwnTime gives them, and a GPU's last step's.
     host_seconds: float
+    held_up_seconds: float
     device_seconds: float
 
 
@@ -59,7 +60,7 @@ class StepLog:
     def report(self, save_overdue: bool) -> Report:
         directory = self._job.directory
         flags = self._job.stop.signal_number, save_overdue, bool(directory and directory.requests.first)
-        return Report(*flags, *self._trainer.device.peak_bytes(), self._own_time.take(), self._device_seconds)
+        return Report(*flags, *self._trainer.device.peak_bytes(), *self._own_time.take(), self._device_seconds)
 
     def lap(self) -> float:
         """The seconds since the last step ended."""
@@ -75,7 +76,8 @@ class StepLog:
         phases["backbone"] += (in_blocks := phases.pop(BLOCKS, 0.0))
         self._device_seconds = in_blocks * PASSES * layout.accumulation * self._trainer.device.is_cuda
         if self._job.directory and layout.ranks > 1:
-            phases = self._watch_ranks(np.stack([reports.host_seconds, reports.device_seconds], 1), seconds, phases)
+            times = np.stack([reports.host_seconds, reports.held_up_seconds, reports.device_seconds], axis=1)
+            phases = self._watch_ranks(times, seconds, phases)
         flops = speed * self._flops_per_token[data.place.phase]
         record = {
             "step": state.step,

@@ -58,6 +58,25 @@ def test_a_rank_that_hangs_is_the_one_that_the_others_wait_for(job, kind):
 
 
 @pytest.mark.slow
+def test_a_rank_that_no_thread_can_report_still_ends(job):
+    with job.start_ranks(program=FAULTY, env={"FAULT": "spin with the GIL", "FAULT_STEPS": "[3]"}) as running:
+        outcome = running.finish(120)
+    assert (outcome.code, "in faulty" in outcome.err) == (-signal.SIGPROF, True)
+
+
+@pytest.mark.slow
+def test_the_loss_of_the_whole_first_node_is_reported_from_another(job):
+    with job.start_ranks("train.steps=5000", ranks=3, nodes=["n1", "n1", "n2"]) as running:
+        running.until(lambda: job.step() >= 2)
+        for process in running.processes[1::-1]:
+            process.send_signal(signal.SIGSTOP)
+        for process in running.processes[:2]:
+            process.kill()
+        assert "Rank 0 on n1 died" in running.finish(60).err
+    assert [(event["kind"], event["nodes"]) for event in job.events()] == [("crash", ["n1"])]
+
+
+@pytest.mark.slow
 def test_a_rank_that_is_paused_again_and_again_is_named_as_slow(job, cli):
     with job.start("train.steps=100000", "checkpoint.every_steps=0", "validation.every_steps=0") as running:
         running.until(lambda: job.step() >= 2)

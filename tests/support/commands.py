@@ -141,11 +141,13 @@ class Job:
         command = [*PRETRAIN, "train", *self.arguments(*overrides), "--ranks", ranks]
         return Running([(command, {})], self.folder / "log", forked=True)
 
-    def start_ranks(self, *overrides, ranks=2, program=("launch/pretrain.py",), env=None):
+    def start_ranks(self, *overrides, ranks=2, program=("launch/pretrain.py",), env=None, nodes=None):
         """With no launcher to clean up after them."""
         shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())} | (env or {})
         command = [sys.executable, *program, *self.arguments(*overrides)]
         commands = [(command, shared | {"RANK": str(rank)}) for rank in range(ranks)]
+        for (_, environment), node in zip(commands, nodes or (), strict=False):
+            environment["SLURMD_NODENAME"] = node
         return Running(commands, self.folder / "log", forked=True)
 
     def step(self):

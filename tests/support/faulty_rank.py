@@ -8,7 +8,7 @@ import signal
 import time
 
 from pretrain.cli.rank import main
-from pretrain.runtime import toolchain, waiting
+from pretrain.runtime import toolchain, waiting, watchdog
 
 toolchain.use_node_local_caches()
 
@@ -32,6 +32,10 @@ def faulty(self, transfer, gradient):
             raise RuntimeError("the planted fault")
         if os.environ["FAULT"].startswith("hang"):
             time.sleep(1000)
+        if os.environ["FAULT"] == "spin with the GIL":
+            watchdog.FROZEN_CPU_SECONDS = 2
+            time.sleep(4 * watchdog.TICK_SECONDS)
+            sum(range(10**15))
         gradient[0, 0, 0, 0] = float("nan")
     send_back(self, transfer, gradient)
 
