@@ -29,7 +29,7 @@ from pretrain.runs.records import METRICS, Record, read_records, write_records
 from pretrain.runs.requests import Requests
 from pretrain.runs.resume import ResumeOptions
 from pretrain.runs.retention import checkpoint_before, guarded_spikes, prune
-from pretrain.runs.rewinds import Trouble, attempt_at, plan_rewind, with_rewinds
+from pretrain.runs.rewinds import Trouble, attempt_at, plan_rewind, steps_to_go_back_to, with_rewinds
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.set_aside import set_aside
 from pretrain.runs.spikes import NEW_SCALE, Spike, SpikeFinder
@@ -139,7 +139,7 @@ class RunDirectory:
             resume.changeable_code(origin) if changes else {}
         )
         changes = [*saved.changes, *changes]
-        self.finder = SpikeFinder(records, changes)
+        self.finder = SpikeFinder(records, changes, config.optimizer.warmup_steps if config.train.init_from else 0)
         first_record = records[0]["step"] if records else step + 1
         self.finder.spikes[:0] = [  # whose metrics are lost
             dataclasses.replace(spike, recovered_at=spike.recovered_at or first_record)
@@ -255,7 +255,7 @@ class RunDirectory:
                 f"It has gone back {attempt - 1} times in this place (train.max_rewinds), so the data is not the cause"
             )
             raise self.diverged(trouble.step, f"{trouble.symptom}. {tries}", trouble.first_step)
-        sound = [step for step in store.checkpoints_in(self.path) if step <= trouble.last_sound_step]
+        sound = steps_to_go_back_to(trouble, store.checkpoints_in(self.path), attempt, config)
         to_step = next((step for step in sound if not store.damage(store.step_folder(self.path, step))), 0)
         has_start = self._began_at_start and not sound and (not self.branch or first_checkpoint(config, self.branch))
         if not (to_step or has_start):

@@ -45,13 +45,16 @@ class Spike:
 
 
 class SpikeFinder:
-    def __init__(self, records: Iterable[Record] = (), changes: Sequence[str] = ()) -> None:
-        """`changes` are the run's, as status.json lists them."""
+    def __init__(self, records: Iterable[Record] = (), changes: Sequence[str] = (), rewarm_steps: int = 0) -> None:
+        """`changes` are the run's, as status.json lists them. `rewarm_steps` is for a run that starts trained."""
         self.spikes: list[Spike] = []
         # Of the weights that are known to give a loss near the lowest level.
         self.last_sound_step = 0
+        # Where the last spike showed as a single step's jump, if it did. It may be dated from long before.
+        self.jumped_at: int | None = None
         self._new_scales = {int(found[1]) + 1 for change in changes if (found := NEW_SCALE.match(change))}
         rewarmings = [(int(found[1]), int(found[2])) for change in changes if (found := REWARMING.match(change))]
+        rewarmings += [(0, rewarm_steps)] if rewarm_steps else []
         self._rewarming = [range(step + 1, step + 2 * length + LEVEL_STEPS) for step, length in rewarmings]
         self._phase = 1
         self._recent: deque[float] = deque(maxlen=LEVEL_STEPS)
@@ -97,7 +100,7 @@ class SpikeFinder:
                 spike.recovered_at = step
         elif self._is_raised(loss, SUDDEN) or self._is_raised(level, GRADUAL):
             self._begin_spike(min(self.last_sound_step + 2, step))
-            self.steps_in_spike = 1
+            self.steps_in_spike, self.jumped_at = 1, step if self._is_raised(loss, SUDDEN) else None
         elif not self._is_raised(level, SUSPECT):
             self._note_difference(loss - previous, step)
             self._lowest = level if len(self._recent) < LEVEL_STEPS else min(self._lowest, level)

@@ -10,8 +10,10 @@ import torch
 from pretrain.checkpoint import store
 from pretrain.config.load import read_config
 from pretrain.runs.outliers import Outliers
+from pretrain.runs.rewinds import Trouble, plan_rewind, steps_to_go_back_to, trouble_of
 from pretrain.runs.spikes import SpikeFinder
 from tests.support.commands import Job
+from tests.support.small import small_config
 from tests.support.spoilt import spoil, write_long_corpus
 from tests.support.wandb_files import wandb_alerts
 
@@ -119,8 +121,40 @@ def test_a_spike_that_comes_back_stops_the_run(corpus, tmp_path):
     )
     job = Job(tmp_path, corpus, *RECIPE, REWIND, f"plugins={plugin}", "optimizer.schedule=burst", "train.max_rewinds=2")
     job.run().refused("gone back 2 times in this place", "lower optimizer.lr", "--from-step 20")
-    assert [(own["to_step"], own["batches"]) for own in job.status()["rewinds"]] == [(20, [21, 34]), (20, [35, 56])]
+    assert [(own["to_step"], own["batches"]) for own in job.status()["rewinds"]] == [(20, [21, 34]), (10, [11, 56])]
     assert job.status()["state"] == "diverged"
+
+
+def troubles(losses, finder, config):
+    for step, loss in enumerate(losses.tolist(), 1):
+        finder.add({"step": step, "loss": loss})
+        state = store.TrainState(step, step, skipped_in_a_row=int(np.isnan(losses[max(step - 10, 0) : step]).sum()))
+        if trouble := trouble_of(config, finder, state, step, is_last=False):
+            yield trouble
+
+
+@pytest.mark.parametrize("spike", [1, np.nan])
+def test_a_slightly_raised_loss_long_before_a_spike_is_not_thrown_away(spike):
+    losses, config = np.random.default_rng(0).normal(2.3, 0.005, 4100), read_config("ma_8B")
+    losses[1000:] += 0.07
+    losses[3999:] += spike
+    trouble = next(troubles(losses, SpikeFinder(), config))
+    assert steps_to_go_back_to(trouble, [4000, 3800, 1000], 1, config) == [3800, 1000]
+    assert plan_rewind(trouble, 3800, 1, config).batches == [3900, 4100]
+
+
+@pytest.mark.parametrize(
+    ("saved", "attempt", "chosen"),
+    [([1990, 1800], 1, 1990), ([1990, 1800], 2, 1800), ([1850, 1700], 2, 1850), ([1990, 5], 2, 1990)],
+)
+def test_a_further_try_passes_a_checkpoint_just_before_the_spike(saved, attempt, chosen):
+    assert steps_to_go_back_to(Trouble(2000, 1998, 2010, 2010, ""), saved, attempt, small_config())[0] == chosen
+
+
+def test_a_trained_models_warm_up_is_no_spike():
+    losses, config = np.random.default_rng(0).normal(2.2, 0.005, 5000), read_config("ma_8B")
+    losses += np.minimum(np.arange(5000) / 2000, 1) * 0.15
+    assert [any(troubles(losses, SpikeFinder(rewarm_steps=steps), config)) for steps in (0, 2000)] == [True, False]
 
 
 def test_an_outlier_moves_nothing_and_the_window_outlasts_a_resume(tmp_path):
