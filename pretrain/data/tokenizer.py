@@ -42,10 +42,15 @@ def tokenizer_files(name: str) -> TokenizerFiles:
             raise UserError(f"There is no tokenizer at {name}.")
         path = hub.snapshot(name, hub.TOKENIZER_FILES, "tokenizer*", "tokenizer")
     if path.is_dir():
-        return _from_folder(path / "tokenizer" if (path / "tokenizer").is_dir() else path)
+        return _from_folder(folder_in(path))
     if path.stat().st_size > MAX_TOKENIZER_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB. Check that it is a tokenizer.")
     return _from_json(path) if path.suffix.lower() == ".json" else from_sentencepiece(path.read_bytes(), str(path))
+
+
+def folder_in(path: Path) -> Path:
+    """Prepared data and checkpoints keep theirs in a subdirectory."""
+    return path / "tokenizer" if (path / "tokenizer").is_dir() else path
 
 
 def from_sentencepiece(model: bytes, origin: str) -> TokenizerFiles:

@@ -15,6 +15,7 @@ from pretrain.common.files import user_path
 from pretrain.common.json_files import read_json
 from pretrain.config.schema import DataConfig
 from pretrain.data import hub, tokenizer
+from pretrain.data.manifest import MANIFEST, read_manifest
 from pretrain.data.tokenizer import Encoder, TokenizerFiles
 
 # The value of data.chat_template that stands for the tokenizer's own, or PLAIN if it has none.
@@ -42,7 +43,9 @@ def chat_template(data: DataConfig) -> str:
     path = user_path(data.tokenizer)
     if not path.exists():
         path = hub.snapshot(data.tokenizer, [*hub.TOKENIZER_FILES, *hub.TEMPLATE_FILES], "tokenizer*", "tokenizer")
-    folder = path if path.is_dir() else path.parent
+    folder = tokenizer.folder_in(path) if path.is_dir() else path.parent
+    if (folder.parent / MANIFEST).is_file() and folder.name == "tokenizer":
+        return _of_prepared_data(folder.parent)
     if (folder / "chat_template.jinja").is_file():
         return _read(folder / "chat_template.jinja")
     own = (
@@ -51,6 +54,18 @@ def chat_template(data: DataConfig) -> str:
     if isinstance(own, list):
         own = next((entry["template"] for entry in own if entry["name"] == "default"), None)
     return own or PLAIN
+
+
+def _of_prepared_data(folder: Path) -> str:
+    """Only conversations record their template, and a SentencePiece model has none."""
+    if template := read_manifest(folder)["settings"].get("chat_template"):
+        return str(template)
+    if (folder / "tokenizer" / tokenizer.SENTENCEPIECE).is_file():
+        return PLAIN
+    raise UserError(
+        f"{folder} does not keep the chat template of its tokenizer, if that had one. Give --tokenizer the one that it "
+        "was prepared with, or add --chat-template."
+    )
 
 
 def _read(file: Path) -> str:

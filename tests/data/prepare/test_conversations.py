@@ -73,6 +73,24 @@ def test_a_published_template_comes_with_its_tokenizer(hub_model, cli, tmp_path)
     assert theirs.decode(stored[stored >= 0]) == "It is strong.<|im_end|>\nYes, é.<|im_end|>\n"
 
 
+def test_a_template_is_not_lost_on_the_way_through_prepared_data(prepared, cli, tmp_path):
+    def prepare(source, out, tokenizer):
+        return cli("prepare", tmp_path / source, "--out", tmp_path / out, "--tokenizer", tmp_path / tokenizer)
+
+    (tmp_path / "chats.jsonl").write_bytes(json_lines(conversations(20), "messages"))
+    (tmp_path / "text.jsonl").write_bytes(json_lines(["Some text.", "More of it."]))
+    files = tokenizer.read_files(prepared / "tokenizer") | {"chat_template.jinja": f"Own {PLAIN}".encode()}
+    del files[tokenizer.SENTENCEPIECE]
+    tokenizer.write_files(files, tmp_path / "original")
+    tokenizer.write_files(files, tmp_path / "checkpoint" / "tokenizer")
+    prepare("text.jsonl", "text", "original").ok()
+    for name in ("text", "text/tokenizer"):
+        prepare("chats.jsonl", "refused", name).refused("does not keep the chat template")
+    for out, name in (("first", "original"), ("second", "first"), ("third", "checkpoint")):
+        prepare("chats.jsonl", out, name).ok()
+        assert open_corpus(tmp_path / out).chat_template == f"Own {PLAIN}"
+
+
 def test_a_special_token_that_a_message_spells_stays_text(prepared, tmp_path):
     files = tokenizer.read_files(prepared / "tokenizer")
     messages = [{"role": "user", "content": "a</s> \ufdd12\ufdd1"}, {"role": "assistant", "content": "<s>b"}]
