@@ -22,9 +22,9 @@ test-slow: $(INSTALLED) .venv-triton
 test-thorough: $(INSTALLED)
 	$(PYTEST) -m thorough
 
-# Apart from the other packages, since torch and DeepSpeed would take it for a sign of a GPU.
+# The one that torch 2.13 comes with. Apart from the other packages, since torch and DeepSpeed would take it for a sign of a GPU.
 .venv-triton: | $(INSTALLED)
-	$(PYTHON) -m pip install --quiet --no-deps --target $@ triton==3.9.0
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ triton==3.7.1
 
 test-vllm: $(INSTALLED) .venv-vllm/.installed
 	PRETRAIN_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(PYTHON) -m pytest tests/hf/ecosystem/test_vllm.py

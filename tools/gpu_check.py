@@ -73,12 +73,15 @@ def for_this_node(config: RunConfig, ranks: int, scratch: Path) -> RunConfig:
     return on_random_corpus(with_changes(config, changes), scratch / "data", STEPS)
 
 
-def parts(config: Path, ranks: int, scratch: Path) -> list[Part]:
-    """The most telling come first."""
+def parts(config: Path, original: str, ranks: int, scratch: Path) -> list[Part]:
+    """The most telling come first. Inference takes the `original` config, since the other's tokens are random."""
     on_ranks, out = ["--config", config, "--ranks", ranks], ["--out", scratch]
     llama = ["--lines", "llama_compiled", "--steps", 3]
-    inference = ["--config", config, "--batches", 8, "--contexts", 2048, "--rounds", 2]
-    recall = ["--config", config, "--batches", 8, "--contexts", 8192, "--prefills", 0, "--line", "MA-Recall static"]
+    # In a small batch, launches take longer than reading the cache does. A large one's KV cache takes 36 GiB.
+    has_room = torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory > 70 * 2**30
+    inference = ["--config", original, "--batches", 8, "--contexts", 2048, "--rounds", 2]
+    recall = ["--config", original, "--batches", 24 if has_room else 8, "--contexts", 8192, "--prefills", 0]
+    recall += ["--line", "MA-Recall static"]
     return [
         Part("train", 140, [*PRETRAIN, "train", *on_ranks]),
         Part("tests", 300, [*PYTEST, "--basetemp", scratch / "tests", Path(__file__).parents[1] / "tests" / "gpu"]),
@@ -153,7 +156,7 @@ def report(title: str, steps: Table, results: list[Result]) -> str:
     sections += re.findall("Attention uses .*", "".join(result.log for result in results))[:1]
     for result in results:
         if result.name == "recall" and result.verdict == "ok":
-            table = result.log[result.log.index("batch 8, context") :].strip()
+            table = result.log[result.log.rindex("\nbatch ") :].strip()
             sections.append(f"{table}\nThe target for MA-Recall static is {RECALL_TARGET}×.")
         if result.verdict != "ok":
             sections.append(
@@ -182,9 +185,8 @@ def main() -> None:
     scratch = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=options.out)).absolute()
     config, results = for_this_node(load_config(options.config), ranks, scratch), []
     write_json(scratch / "config.json", config.model_dump())
-    chosen = [
-        part for part in parts(scratch / "config.json", ranks, scratch) if part.name in (options.only or [part.name])
-    ]
+    every_part = parts(scratch / "config.json", options.config, ranks, scratch)
+    chosen = [part for part in every_part if part.name in (options.only or [part.name])]
     if not chosen:
         parser.error("--only names no part")
     if any(part.name == "tests" for part in chosen) and not options.cpu:

@@ -45,5 +45,7 @@ def on_random_corpus(config: RunConfig, folder: Path, steps: int) -> RunConfig:
         "data.tokenizer": None,
         "data.train_tokenizer": None,
         "data.phases": [],
+        # These tokens have no text.
+        "model.merge_tokens": False,
     }
     return with_changes(config, data | {"validation.every_steps": 0, "validation.test_split": False})

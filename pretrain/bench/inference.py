@@ -216,7 +216,7 @@ def _point(
             "cache_bytes": cache_bytes(filled_cache(model, _passages(text, batch, context), LINES[name].static)),
             "peak_decode_bytes": weights + _extra_memory(device, functools.partial(decode_steps, name, context, 2)),
         }
-        timed(model, context if device.is_cuda else min(context, 64), None)
+        timed(model, context if device.is_cuda and prefills else min(context, 64), None)
     prefill, decode = ({name: list[float]() for name in models} for _ in range(2))
     # As in serving, no length comes twice, so that nothing planned or allocated for a shape is used again.
     for turn in range(max(rounds, prefills)):

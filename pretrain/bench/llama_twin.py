@@ -20,11 +20,13 @@ def require_llama_twin(arch: Architecture) -> None:
     if not has_llama_twin(arch):
         raise UserError(
             "A Llama cannot be compared with latent attention, layer types, experts or plugin layers, nor in training "
-            "with n-grams, Engram or per-layer embeddings. `pretrain bench train --lines ma,standard` takes those."
+            "with n-grams, Engram or per-layer embeddings. `pretrain bench train --lines ma,standard` leaves it out."
         )
 
 
 def with_tables(config: RunConfig) -> RunConfig:
+    if config.model.attention == "latent" and not config.model.architecture.has_tables:
+        raise UserError("This compares a model with and without tables, and latent attention has none.")
     return config if config.model.architecture.has_tables else with_changes(config, {"model.attention": "memory"})
 
 

@@ -46,7 +46,7 @@ def train(
 ) -> None:
     """Compare our MA and Standard training with transformers' Llama under stock DeepSpeed.
 
-    A model with n-grams, Engram or other layers is compared with our Standard alone: the same model without tables.
+    With n-grams, Engram, experts or layer types, the only baseline is our Standard: the same model without tables.
     """
     from pretrain.bench.train import bench_train, train_table
     from pretrain.common.ownership import Outputs

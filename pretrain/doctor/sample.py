@@ -48,6 +48,7 @@ def sample_of(config: RunConfig, ranks: int, on_gpu: bool) -> RunConfig:
     if config.has_rowwise_tables:
         # Gradients are compared by their first moments. The rows still travel as they would.
         others |= {"optimizer.table_optimizer": "adamw", "optimizer.table_betas": [0.9, 0.95]}
+        others["parallel.table_weights"] = "host"
     return with_changes(config, {"model": model, "train": train, "data.seq_len": length} | others)
 
 

@@ -149,3 +149,4 @@ def test_a_model_with_hashed_tables_is_compared_with_itself_without_them(cli):
     assert (with_tables(config), without_tables(config).model) == (config, standard.model)
     assert with_tables(standard) == small_config()
     cli("bench", "train", "--config", "engram_tiny", "--lines", "ma,stock_ma").refused("--lines ma,standard")
+    cli("bench", "train", "--config", "mla_tiny", "--ranks", 1).refused("latent attention has none")

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from pretrain.config.layout import layout_for
-from pretrain.config.load import load_config, presets
+from pretrain.config.load import differing_keys, load_config, presets
+from pretrain.config.schema import ParallelConfig
+from pretrain.doctor.parity import compare_with_plain_path
 from pretrain.doctor.sample import sample_of
 from tests.support.commands import PRETRAIN, run
 
@@ -51,9 +53,23 @@ def test_a_sample_keeps_the_width_the_layout_and_every_kind_of_table(name):
     assert part.num_layers <= 3
     assert {(own.kind, own.width) for own in part.table_sets} == {(own.kind, own.width) for own in whole.table_sets}
     assert (part.hidden_size, sample.data.seq_len) == (whole.hidden_size, min(config.data.seq_len, 8192))
-    assert (sample.parallel, sample.train.compile) == (config.parallel, config.train.compile)
+    assert differing_keys(sample, config).keys() & {f"parallel.{key}" for key in ParallelConfig.model_fields} <= (
+        {"parallel.table_weights"} if config.has_rowwise_tables else set()
+    )
+    assert sample.train.compile == config.train.compile
     assert (sample.keeps_tables_on_host, sample.has_rowwise_tables) == (config.keeps_tables_on_host, False)
     assert layout_for(sample, 8).micro_batch_size == layout_for(config, 8).micro_batch_size
+
+
+def test_rowwise_tables_by_token_stay_on_the_host():
+    config = load_config("ma_tiny", ["optimizer.table_optimizer=rowwise", "optimizer.eps=1e-8"])
+    assert sample_of(config, 1, on_gpu=False).keeps_tables_on_host
+
+
+@pytest.mark.slow
+def test_it_needs_no_tokenizer_for_merged_tokens():
+    config = load_config("engram_tiny", ["model.merge_tokens=true", "optimizer.table_optimizer=rowwise"])
+    assert "give the plain path's gradients" in compare_with_plain_path(config, 1)
 
 
 def test_a_sample_follows_tables_into_late_layers():

@@ -32,8 +32,13 @@ def test_a_part_that_hangs_is_ended_with_its_children(script, tmp_path):
 
 
 def test_the_last_deadline_is_within_nine_minutes(script, tmp_path):
-    deadlines = [part.deadline for part in script["parts"](tmp_path, 1, tmp_path)]
+    deadlines = [part.deadline for part in script["parts"](tmp_path, "ma_tiny", 1, tmp_path)]
     assert deadlines == sorted(deadlines) and deadlines[-1] < 9 * 60
+
+
+def test_decoding_is_not_measured_on_the_random_tokens_that_train(script, tmp_path):
+    parts = script["parts"](tmp_path / "random.json", "ma_tiny", 1, tmp_path)
+    assert [part.name for part in parts if "ma_tiny" in part.command] == ["recall", "inference"]
 
 
 @pytest.mark.parametrize(
