@@ -293,6 +293,10 @@ class ValidationConfig(Section):
             raise ValueError(f"tasks_every_steps must be a multiple of every_steps, {self.every_steps}")
         return self
 
+    @property
+    def scores_tasks(self) -> bool:
+        return bool(self.tasks and self.every_steps)
+
 
 class WandbConfig(Section):
     mode: Literal["offline", "online", "disabled"] = "offline"

@@ -14,5 +14,5 @@ def open_scorer(settings: ValidationConfig, tokenizer: Path | None) -> TaskScore
 
 
 def check_tasks(config: RunConfig) -> None:
-    if config.validation.tasks and config.validation.every_steps:
+    if config.validation.scores_tasks:
         open_scorer(config.validation, PhasedData(config).first.tokenizer_folder)

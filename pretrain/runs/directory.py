@@ -6,35 +6,38 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.checkpoint import store
 from pretrain.checkpoint.store import CheckpointMetadata, TrainState
 from pretrain.common.errors import UserError
-from pretrain.common.files import drafts_of, user_path, write_json
+from pretrain.common.files import drafts_of, write_json
 from pretrain.common.provenance import Origin, differences
-from pretrain.config.effects import training_settings, validation_settings
+from pretrain.config.effects import training_settings
 from pretrain.config.layout import Layout
 from pretrain.config.plugin_files import Plugin, write_copies
 from pretrain.config.schema import RUN_FORMAT_VERSION, CheckpointConfig, RunConfig
 from pretrain.config.stored import has_been_launched
-from pretrain.data.phases import PhasedData, up_to_phase, validation_text
-from pretrain.runs import resume, starting_point
-from pretrain.runs.branch import BranchStart, first_checkpoint, open_branch, require_same_parent
+from pretrain.data.phases import PhasedData, up_to_phase
+from pretrain.runs import resume
+from pretrain.runs.branch import BranchStart, first_checkpoint
 from pretrain.runs.disk import Disk
 from pretrain.runs.divergence import diverged_at, recovery_advice
 from pretrain.runs.events import Events, events_of_last_launch, report_failure
 from pretrain.runs.lock import RunLock
+from pretrain.runs.opening import Opening, check_opening
 from pretrain.runs.records import METRICS, Record, read_records, write_records
 from pretrain.runs.requests import Requests
 from pretrain.runs.resume import ResumeOptions
 from pretrain.runs.retention import checkpoint_before, guarded_spikes, prune
-from pretrain.runs.rewinds import Trouble, attempt_at, plan_rewind, steps_to_go_back_to, with_rewinds
+from pretrain.runs.rewinds import Trouble, attempt_at, plan_rewind, steps_to_go_back_to
 from pretrain.runs.schedule import Schedule
 from pretrain.runs.set_aside import set_aside
 from pretrain.runs.spikes import NEW_SCALE, Spike, SpikeFinder
 from pretrain.runs.starts import log_start
 from pretrain.runs.status import STATUS, read_status, rewind_phrase, rewinds_of, spikes_of
+from pretrain.runs.validations import validates_first, with_outdated_marked
 from pretrain.runs.wandb_log import WandbLog
 from pretrain.runtime.watchdog import Ending
 
@@ -60,8 +63,34 @@ class Start(NamedTuple):
         return cls(content[0], content[1], store.described_by(content[2], "Rank 0's config"))
 
 
-def _sequences_of(config: RunConfig) -> tuple[int, bool]:
-    return config.data.seq_len, config.data.mask_documents
+def _continued(opening: Opening, origin: Origin) -> CheckpointMetadata:
+    """The checkpoint's, as the run goes on from it. `origin` is this launch's."""
+    saved, config = opening.saved, opening.config
+    changed_code = resume.changeable_code(origin) if opening.changes else {}
+    changes = [*saved.changes, *opening.changes]
+    is_new_scale = any(found and int(found[1]) == opening.step for found in map(NEW_SCALE.match, changes))
+    return dataclasses.replace(
+        saved,
+        train_state=resume.continued_state(saved, config),
+        config=resume.with_saved_table_update(config, saved.config),
+        origin={**origin, **up_to_phase(saved.origin, saved.place.phase), **changed_code},
+        changes=changes,
+        rewinds=opening.rewinds,
+        recent=() if is_new_scale else saved.recent,
+    )
+
+
+def _finder_for(
+    records: Sequence[Record], changes: Sequence[str], opening: Opening, previous: dict[str, Any]
+) -> SpikeFinder:
+    config, first_record = opening.config, records[0]["step"] if records else opening.step + 1
+    finder = SpikeFinder(records, changes, config.optimizer.warmup_steps if config.train.init_from else 0)
+    finder.spikes[:0] = [  # whose metrics are lost
+        dataclasses.replace(spike, recovered_at=spike.recovered_at or first_record)
+        for spike in spikes_of(previous)
+        if opening.checkpoint and spike.step < first_record and not opening.is_rewinding
+    ]
+    return finder
 
 
 class RunDirectory:
@@ -80,7 +109,7 @@ class RunDirectory:
         self.disk = Disk(config, self.events, while_waiting)
         self.wandb: WandbLog | None = None
         # Whether this launch began without a checkpoint of the run's own.
-        self._began_at_start: bool | None = None
+        self._began_at_start = False
         self._status: dict[str, Any] | None = None
         # Both the loop and the thread that saves write the status.
         self._status_lock, self.finder = threading.Lock(), SpikeFinder()
@@ -95,112 +124,43 @@ class RunDirectory:
         options: ResumeOptions,
     ) -> Start:
         """Nothing is changed before every check has passed. After a rewind or an amendment it is called again."""
-        run, previous, self.plugins = self.path, self._status or self._previous, plugins
-        from_step = None if starting_point.is_requeued(run) else options.from_step
-        rewinds, is_by_hand = rewinds_of(previous), from_step is not None
-        if is_rewinding := bool(previous.get("is_rewinding") and not is_by_hand):
-            is_parents = rewinds[-1].to_step == (previous.get("branch") or {}).get("step")
-            from_step = 0 if is_parents else rewinds[-1].to_step
-        checkpoint, damaged = starting_point.find_checkpoint(run, previous, from_step)
-        saved = store.read_metadata(checkpoint) if checkpoint else CheckpointMetadata(TrainState(), config, {})
-        again = previous.get("branch") if is_rewinding else None
-        parent = open_branch(config, data, origin, again) if config.train.branch_from and not checkpoint else None
-        saved = parent.metadata if parent else saved
-        step, goes_back, changes = saved.train_state.step, from_step is not None, []
-        if not (checkpoint or goes_back):
-            goes_back = not starting_point.is_plain_retry(config, origin, previous)
-        if not previous or (goes_back and not is_rewinding):
-            rewinds = list(saved.rewinds)
-        config = with_rewinds(config, rewinds)
-        if checkpoint:
-            require_same_parent(config, saved)
-            changes = resume.check_continuation(saved, config, origin, options.allow_changes or is_rewinding)
-        if config.optimizer.rewarm_steps and not saved.branch:
-            raise UserError("optimizer.rewarm_steps is for a branch, and this run is none. Set it to 0.")
-        is_copy = starting_point.is_copy(run, user_path(previous.get("path") or saved.config.run_dir))
+        previous, self.plugins = self._status or self._previous, plugins
+        opening = check_opening(self.path, previous, config, data, origin, options)
         if self._status is None:
             data.verify()
-            if not checkpoint:
+            if not opening.checkpoint:
                 data.scan_ids()
             self._note_how_the_last_launch_ended()
+            self._began_at_start = not opening.checkpoint
+        self._config = config = opening.config
+        saved, step, parent = opening.saved, opening.step, opening.parent
+        if opening.checkpoint and not previous:
+            log.warning("%s is missing or damaged, so it is written again from the checkpoint.", self.path / STATUS)
+        self._remove_unusable(opening.damaged)
+        records = self._inherit(parent, opening.goes_back) if parent else self._go_back(step, opening.goes_back)
 
-        self._config = config
-        self._began_at_start = not checkpoint if self._began_at_start is None else self._began_at_start
-        if checkpoint and not previous:
-            log.warning("%s is missing or damaged, so it is written again from the checkpoint.", run / STATUS)
-        for folder in damaged:
-            folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
-        self._remove_unfinished()
-        records = self._go_back(step, goes_back) if parent is None else self._inherit(parent, goes_back)
-        # W&B cannot take steps back, and a copy must not log to its original.
-        same_history = checkpoint and not (is_copy or goes_back or step < previous.get("checkpoint_step", 0))
-        has_other_plugins = differences(saved.origin, resume.changeable_code(origin))
-        origin = {**origin, **up_to_phase(saved.origin, saved.place.phase)} | (
-            resume.changeable_code(origin) if changes else {}
-        )
-        changes = [*saved.changes, *changes]
-        self.finder = SpikeFinder(records, changes, config.optimizer.warmup_steps if config.train.init_from else 0)
-        first_record = records[0]["step"] if records else step + 1
-        self.finder.spikes[:0] = [  # whose metrics are lost
-            dataclasses.replace(spike, recovered_at=spike.recovered_at or first_record)
-            for spike in spikes_of(previous)
-            if checkpoint and spike.step < first_record and not is_rewinding
-        ]
-        self._status = {
-            "format_version": RUN_FORMAT_VERSION,
-            "id": (same_history and previous.get("id")) or os.urandom(6).hex(),
-            "path": str(run.resolve()),
-            "data_fingerprint": origin["data fingerprint"],
-            "tokenizer_fingerprint": data.first.tokenizer_fingerprint,
-            "made_from": origin,
-            "changes": changes,
-            "size": previous.get("size") if checkpoint else None,
-            "slurm_job": os.environ.get("SLURM_JOB_ID"),
-            "milestones": [own for own in previous.get("milestones", []) if checkpoint and own["step"] <= step],
-            "branch": saved.branch and saved.branch.model_dump(),
-            "rewinds": [rewind.model_dump() for rewind in rewinds],
-        }
-        train_state = resume.continued_state(saved, config)
-        schedule, phase = Schedule(config, train_state), data.phases[saved.place.phase]
+        metadata = _continued(opening, origin)
+        schedule = Schedule(config, metadata.train_state)
+        self.finder = _finder_for(records, metadata.changes, opening, previous)
+        self._status = self._first_status(opening, metadata, previous, data)
         self.update_status(
             state="running", last_step=schedule.last_step, **self._checkpoint_status(0 if parent else step)
         )
 
+        has_other_plugins = differences(saved.origin, resume.changeable_code(origin))
         is_unchanged = training_settings(saved.config) == training_settings(config) and not has_other_plugins
-        takes_effect = step < schedule.stop_step or is_unchanged
-        if not takes_effect:
+        if takes_effect := step < schedule.stop_step or is_unchanged:
+            records = with_outdated_marked(records, opening, data)
+        else:
             self._config = saved.config.model_copy(update={"run_dir": config.run_dir})
-        elif _sequences_of(saved.config if parent else saved.phase_config) != _sequences_of(phase.config):
-            # The digest of the text does not cover how it is cut.
-            records = [record | {"val_text": "earlier"} if "val_loss" in record else record for record in records]
-        elif validation_settings(saved.config) != validation_settings(config):
-            records = [{"val_text": "earlier"} | record if "val_loss" in record else record for record in records]
+            metadata = dataclasses.replace(metadata, train_state=saved.train_state)
         # Replaced and not appended to, in case it is a hard link to another run's.
-        write_records(run, records)
-        write_copies(run, self.plugins if takes_effect else ())
-        write_json(run / "config.json", self._config.model_dump())
+        write_records(self.path, records)
+        write_copies(self.path, self.plugins if takes_effect else ())
+        write_json(self.path / "config.json", self._config.model_dump())
         log_start(self._config, saved, layout)
-        last = records[-1] if records and records[-1].get("step") == step else {}
-        text = validation_text(data, saved.place.phase)
-        is_scored = "val_loss" in last and last.get("val_text", text) == text
-        is_scored &= "tasks" in last or not schedule.scores_tasks(step)
-        validates = bool(checkpoint and takes_effect and schedule.validates(step) and not is_scored)
-        if parent:
-            # So that a curve on new text begins where the branch does.
-            scored = (record.get("val_text") for record in reversed(records) if "val_loss" in record)
-            validates = bool(config.validation.every_steps and next(scored, None) != text)
-            validates |= schedule.validates(step) and not is_scored
-            checkpoint = parent.checkpoint
-        is_new_scale = any(found and int(found[1]) == step for found in map(NEW_SCALE.match, changes))
-        metadata = dataclasses.replace(
-            saved,
-            train_state=train_state if takes_effect else saved.train_state,
-            config=resume.with_saved_table_update(config, saved.config),
-            origin=origin,
-            changes=changes,
-            rewinds=rewinds,
-            recent=() if is_new_scale else saved.recent,
-        )
+        checkpoint = parent.checkpoint if parent else opening.checkpoint
+        validates = takes_effect and validates_first(records, opening, data, schedule)
         return Start(str(checkpoint) if checkpoint else None, validates, metadata)
 
     def start_wandb(self) -> WandbLog:
@@ -320,6 +280,27 @@ class RunDirectory:
         self.events.finish()
         self.lock.release()
 
+    def _first_status(
+        self, opening: Opening, metadata: CheckpointMetadata, previous: dict[str, Any], data: PhasedData
+    ) -> dict[str, Any]:
+        kept = previous if opening.checkpoint else {}
+        # W&B cannot take steps back, and a copy must not log to its original.
+        is_new_history = opening.is_copy or opening.goes_back or opening.step < kept.get("checkpoint_step", 0)
+        return {
+            "format_version": RUN_FORMAT_VERSION,
+            "id": (not is_new_history and kept.get("id")) or os.urandom(6).hex(),
+            "path": str(self.path.resolve()),
+            "data_fingerprint": metadata.origin["data fingerprint"],
+            "tokenizer_fingerprint": data.first.tokenizer_fingerprint,
+            "made_from": metadata.origin,
+            "changes": metadata.changes,
+            "size": kept.get("size"),
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "milestones": [own for own in kept.get("milestones", []) if own["step"] <= opening.step],
+            "branch": metadata.branch and metadata.branch.model_dump(),
+            "rewinds": [rewind.model_dump() for rewind in metadata.rewinds],
+        }
+
     def _note_how_the_last_launch_ended(self) -> None:
         """W&B has not heard what happened while there was no rank 0."""
         since = events_of_last_launch(self.path)
@@ -341,7 +322,9 @@ class RunDirectory:
     def _checkpoint_status(self, step: int) -> dict[str, Any]:
         return {"checkpoint_step": step, "checkpoint_digest": store.digest_of(store.step_folder(self.path, step))}
 
-    def _remove_unfinished(self) -> None:
+    def _remove_unusable(self, damaged: Sequence[Path]) -> None:
+        for folder in damaged:
+            folder.rename(folder.with_name(f"damaged-{folder.name}-{os.getpid()}"))
         store.remove_unfinished(self.path)
         for name in ("config.json", METRICS, STATUS, "starts.jsonl"):
             for draft in drafts_of(self.path / name):

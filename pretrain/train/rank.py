@@ -107,7 +107,7 @@ def _train(
         if not config.train.branch_from and (options.from_step == 0 or not store.checkpoints_in(config.run_path)):
             check_initial_model(config, data.first)
         origin |= weights_origin(config)
-        if config.validation.tasks and config.validation.every_steps:
+        if config.validation.scores_tasks:
             scorer = open_scorer(config.validation, data.first.tokenizer_folder)
         directory = directory or _lock_run(config, watchdog, stop)
 
