@@ -101,6 +101,8 @@ def run(part: Part, start: float, log: Path) -> Result:
             stdout=output,
             stderr=output,
             start_new_session=True,
+            # A shell's background jobs inherit an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
         verdict = "FAILED" if process.wait(start + part.deadline - began) else "ok"
